@@ -1,0 +1,129 @@
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ttft.cli import options
+from ttft.cli.options import count_option
+from ttft.cli.output import default_path, open_records, print_json, say, to_json, write_file
+
+
+def doctor(
+    url: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[URL]", help=f"{options.URL_HELP} Default: the embedded engine, on --model."
+        ),
+    ] = None,
+    api: options.ApiName = None,
+    model: options.ModelName = None,
+    budget: Annotated[float, options.seconds_option("Size the probes to this.")] = 60,
+    target: Annotated[
+        float,
+        typer.Option(
+            metavar="MS",
+            callback=options.positive,
+            help="A first visible token this soon is healthy.",
+        ),
+    ] = 300,
+    concurrency: Annotated[
+        int, count_option("Reference: requests that arrive together.", 1, 1024)
+    ] = 1,
+    input_tokens: Annotated[
+        int | None, count_option("Reference: prompt length. Default: 2000.")
+    ] = None,
+    shared_tokens: Annotated[
+        int | None,
+        count_option("Reference: shared prefix. Default: three quarters of the prompt.", 0),
+    ] = None,
+    output_tokens: Annotated[
+        int | None, count_option("Reference: answer length. Default: 200.")
+    ] = None,
+    like: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Take the reference from these request bodies."),
+    ] = None,
+    max_in_flight: Annotated[
+        int | None, count_option("Cap on requests at once. Default: 4, or 16 on loopback.", 1, 1024)
+    ] = None,
+    max_total_tokens: Annotated[
+        int | None,
+        count_option("Cap on tokens in all. Default: 100000, or none on loopback.", 100, 10**9),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="For the page, records and profile. Default: under ttft-runs/."
+        ),
+    ] = None,
+    as_json: options.AsJson = False,
+    api_key_env: options.ApiKeyEnv = None,
+    header: options.Headers = None,
+    extra_body: options.ExtraBody = None,
+    ca_file: options.CaFile = None,
+    connect_timeout: options.ConnectTimeout = 10,
+    first_token_timeout: options.FirstTokenTimeout = 120,
+    stall_timeout: options.StallTimeout = 60,
+) -> None:
+    """Find where the wait for a first token goes, and what to change."""
+    from ttft.explain.doctor.diagnosis import diagnose
+    from ttft.measure.doctor.examine import choose_caps, examine
+    from ttft.measure.loop import run
+    from ttft.render.doctor_page import doctor_page
+    from ttft.render.doctor_terminal import DoctorProgress, print_diagnosis
+    from ttft.workload.reference import choose_reference
+
+    reference = choose_reference(
+        like,
+        input_tokens=input_tokens,
+        shared_tokens=shared_tokens,
+        output_tokens=output_tokens,
+        concurrency=concurrency,
+        target_ms=target,
+    )
+    folder = out or default_path("doctor")
+    with contextlib.ExitStack() as stack:
+        if url is None:
+            url, model = stack.enter_context(_embedded_engine(model)), None
+        timeouts_s = (connect_timeout, first_token_timeout, stall_timeout)
+        endpoint = options.make_endpoint(
+            url, api, model, api_key_env, header, extra_body, ca_file, timeouts_s
+        )
+        caps = choose_caps(endpoint, concurrency, max_in_flight, max_total_tokens)
+        token_cap = f", {caps.total_tokens:,} tokens in all" if caps.total_tokens else ""
+        say(f"Caps: {caps.in_flight} requests in flight{token_cap}, about {budget:g} s.")
+        writer = stack.enter_context(open_records(folder / "records.jsonl"))
+        progress = stack.enter_context(DoctorProgress(budget))
+        measured = run(examine(endpoint, reference, budget, caps, writer, progress))
+
+    diagnosis = diagnose(measured)
+    files = {
+        "page": folder / "report.html",
+        "profile": folder / "profile.json",
+        "records": writer.path,
+    }
+    write_file(files["profile"], to_json(diagnosis.evidence.profile()) + "\n")
+    write_file(files["page"], doctor_page(diagnosis))
+    if as_json:
+        print_json(
+            {**diagnosis.to_json(), "files": {name: str(path) for name, path in files.items()}}
+        )
+    else:
+        print_diagnosis(diagnosis, files["page"])
+
+
+@contextlib.contextmanager
+def _embedded_engine(model: str | None) -> Iterator[str]:
+    from ttft.cli.extras import require_engine
+
+    require_engine(instead="To examine a server of yours, give its URL. ")
+    from ttft.engine import models
+    from ttft.engine.process import engine_process
+
+    model = model or models.DEMO_MODEL
+    say(f"Starting the embedded engine on {model}.")
+    models.pull(model)  # Here, where its progress can be seen.
+    with engine_process(model) as url:
+        yield url

@@ -1,0 +1,32 @@
+"""Telling the user which extra a command needs."""
+
+import importlib.metadata
+import importlib.util
+import json
+import shlex
+import sys
+
+from ttft.errors import InputError
+
+_ENGINE_MODULES = ("llama_cpp", "gguf", "granian", "huggingface_hub", "starlette")
+
+
+def require_engine(instead: str = "") -> None:
+    if all(importlib.util.find_spec(name) for name in _ENGINE_MODULES):
+        return
+    command = shlex.join([sys.executable, "-m", "pip", "install", _requirement("engine")])
+    raise InputError(
+        f"The embedded engine is not installed. {instead}Run `make install` in the checkout, or "
+        f"(this compiles llama.cpp): {command}"
+    )
+
+
+def _requirement(extra: str) -> str:
+    """Names the place that ttft came from, as the bare name on PyPI is not this project."""
+    try:
+        origin = json.loads(
+            importlib.metadata.distribution("ttft").read_text("direct_url.json") or ""
+        )
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return f".[{extra}]"
+    return f"ttft[{extra}] @ {'git+' if 'vcs_info' in origin else ''}{origin['url']}"

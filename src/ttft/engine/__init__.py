@@ -1,0 +1,1 @@
+"""The embedded engine: model files, the llama.cpp runner and the HTTP API."""

@@ -1,0 +1,84 @@
+"""From messages to tokens, by the model's own chat template, run in a sandbox."""
+
+import json
+import re
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ttft.engine.model import Model
+
+# A non-character, set inside any control token that a user's text spells out. The prompt is
+# tokenised piece by piece between them, so that such text stays text.
+_BREAK = "\ufdd0"
+
+
+class TemplateError(ValueError):
+    """The messages don't suit this model."""
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._template: jinja2.Template | None = None
+        self._problem = "This model has no chat template. Use /v1/completions."
+        self.source = model.chat_template or ""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            raise_exception=_refuse,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+            bos_token=self._spelling(model.first_token),
+            eos_token=self._spelling(model.last_token),
+        )
+        try:
+            if self.source:  # `generation` blocks only mark spans for training.
+                source = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.source)
+                self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            self._problem = f"This model's chat template can't be read: {error}"
+        spellings = [text for text in map(self._spelling, model.control_tokens) if len(text) > 1]
+        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    def tokens(self, messages: list[dict[str, Any]], **variables: Any) -> list[int]:
+        if self._template is None:
+            raise TemplateError(self._problem)
+        context = self._defuse({"add_generation_prompt": True, **variables, "messages": messages})
+        try:
+            text = self._template.render(context)
+        except Exception as error:  # A template is foreign code, and may raise anything.
+            raise TemplateError(
+                f"The model's chat template refuses these messages: {error}"
+            ) from None
+        tokens = [token for piece in text.split(_BREAK) for token in self._model.tokenize(piece)]
+        return with_first_token(tokens, self._model)
+
+    def _spelling(self, token: int) -> str:
+        return self._model.piece(token, True).decode(errors="replace")
+
+    def _defuse(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value)
+        if isinstance(value, list):
+            return [self._defuse(item) for item in value]
+        if isinstance(value, dict):
+            return {self._defuse(name): self._defuse(item) for name, item in value.items()}
+        return value
+
+
+def with_first_token(tokens: list[int], model: Model) -> list[int]:
+    needs_one = model.wants_first_token and tokens[:1] != [model.first_token]
+    return [model.first_token, *tokens] if needs_one else tokens

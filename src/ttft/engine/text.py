@@ -1,0 +1,31 @@
+"""Turning a stream of token bytes into text that is safe to send."""
+
+import codecs
+from collections.abc import Sequence
+
+
+def partial_match_length(text: str, markers: Sequence[str]) -> int:
+    """The length of the longest end of `text` with which some marker begins."""
+    for length in range(min(len(text), max(map(len, markers), default=0)), 0, -1):
+        if any(marker.startswith(text[-length:]) for marker in markers):
+            return length
+    return 0
+
+
+class TextStream:
+    """Holds back half a character, and text that may yet turn out to be a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def feed(self, piece: bytes, is_last: bool = False) -> str:
+        text = self._held + self._decoder.decode(piece, is_last)
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(starts)]
+        safe = len(text) if is_last else len(text) - partial_match_length(text, self._stops)
+        self._held = text[safe:]
+        return text[:safe]

@@ -1,0 +1,1 @@
+"""Functions of a file of records: summaries, breakdowns, fits and findings."""

@@ -1,0 +1,1 @@
+"""Reading the doctor's records. Nothing here needs the server."""

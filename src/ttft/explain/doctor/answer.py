@@ -1,0 +1,86 @@
+"""What a longer answer shows: a stream held back, and thinking before visible output."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from ttft.explain.doctor.samples import Estimate, Samples, output_tokens, raw_wait_ms
+from ttft.record.record import Record
+from ttft.record.run import Reference, Step
+
+
+@dataclass(slots=True)
+class Buffering:
+    held: Estimate = field(default_factory=Estimate)  # On the reference's answer.
+    first_clump_tokens: int = 0
+    answer_tokens: int = 0
+    by_compressor: bool = False
+
+
+@dataclass(slots=True)
+class Thinking:
+    delay: Estimate = field(default_factory=Estimate)
+    tokens: int = 0
+    is_hidden: bool = False
+    is_lower_bound: bool = False
+
+
+def first_clump_tokens(record: Record) -> int:
+    """Tokens that arrived together with the first."""
+    gaps_ms = record.token_gaps_ms
+    events = 1 + next((i for i, gap_ms in enumerate(gaps_ms) if gap_ms > 1), len(gaps_ms))
+    shown_tokens = output_tokens(record) - record.hidden_reasoning_tokens
+    return round(events * max(shown_tokens / (len(gaps_ms) + 1), 1))
+
+
+def read_buffering(samples: Samples, reference: Reference) -> Buffering:
+    """Tokens that arrive in a clump were held only if the first is also later than a lone one."""
+    answers = [record for record in samples.of(Step.ANSWER) if record.ttft_ms is not None]
+    if not answers:
+        return Buffering()
+    longest = max(answers, key=output_tokens)
+    alike = [record for record in answers if output_tokens(record) >= 0.8 * output_tokens(longest)]
+    clump_tokens = round(statistics.median(map(first_clump_tokens, alike)))
+    if clump_tokens < 3:
+        return Buffering()
+
+    def held_ms(record: Record) -> float:
+        thinking_ms = record.hidden_reasoning_tokens * (samples.itl_ms or 0.0)
+        return raw_wait_ms(record) - thinking_ms - samples.tiny_wait_ms
+
+    held = samples.median([held_ms(record) for record in alike])
+    shown_tokens = output_tokens(longest) - longest.hidden_reasoning_tokens
+    if clump_tokens >= shown_tokens or reference.output_tokens < clump_tokens:
+        held = held.scaled((reference.output_tokens - 1) / (clump_tokens - 1))
+    plain = samples.of(Step.ANSWER_UNCOMPRESSED)
+    by_compressor = any(first_clump_tokens(record) < 3 for record in plain)
+    return Buffering(held, clump_tokens, shown_tokens, by_compressor)
+
+
+def read_thinking(samples: Samples) -> Thinking:
+    answers = samples.of(Step.ANSWER)
+    complete = [record for record in answers if record.ttfv_ms is not None]
+    # An answer cut off while it thought gives only a lower bound.
+    answers = complete or sorted(answers, key=output_tokens)[-1:]
+    if not answers:
+        return Thinking()
+    tokens = [record.reasoning_tokens or record.reasoning_events for record in answers]
+    if not any(tokens):
+        return Thinking()
+
+    def delay_ms(record: Record) -> float:
+        if samples.holds_whole_stream:
+            return 0.0 if record.reasoning_events else _hidden_ms(record)
+        if record.reasoning_events and record.ttft_ms is not None:
+            return record.ttfv_ms - record.ttft_ms if record.ttfv_ms else sum(record.token_gaps_ms)
+        return _hidden_ms(record)
+
+    def _hidden_ms(record: Record) -> float:
+        if samples.itl_ms is None:
+            return raw_wait_ms(record) - samples.tiny_wait_ms
+        return min(record.hidden_reasoning_tokens * samples.itl_ms, raw_wait_ms(record))
+
+    # Thinking is counted, not inferred from noisy waits; its length varies but it is never nil.
+    delays_ms = [delay_ms(record) for record in answers]
+    delay = Estimate(statistics.median(delays_ms))
+    is_hidden = not any(record.reasoning_events for record in answers)
+    return Thinking(delay, round(statistics.median(tokens)), is_hidden, not complete)

@@ -1,0 +1,1 @@
+"""Connections, load runs and the doctor's probes."""

@@ -1,0 +1,41 @@
+"""The first request to an endpoint, which also settles how it wants to be spoken to."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ttft.measure.client import Client
+from ttft.measure.detect import Detected
+from ttft.record.record import FailureKind, Record
+from ttft.wire.api import Api
+from ttft.wire.request import Body, Dialect
+
+_FALLBACK_APIS = (Api.OPENAI_COMPLETIONS, Api.OPENAI_RESPONSES, Api.ANTHROPIC, Api.OLLAMA)
+
+
+async def first_contact(
+    client: Client, detected: Detected, body_for: Callable[[Dialect], Body]
+) -> Record:
+    """Send one request, dropping options that the server refuses and trying other APIs if unsure.
+
+    Updates `detected.dialect`. If no API answers, the first refusal is the one returned.
+    """
+    untried = list(_FALLBACK_APIS) if detected.api_is_a_guess else []
+    dialect, first_refusal = detected.dialect, None
+    while True:
+        await client.preconnect(1)
+        record = await client.stream(dialect, body_for(dialect))
+        failure = record.failure
+        if (
+            failure
+            and failure.status in (400, 422, 500)
+            and (adapted := dialect.adapted_to(failure.message))
+        ):
+            dialect = adapted
+        elif failure and (failure.kind is FailureKind.PATH or "chat template" in failure.message):
+            first_refusal = first_refusal or record
+            if not untried:
+                return first_refusal
+            dialect = replace(dialect, api=untried.pop(0))
+        else:
+            detected.dialect = dialect
+            return record

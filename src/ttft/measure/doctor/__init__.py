@@ -1,0 +1,1 @@
+"""Running the doctor's experiments."""

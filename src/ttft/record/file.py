@@ -1,0 +1,144 @@
+"""The records file: versioned JSON Lines, appended as requests finish."""
+
+import gzip
+import io
+import itertools
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import IO, Self
+
+import msgspec
+
+from ttft.errors import InputError
+from ttft.record.record import FORMAT_VERSION, Line, Record
+from ttft.record.run import Run, RunInfo
+
+MAX_LINE_CHARS = 1 << 24
+
+_encoder = msgspec.json.Encoder()
+_decoder: msgspec.json.Decoder[Record | RunInfo] = msgspec.json.Decoder(Record | RunInfo)
+
+
+class RecordWriter:
+    """Hands each line to the kernel at once, so that a killed run keeps all that had finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.moved_to = _move_aside(path)
+            self._file = path.open("wb", buffering=0)
+        except OSError as error:
+            raise InputError(f"Can't write {path}: {error.strerror}.") from None
+
+    def write(self, line: Line) -> None:
+        data = _encoder.encode(line) + b"\n"
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise InputError(f"Can't write {self.path}: {error.strerror}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        self._file.close()
+
+
+def _move_aside(path: Path) -> Path | None:
+    """Rename an earlier run's file rather than overwrite it."""
+    if not path.is_file() or path.is_symlink() or path.stat().st_size == 0:
+        return None
+    names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def open_text(path: Path) -> IO[str]:
+    """Open a user's file however it was saved: gzip, a byte-order mark, UTF-16, any line ending."""
+    try:
+        raw: io.BufferedReader | gzip.GzipFile = path.open("rb")
+        if raw.peek(2)[:2] == b"\x1f\x8b":
+            raw.close()
+            raw = gzip.open(path)  # noqa: SIM115 (the caller closes it)
+        utf16 = raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"Can't read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from None
+    encoding = "utf-16" if utf16 else "utf-8-sig"
+    return io.TextIOWrapper(raw, encoding=encoding, errors="replace")
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line that isn't blank, with its number."""
+    with open_text(path) as file:
+        for number in itertools.count(1):
+            try:
+                line = file.readline(MAX_LINE_CHARS + 1)
+            except (OSError, EOFError, zlib.error) as error:
+                raise InputError(f"{path}, line {number}: the file is damaged ({error}).") from None
+            if not line:
+                return
+            if len(line) > MAX_LINE_CHARS:
+                raise InputError(f"{path}, line {number}: longer than the limit of 16 MiB.")
+            if text := line.lstrip("\ufeff").strip():
+                yield number, text
+
+
+def read_run(path: Path) -> Run:
+    """Read a records file, or the one in a doctor's folder. Records come in the order sent."""
+    if path.is_dir():
+        path /= "records.jsonl"
+    run = Run(None, [])
+    run_ids = set()
+    torn_line = None
+    for number, text in numbered_lines(path):
+        if torn_line is not None:
+            raise InputError(f"{path}, line {torn_line}: not valid JSON, so not a ttft record.")
+        line = _decode(text, f"{path}, line {number}")
+        if line is None:
+            torn_line = number
+        elif isinstance(line, Record):
+            run.records.append(line)
+        else:
+            run.info = line
+            run_ids.add(line.id)
+    if run.info is None and not run.records:
+        raise InputError(f"{path} holds no ttft records.")
+    if torn_line is not None:
+        run.warnings.append(f"Skipped line {torn_line}, the last, which was only partly written.")
+    if len(run_ids) > 1:
+        run.warnings.append(f"This file holds {len(run_ids)} runs; their requests are pooled.")
+    run.records.sort(key=lambda record: record.due_at)
+    return run
+
+
+def _decode(text: str, place: str) -> Record | RunInfo | None:
+    """Return None for broken JSON, which is forgiven only in the last line."""
+    try:
+        line = _decoder.decode(text)
+    except msgspec.ValidationError as error:
+        try:
+            fields = msgspec.json.decode(text)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        if isinstance(fields, dict) and "type" in fields:
+            _check_version(fields.get("version"), place)
+        raise InputError(f"{place}: not a ttft record ({error}).") from None
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    _check_version(line.version, place)
+    return line
+
+
+def _check_version(version: object, place: str) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{place}: format version {version} is newer than this ttft reads "
+            f"({FORMAT_VERSION}). Upgrade ttft."
+        )

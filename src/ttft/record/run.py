@@ -1,0 +1,122 @@
+"""What a file of records says about the run that made them."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ttft.record.record import Line, Record
+
+
+class ServerKind(StrEnum):
+    LLAMA_SERVER = "llama-server"
+    OLLAMA = "Ollama"
+    VLLM = "vLLM"
+    SGLANG = "SGLang"
+    TTFT = "ttft serve"
+    OPENAI = "OpenAI"
+    ANTHROPIC = "Anthropic"
+    GEMINI = "Gemini"
+    HOSTED = "hosted API"
+    UNKNOWN = "unrecognised server"
+
+    @property
+    def is_hosted(self) -> bool:
+        return self in (self.OPENAI, self.ANTHROPIC, self.GEMINI, self.HOSTED)
+
+
+class ServerFacts(Struct, omit_defaults=True):
+    """What a server says of itself."""
+
+    kind: ServerKind = ServerKind.UNKNOWN
+    version: str | None = None
+    server_header: str | None = None
+    context_tokens: int | None = None
+    slots: int | None = None
+    was_loaded: bool | None = None
+    gpu_share: float | None = None
+    unloads_after_s: float | None = None
+
+
+class Reference(Struct, frozen=True):
+    """The workload on which the doctor prices its findings."""
+
+    input_tokens: int = 2000
+    shared_tokens: int = 1500
+    output_tokens: int = 200
+    concurrency: int = 1
+    target_ms: float = 300.0
+
+    @property
+    def unshared_tokens(self) -> int:
+        return self.input_tokens - self.shared_tokens
+
+    def within(self, limit_tokens: int | None) -> "Reference":
+        """The same shape, shrunk if need be to the longest prompt that a server takes whole."""
+        if limit_tokens is None or limit_tokens >= self.input_tokens:
+            return self
+        shared_tokens = self.shared_tokens * limit_tokens // self.input_tokens
+        return replace(self, input_tokens=limit_tokens, shared_tokens=shared_tokens)
+
+
+class Probe(StrEnum):
+    COLD_START = "cold start"
+    CONNECTION = "connection"
+    ANSWER = "long answer"
+    PROMPT_LENGTH = "prompt length"
+    CACHE = "prefix cache"
+    CONCURRENCY = "concurrency"
+    INTERFERENCE = "interference"
+
+
+class Step(StrEnum):
+    """The part that a request plays in a probe, as its record's `step` names it."""
+
+    FIRST = "first"
+    FLOOR = "floor"
+    FRESH_CONNECTION = "fresh-connection"
+    ANSWER = "answer"
+    ANSWER_UNCOMPRESSED = "answer-uncompressed"
+    LADDER = "ladder"
+    CACHE_PRIME = "cache-prime"
+    CACHE_REPEAT = "cache-repeat"
+    CACHE_BURST = "cache-burst"
+    CACHE_EARLY_CHANGE = "cache-early-change"
+    DECODE_BURST = "decode-burst"
+    PREFILL_BURST = "prefill-burst"
+    LONG_AHEAD = "long-ahead"
+    SHORT_BEHIND = "short-behind"
+    RUNNING_STREAM = "running-stream"
+    LONG_INTO_STREAM = "long-into-stream"
+
+
+class Examination(Struct, omit_defaults=True):
+    """What the doctor learnt that belongs to no single request."""
+
+    reference: Reference
+    round_trips_ms: list[float] = []
+    prompt_limit_tokens: int | None = None
+    # Why a probe ran short, or not at all.
+    cut_short: dict[Probe, str] = {}
+
+
+class RunInfo(Line, tag="run", kw_only=True):
+    """Written first, and again whenever it changes: of the lines with one id, the last holds."""
+
+    id: str
+    started_at: float  # Unix seconds
+    url: str
+    api: str | None = None
+    model: str | None = None
+    server: ServerFacts
+    workload: dict[str, str] = {}
+    examination: Examination | None = None
+    warnings: list[str] = []
+
+
+class Run(Struct):
+    """A file of records, in memory."""
+
+    info: RunInfo | None
+    records: list[Record]
+    warnings: list[str] = []

@@ -1,0 +1,77 @@
+"""One HTML file that opens offline: a template, and charts for the Plotly inlined in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from ttft.explain.units import duration
+
+Trace = dict[str, Any]
+
+BLUE, ORANGE, GREEN, GREY, RED = "#2f6fde", "#e8822a", "#1f9d6b", "#8a93a3", "#d64545"
+
+
+@dataclass(slots=True)
+class Chart:
+    """Plotly reads HTML in labels, so these hold only our own words and numbers."""
+
+    title: str
+    caption: str
+    x_title: str
+    y_title: str
+    traces: list[Trace]
+    x_axis: dict[str, Any] = field(default_factory=dict)
+    y_axis: dict[str, Any] = field(default_factory=dict)
+    target_ms: float | None = None
+
+    def figure(self) -> dict[str, Any]:
+        axis = {"gridcolor": "#8a93a333", "zeroline": False, "automargin": True}
+        layout: dict[str, Any] = {
+            "xaxis": {**axis, "title": {"text": self.x_title}, **self.x_axis},
+            "yaxis": {
+                **axis,
+                "title": {"text": self.y_title},
+                "rangemode": "tozero",
+                **self.y_axis,
+            },
+            "margin": {"l": 56, "r": 12, "t": 8, "b": 44},
+            "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom"},
+            "paper_bgcolor": "#0000",
+            "plot_bgcolor": "#0000",
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#7a8394"},
+        }
+        if self.target_ms is not None:
+            line = {"color": RED, "dash": "dash", "width": 1.5}
+            across = {"xref": "paper", "x0": 0, "x1": 1, "y0": self.target_ms, "y1": self.target_ms}
+            layout["shapes"] = [
+                {"type": "line", **across, "line": line, "name": "target", "showlegend": True}
+            ]
+        return {"data": self.traces, "layout": layout}
+
+
+def points(
+    name: str, xs: Sequence[object], ys: Sequence[object], colour: str, size: int = 8
+) -> Trace:
+    marker = {"color": colour, "size": size, "opacity": 0.7}
+    return {"type": "scatter", "mode": "markers", "name": name, "x": xs, "y": ys, "marker": marker}
+
+
+def curve(
+    name: str, xs: Sequence[object], ys: Sequence[object], colour: str, dash: str = "solid"
+) -> Trace:
+    line = {"color": colour, "width": 2, "dash": dash}
+    return {"type": "scatter", "mode": "lines", "name": name, "x": xs, "y": ys, "line": line}
+
+
+def render_page(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ttft.render"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["duration"] = duration
+    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)

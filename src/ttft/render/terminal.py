@@ -1,0 +1,60 @@
+"""Pieces that all terminal views share. Text from a server is never markup or an escape code."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ttft.explain.breakdown import UNEXPLAINED, Phase
+from ttft.explain.units import duration
+
+WIDTH = 80
+_BAR_CELLS = 32
+
+
+def new_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console.width = min(console.width, WIDTH)
+    return console
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text("".join(char if char.isprintable() else " " for char in text), style)
+
+
+def hanging(console: Console, lead: str, text: str, lead_style: str = "", style: str = "") -> None:
+    """Print wrapped text, indented past its lead."""
+    lines = plain(text, style).wrap(console, max(console.width - len(lead), 20), overflow="fold")
+    for number, line in enumerate(lines):
+        line.rstrip()
+        console.print(Text(" " * len(lead) if number else lead, lead_style) + line, soft_wrap=True)
+
+
+def heading(console: Console, text: str) -> None:
+    console.print()
+    hanging(console, "", text, style="bold")
+
+
+def print_warnings(console: Console, warnings: Sequence[str]) -> None:
+    if warnings:
+        console.print()
+    for warning in warnings:
+        hanging(console, "Warning: ", warning, "yellow")
+
+
+def waterfall(phases: Sequence[Phase]) -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(no_wrap=True, style="cyan")
+    table.add_column(no_wrap=True, style="dim")
+    total_ms, start_ms = sum(phase.ms for phase in phases) or 1.0, 0.0
+    for phase in phases:
+        first = min(round(_BAR_CELLS * start_ms / total_ms), _BAR_CELLS - 1)
+        start_ms += phase.ms
+        cells = round(_BAR_CELLS * start_ms / total_ms) - first if phase.ms > total_ms / 100 else 0
+        bar = " " * first + ("█" * cells or "▏")
+        source = "" if phase.name == UNEXPLAINED else phase.source
+        table.add_row(f"  {phase.name}", duration(phase.ms), bar.ljust(_BAR_CELLS), source)
+    return table

@@ -1,0 +1,1 @@
+"""The prefix index, the cost model and the scheduler. No I/O."""

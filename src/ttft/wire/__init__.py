@@ -1,0 +1,1 @@
+"""Request builders and stream parsers for each API. No I/O."""

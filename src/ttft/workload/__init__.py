@@ -1,0 +1,1 @@
+"""Prompts, and when to send them."""

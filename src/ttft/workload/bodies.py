@@ -1,0 +1,136 @@
+"""Reading a user's own request bodies: JSON Lines or a JSON array, of any of the APIs."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ttft.errors import InputError
+from ttft.record.file import open_text
+from ttft.wire.request import Body
+
+MAX_FILE_CHARS = 1 << 28
+MAX_NESTING = 64
+
+# In the order in which a server lays them out, which is what a prefix cache sees.
+_PROMPT_FIELDS = (
+    *("tools", "system", "instructions", "systemInstruction", "system_instruction"),
+    *("messages", "contents", "input", "prompt"),
+)
+_BATCH_WRAPPERS = ("body", "params", "request")
+_MEDIA_FIELDS = (
+    "image_url",
+    "images",
+    "inlineData",
+    "inline_data",
+    "input_audio",
+    "source",
+    "file",
+)
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        try:
+            text = file.read(MAX_FILE_CHARS + 1)
+        except (OSError, EOFError) as error:
+            raise InputError(f"{path} is damaged ({error}).") from None
+    if len(text) > MAX_FILE_CHARS:
+        raise InputError(f"{path} is larger than the limit of 256 MiB. Use a sample of it.")
+    return text
+
+
+def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
+    """Yield each value with the line on which it starts, from JSON Lines or from one array."""
+    decoder, line, counted_to = json.JSONDecoder(), 1, 0
+    position = _skip(text, 0)
+    in_array = text.startswith("[", position)
+    position += in_array
+    while (position := _skip(text, position)) < len(text):
+        line += text.count("\n", counted_to, position)
+        counted_to = position
+        if in_array and text[position] == "]":
+            if _skip(text, position + 1) < len(text):
+                raise InputError(f"{path}, line {line}: expected an object a line, not a list.")
+            return
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            # A value cut short is noticed only on the next line, so name where it began.
+            raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{path}, line {line}: nested too deeply, or a huge number.") from None
+        yield line, value
+    if in_array:
+        raise InputError(f"{path}, line {line}: the JSON array is never closed.")
+
+
+def _skip(text: str, position: int) -> int:
+    match = _BETWEEN_VALUES.match(text, position)
+    return match.end() if match else position
+
+
+def as_body(value: object, place: str) -> Body:
+    """Unwrap a batch file's entry, and check that it holds a prompt."""
+    if isinstance(value, dict):
+        wrapped = (value[name] for name in _BATCH_WRAPPERS if isinstance(value.get(name), dict))
+        body: Body = next(wrapped, value)
+        try:
+            if prompt_text(body):
+                return body
+        except RecursionError:
+            raise InputError(f"{place}: nested deeper than {MAX_NESTING} levels.") from None
+    raise InputError(f"{place}: not a request body (no messages, prompt, input or contents).")
+
+
+def read_bodies(path: Path) -> list[Body]:
+    values = json_values(read_text(path), path)
+    bodies = [as_body(value, f"{path}, line {line}") for line, value in values]
+    if not bodies:
+        raise InputError(f"{path} holds no request bodies.")
+    return bodies
+
+
+def prompt_text(body: Body) -> str:
+    """All the text that a body puts before the model."""
+    return "\n".join(
+        text for name in _PROMPT_FIELDS for text in _texts(body.get(name), name == "tools")
+    )
+
+
+def _texts(value: object, with_names: bool, depth: int = 0) -> Iterator[str]:
+    if depth > MAX_NESTING:
+        raise RecursionError
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, with_names, depth + 1)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            if with_names:
+                yield name
+            elif name in _MEDIA_FIELDS or name in ("type", "cache_control"):
+                continue
+            yield from _texts(item, with_names, depth + 1)
+
+
+def output_limit(body: Body) -> int | None:
+    nested = [body.get(name) for name in ("generationConfig", "options")]
+    names = (
+        "max_completion_tokens",
+        "max_tokens",
+        "max_output_tokens",
+        "maxOutputTokens",
+        "num_predict",
+    )
+    limits = (
+        part.get(name) for part in (body, *nested) if isinstance(part, dict) for name in names
+    )
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def estimate_tokens(text: str) -> int:
+    """About four bytes a token, which also roughly holds outside the Latin alphabet."""
+    return round(len(text.encode(errors="replace")) / 4)

@@ -1,0 +1,50 @@
+"""Starting the truth server and `ttft` as a user would, for tests and benchmarks."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TTFT = [sys.executable, "-m", "ttft"]
+
+
+@dataclass
+class Truth:
+    url: str
+    process: subprocess.Popen
+    log: list = field(default_factory=list)  # Filled when the server stops.
+
+
+@contextmanager
+def truth_server(flags="", launcher=()):
+    script = Path(__file__).with_name("truth_server.py")
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log.jsonl"
+        command = [*launcher, sys.executable, script, "--log", log, *flags.split()]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                truth = Truth(process.stdout.readline().split()[-1], process)
+                yield truth
+            finally:
+                process.terminate()
+        truth.log += map(json.loads, log.read_text().splitlines())
+
+
+def ttft(*arguments, launcher=(), timeout=300, **options):
+    command = [*launcher, *TTFT, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def ttft_json(*arguments, **options):
+    done = ttft(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def exported(path):
+    done = ttft("export", path, "--to", "jsonl")
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
