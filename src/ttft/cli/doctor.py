@@ -1,5 +1,6 @@
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,16 +18,10 @@ def doctor(
             metavar="[URL]", help=f"{options.URL_HELP} Default: the embedded engine, on --model."
         ),
     ] = None,
-    api: options.ApiName = None,
-    model: options.ModelName = None,
-    budget: Annotated[float, options.seconds_option("Size the probes to this.")] = 60,
+    *,
+    budget: Annotated[float, options.number_option("SECONDS", "Size the probes to this.")] = 60,
     target: Annotated[
-        float,
-        typer.Option(
-            metavar="MS",
-            callback=options.positive,
-            help="A first visible token this soon is healthy.",
-        ),
+        float, options.number_option("MS", "A first visible token this soon is healthy.")
     ] = 300,
     concurrency: Annotated[
         int, count_option("Reference: requests that arrive together.", 1, 1024)
@@ -59,13 +54,7 @@ def doctor(
         ),
     ] = None,
     as_json: options.AsJson = False,
-    api_key_env: options.ApiKeyEnv = None,
-    header: options.Headers = None,
-    extra_body: options.ExtraBody = None,
-    ca_file: options.CaFile = None,
-    connect_timeout: options.ConnectTimeout = 10,
-    first_token_timeout: options.FirstTokenTimeout = 120,
-    stall_timeout: options.StallTimeout = 60,
+    endpoint_flags: options.EndpointFlags,
 ) -> None:
     """Find where the wait for a first token goes, and what to change."""
     from ttft.explain.doctor.diagnosis import diagnose
@@ -86,11 +75,9 @@ def doctor(
     folder = out or default_path("doctor")
     with contextlib.ExitStack() as stack:
         if url is None:
-            url, model = stack.enter_context(_embedded_engine(model)), None
-        timeouts_s = (connect_timeout, first_token_timeout, stall_timeout)
-        endpoint = options.make_endpoint(
-            url, api, model, api_key_env, header, extra_body, ca_file, timeouts_s
-        )
+            url = stack.enter_context(_embedded_engine(endpoint_flags.model))
+            endpoint_flags = replace(endpoint_flags, model=None)
+        endpoint = endpoint_flags.endpoint(url)
         caps = choose_caps(endpoint, concurrency, max_in_flight, max_total_tokens)
         token_cap = f", {caps.total_tokens:,} tokens in all" if caps.total_tokens else ""
         say(f"Caps: {caps.in_flight} requests in flight{token_cap}, about {budget:g} s.")

@@ -27,12 +27,16 @@ def export(
     from ttft.explain.cold import mark_cold
     from ttft.record import export as tables
     from ttft.record.file import read_run
+    from ttft.record.table import to_table
 
     refuse_to_overwrite(file, out)
     run = read_run(file)
     for warning in run.warnings:
         say(f"Warning: {warning}")
-    mark_cold(run)
+    table = to_table(run.records)
+    mark_cold(table)
+    for record, is_cold in zip(run.records, table.flag("cold"), strict=True):
+        record.cold = bool(is_cold)
     records = [record for record in run.records if not record.warmup]
     if to is Format.PARQUET:
         if out is None and sys.stdout.isatty():

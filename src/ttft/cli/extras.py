@@ -14,11 +14,19 @@ _ENGINE_MODULES = ("llama_cpp", "gguf", "granian", "huggingface_hub", "starlette
 def require_engine(instead: str = "") -> None:
     if all(importlib.util.find_spec(name) for name in _ENGINE_MODULES):
         return
-    command = shlex.join([sys.executable, "-m", "pip", "install", _requirement("engine")])
     raise InputError(
         f"The embedded engine is not installed. {instead}Run `make install` in the checkout, or "
-        f"(this compiles llama.cpp): {command}"
+        f"(this compiles llama.cpp): {_install_command('engine')}"
     )
+
+
+def require_tokenizers() -> None:
+    if not importlib.util.find_spec("tokenizers"):
+        raise InputError(f"--tokenizer needs an extra. Run: {_install_command('tokenizer')}")
+
+
+def _install_command(extra: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", _requirement(extra)])
 
 
 def _requirement(extra: str) -> str:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ttft.cli import bench, doctor, export, pull, report, serve
+from ttft.cli import bench, compare, doctor, export, pull, report, serve
+from ttft.cli.groups import with_groups
 from ttft.cli.output import print_json, say
 from ttft.errors import TtftError
 
@@ -17,8 +18,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (doctor.doctor, bench.bench, report.report, export.export, serve.serve, pull.pull):
-    app.command()(command)
+for command in (
+    *(doctor.doctor, bench.bench, report.report, compare.compare, export.export),
+    *(serve.serve, pull.pull),
+):
+    app.command()(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,9 +1,9 @@
 """Options that several commands share."""
 
 import json
-import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,92 +14,92 @@ if TYPE_CHECKING:
     from ttft.measure.endpoint import Endpoint
 
 
-def positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter("must be a number above 0")
-    return value
+def number_option(metavar: str, help: str, allows_zero: bool = False, at_most: float = 1e9) -> Any:
+    def check(value: float | None) -> float | None:
+        if value is None or 1e-6 <= value <= at_most or (allows_zero and value == 0):
+            return value
+        raise typer.BadParameter(
+            f"must be a number {'from' if allows_zero else 'above'} 0, up to {at_most:,.0f}"
+        )
+
+    return typer.Option(metavar=metavar, callback=check, help=help)
 
 
-def seconds_option(help: str, *names: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        *names, metavar="SECONDS", callback=positive, help=help
-    )
-    return option
-
-
-def count_option(
-    help: str, at_least: int = 1, at_most: int = 10_000_000
-) -> typer.models.OptionInfo:
+def count_option(help: str, at_least: int = 1, at_most: int = 10_000_000) -> Any:
     def check(value: int | None) -> int | None:
         if value is not None and not at_least <= value <= at_most:
             raise typer.BadParameter(f"must be from {at_least} to {at_most:,}")
         return value
 
-    option: typer.models.OptionInfo = typer.Option(metavar="N", callback=check, help=help)
-    return option
+    return typer.Option(metavar="N", callback=check, help=help)
 
 
 URL_HELP = "The endpoint: bare, with /v1, or the full path."
 RecordsFile = Annotated[Path, typer.Argument(metavar="FILE", help="Records, or a doctor's folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-ApiName = Annotated[
-    Api | None, typer.Option("--api", metavar="API", help=f"{', '.join(Api)}. Detected if omitted.")
+HtmlFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write a page that opens offline.")
 ]
-ModelName = Annotated[
-    str | None, typer.Option("--model", metavar="NAME", help="Detected if omitted.")
-]
-ApiKeyEnv = Annotated[
+SloText = Annotated[
     str | None,
     typer.Option(
-        metavar="VARIABLE",
-        help="Send the key in this environment variable. Otherwise TTFT_API_KEY, or a provider's "
-        "own variable if the host is that provider's.",
+        "--slo",
+        metavar="LIMITS",
+        help="Exit 1 unless met, e.g. 'ttft.p95<500ms,itl.p95<50ms,errors<1%'.",
     ),
 ]
-Headers = Annotated[
-    list[str] | None,
-    typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="Add a header. Repeatable."),
-]
-ExtraBody = Annotated[
-    str | None,
-    typer.Option(metavar="JSON", help="Merge into every request body; null removes a field."),
-]
-CaFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Trust this certificate authority (PEM).")
-]
-ConnectTimeout = Annotated[float, seconds_option("For DNS, TCP and TLS together.")]
-FirstTokenTimeout = Annotated[float, seconds_option("From sending to the first token.")]
-StallTimeout = Annotated[float, seconds_option("Between two tokens.")]
 
 
-def make_endpoint(
-    url: str,
-    api: Api | None,
-    model: str | None,
-    api_key_env: str | None,
-    headers: list[str] | None,
-    extra_body: str | None,
-    ca_file: Path | None,
-    timeouts_s: tuple[float, float, float],
-) -> "Endpoint":
-    from ttft.measure.endpoint import Endpoint, EndpointOptions, Timeouts
+@dataclass(frozen=True)
+class EndpointFlags:
+    api: Annotated[
+        Api | None,
+        typer.Option("--api", metavar="API", help=f"{', '.join(Api)}. Detected if omitted."),
+    ] = None
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Detected if omitted.")] = None
+    api_key_env: Annotated[
+        str | None,
+        typer.Option(
+            metavar="VARIABLE",
+            help="Send the key in this environment variable. Otherwise TTFT_API_KEY, or a "
+            "provider's own variable if the host is that provider's.",
+        ),
+    ] = None
+    header: Annotated[
+        list[str] | None,
+        typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="Add a header. Repeatable."),
+    ] = None
+    extra_body: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="Merge into every request body; null removes a field."),
+    ] = None
+    ca_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Trust this certificate authority (PEM).")
+    ] = None
+    connect_timeout: Annotated[
+        float, number_option("SECONDS", "For DNS, TCP and TLS together.")
+    ] = 10
+    first_token_timeout: Annotated[
+        float, number_option("SECONDS", "From sending to the first token.")
+    ] = 120
+    stall_timeout: Annotated[float, number_option("SECONDS", "Between two tokens.")] = 60
 
-    try:
-        extra = json.loads(extra_body or "{}")
-        json.dumps([extra, model], ensure_ascii=False).encode()
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"--extra-body is not valid JSON: {error}.") from None
-    if not isinstance(extra, dict):
-        raise InputError("--extra-body must be a JSON object, such as '{\"temperature\": 0}'.")
-    return Endpoint(
-        EndpointOptions(
-            url,
-            api,
-            model,
-            api_key_env,
-            tuple(headers or ()),
-            extra,
-            ca_file,
-            Timeouts(*timeouts_s),
+    def endpoint(self, url: str) -> "Endpoint":
+        from ttft.measure.endpoint import Endpoint, EndpointOptions, Timeouts
+
+        try:
+            extra = json.loads(self.extra_body or "{}")
+            json.dumps(extra, ensure_ascii=False, allow_nan=False).encode()
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"--extra-body is not valid JSON: {error}.") from None
+        if not isinstance(extra, dict):
+            raise InputError("--extra-body must be a JSON object, such as '{\"temperature\": 0}'.")
+        if self.model is not None and not (self.model and self.model.isprintable()):
+            raise InputError("--model must be a name on one line.")
+        timeouts = Timeouts(self.connect_timeout, self.first_token_timeout, self.stall_timeout)
+        headers = tuple(self.header or ())
+        return Endpoint(
+            EndpointOptions(
+                url, self.api, self.model, self.api_key_env, headers, extra, self.ca_file, timeouts
+            )
         )
-    )

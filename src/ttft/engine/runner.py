@@ -54,7 +54,7 @@ class Runner:
         batch, position, rows = self._batch, llama.llama_pos(), {}
         llama.llama_batch_ext_clear(batch)
         for chunk in sorted(plan.chunks, key=lambda chunk: chunk.slot):
-            for position.value, token in enumerate(chunk.tokens, chunk.start):  # noqa: B020
+            for position.value, token in enumerate(chunk.tokens, chunk.start):
                 row = llama.llama_batch_ext_add_token(batch, chunk.slot, token)
                 llama.llama_batch_ext_set_pos(batch, row, ctypes.byref(position))
             if chunk.samples:

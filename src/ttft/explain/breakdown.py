@@ -1,12 +1,12 @@
 """Splitting a wait into phases that sum to it."""
 
-import statistics
 from collections.abc import Sequence
 from enum import StrEnum
 
+import numpy as np
 from msgspec import Struct
 
-from ttft.record.record import Record, ServerTimings
+from ttft.record.table import Column, Table
 
 
 class Source(StrEnum):
@@ -34,36 +34,30 @@ def balance(total_ms: float, claims: Sequence[tuple[str, float | None, Source]])
     return [*phases, Phase(UNEXPLAINED, left_ms, Source.INFERRED)]
 
 
-def _claims(record: Record) -> list[tuple[str, float | None, Source]]:
-    server = record.server or ServerTimings()
-    return [
-        ("client lag", (record.send_lag_ms or 0.0) - record.handshake_ms, Source.MEASURED),
-        ("DNS", record.dns_ms, Source.MEASURED),
-        ("connect", record.connect_ms, Source.MEASURED),
-        ("TLS", record.tls_ms, Source.MEASURED),
-        ("send", record.send_ms, Source.MEASURED),
-        ("model load", server.load_ms, Source.REPORTED),
-        ("tokenise", server.tokenize_ms, Source.REPORTED),
-        ("queue", server.queue_ms, Source.REPORTED),
-        ("prefill", server.prefill_ms, Source.REPORTED),
-    ]
+_PHASE_COLUMNS = (
+    ("DNS", "dns_ms", Source.MEASURED),
+    ("connect", "connect_ms", Source.MEASURED),
+    ("TLS", "tls_ms", Source.MEASURED),
+    ("send", "send_ms", Source.MEASURED),
+    ("model load", "load_ms", Source.REPORTED),
+    ("tokenise", "tokenize_ms", Source.REPORTED),
+    ("queue", "queue_ms", Source.REPORTED),
+    ("prefill", "prefill_ms", Source.REPORTED),
+)
 
 
-def request_phases(record: Record) -> list[Phase]:
-    return [] if record.ttft_ms is None else balance(record.ttft_ms, _claims(record))
-
-
-def mean_phases(records: Sequence[Record]) -> list[Phase]:
-    """Means, because medians of phases don't add up."""
-    if not records:
+def mean_phases(table: Table) -> list[Phase]:
+    """Means over requests that have a TTFT, because medians of phases don't add up."""
+    if not len(table):
         return []
-    totals_ms: dict[str, float] = {}
-    for record in records:
-        for phase in request_phases(record):
-            totals_ms[phase.name] = totals_ms.get(phase.name, 0.0) + phase.ms
-    claims = [
-        (name, totals_ms[name] / len(records), source)
-        for name, _, source in _claims(records[0])
-        if name in totals_ms
-    ]
-    return balance(statistics.fmean(record.ttft_ms or 0.0 for record in records), claims)
+
+    def mean_ms(values_ms: Column) -> float | None:
+        return (
+            None
+            if np.isnan(values_ms).all()
+            else float(np.nan_to_num(values_ms).mean(dtype=np.float64))
+        )
+
+    claims = [("client lag", mean_ms(table["send_lag_ms"] - table.handshake_ms), Source.MEASURED)]
+    claims += [(name, mean_ms(table[column]), source) for name, column, source in _PHASE_COLUMNS]
+    return balance(mean_ms(table["ttft_ms"]) or 0.0, claims)

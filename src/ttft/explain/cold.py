@@ -1,12 +1,11 @@
-"""Telling which requests met a server that was still starting."""
+"""Telling which requests met a server that was still starting.
 
-import statistics
+It takes later requests to tell, so this is worked out when a file is read.
+"""
 
-from ttft.explain.doctor.evidence import cold_start
-from ttft.explain.doctor.samples import Samples
-from ttft.explain.fit import fit_prefill
-from ttft.record.record import Record
-from ttft.record.run import Run, Step
+import numpy as np
+
+from ttft.record.table import Table
 
 # A warm Ollama reports up to a few hundred milliseconds of "loading" on every request.
 _LOAD_MS = 500.0
@@ -14,46 +13,25 @@ _SLOWER_BY = 2.0
 _SLOWER_BY_MS = 100.0
 
 
-def mark_cold(run: Run) -> None:
-    """Sets `cold`. It takes later requests to tell, so the file can't already say."""
-    if run.info and run.info.examination:
-        _mark_doctors_first(run.records)
+def mark_cold(table: Table) -> None:
+    """Cold are those for which the server reports loading, and a start far slower than the rest."""
+    answered = table.where(table.ok & ~np.isnan(table["ttft_ms"]))
+    loads_ms = np.nan_to_num(answered["load_ms"])
+    if len(answered):
+        answered.set_cold(loads_ms > _LOAD_MS + (loads_ms.min() if len(answered) > 1 else 0))
+    # A doctor's or a sweep's later steps are slow for reasons of their own.
+    answered = answered.where(answered["step"] <= answered["step"][:1].sum() + 1)
+    if len(answered) < 3:
         return
-    answered = [record for record in run.records if record.ok and record.ttft_ms is not None]
-    loads_ms = [record.server.load_ms or 0.0 for record in answered if record.server]
-    for record in answered:
-        if record.server and (record.server.load_ms or 0.0) > _LOAD_MS + min(loads_ms):
-            record.cold = True
-    if not answered:
-        return
-    first = answered[0]
-    ready_at = first.due_at + (first.ttft_ms or 0.0) / 1000
-    # Requests that overlap the first may have been served warm; they count if they were quick.
-    overlapping = [record for record in answered if record.due_at < ready_at - 1e-4]
-    later = answered[len(overlapping) :]
-    others = later if len(later) >= 3 else answered[1:]
-    if len(others) < 2:
-        return
-    waits_ms = sorted(map(_wait_ms, others))
-    # A longer prompt is slower without being cold.
-    usual_tokens = statistics.median(record.input_tokens or 1 for record in others)
-    usual_ms = max(_SLOWER_BY * statistics.median(waits_ms), waits_ms[len(waits_ms) * 9 // 10])
-
-    def is_slow(record: Record) -> bool:
-        length_factor = max((record.input_tokens or 1) / usual_tokens, 1.0)
-        return _wait_ms(record) > usual_ms * length_factor + _SLOWER_BY_MS
-
-    if is_slow(first):
-        for record in filter(is_slow, overlapping):
-            record.cold = True
-
-
-def _wait_ms(record: Record) -> float:
-    return (record.ttft_ms or 0.0) - (record.send_lag_ms or 0.0)
-
-
-def _mark_doctors_first(records: list[Record]) -> None:
-    samples = Samples(records)
-    for first in samples.of(Step.FIRST):
-        extra = cold_start(samples, fit_prefill(samples.uncached()))
-        first.cold = first.cold or (extra is not None and extra.is_significant)
+    waits_ms = answered["ttft_ms"] - np.nan_to_num(answered["send_lag_ms"])
+    overlaps_first = answered.due_at < answered.due_at[0] + answered["ttft_ms"][0] / 1000 - 1e-3
+    others = ~overlaps_first if (~overlaps_first).sum() >= 3 else np.arange(len(answered)) > 0
+    usual_ms = max(_SLOWER_BY * np.median(waits_ms[others]), np.quantile(waits_ms[others], 0.9))
+    # A longer prompt is slower without being cold, and so is one whose prefix is not cached yet.
+    uncached = np.nan_to_num(answered["input_tokens"], nan=1) - np.nan_to_num(
+        answered["cached_tokens"]
+    )
+    length_factor = np.maximum(uncached / max(float(np.median(uncached[others])), 1.0), 1)
+    is_slow = waits_ms > usual_ms * length_factor + _SLOWER_BY_MS
+    if is_slow[0]:
+        answered.set_cold(is_slow & overlaps_first)

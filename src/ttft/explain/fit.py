@@ -32,7 +32,7 @@ def fit_prefill(samples: Sequence[tuple[int, float]]) -> PrefillFit:
 
 
 def fit_with_uncertainty(samples: Sequence[tuple[int, float]]) -> Fitted:
-    """Intervals come from a seeded bootstrap that flips each residual's sign at random.
+    """Intervals come from a seeded bootstrap that redraws each residual at its own size.
 
     That keeps the noise where it was seen: a long prompt's differs from a short one's.
     """
@@ -43,9 +43,13 @@ def fit_with_uncertainty(samples: Sequence[tuple[int, float]]) -> Fitted:
     # The fit bends towards the few long prompts, so their residuals understate their noise.
     weighted = design[:, terms] * _weights(predicted_ms)[:, None]
     leverage = np.clip((weighted * np.linalg.pinv(weighted).T).sum(axis=1), 0, 0.9)
-    residuals_ms = (times_ms - predicted_ms) / (1 - leverage)
-    signs = np.random.default_rng(0).choice([-1, 1], (_RESAMPLES, len(samples)))
-    draws = np.array([_solve(design, predicted_ms + row * residuals_ms, terms) for row in signs])
+    residuals_ms = np.abs(times_ms - predicted_ms) / (1 - leverage)
+    # Even so, one that lies on the curve by luck is no more exact than the others.
+    usual_ms = np.mean(residuals_ms * _weights(predicted_ms)) / _weights(predicted_ms)
+    noises_ms = np.random.default_rng(0).normal(
+        0, np.maximum(residuals_ms, usual_ms), (_RESAMPLES, len(samples))
+    )
+    draws = np.array([_solve(design, predicted_ms + row, terms) for row in noises_ms])
     intervals = [_interval(list(column)) for column in (draws * _TO_PER_TOKEN).T]
     return Fitted(_to_fit(best, samples, intervals), [_to_fit(draw, samples) for draw in draws])
 
@@ -66,11 +70,13 @@ def _terms(design: Floats, times_ms: Floats) -> list[int]:
     if lengths < 4:
         return [0, 1] if lengths > 1 else [0]
     line_ms, curve_ms = (design @ _solve(design, times_ms, terms) for terms in ([0, 1], [0, 1, 2]))
+    # A sample far from both is an outlier, and would drown the difference between them.
+    kept = np.minimum(abs(times_ms - line_ms), abs(times_ms - curve_ms)) < curve_ms / 2
     line_error, curve_error = (
-        float((((times_ms - fitted_ms) * _weights(curve_ms)) ** 2).sum())
+        float((((times_ms - fitted_ms) * _weights(curve_ms))[kept] ** 2).sum())
         for fitted_ms in (line_ms, curve_ms)
     )
-    f_statistic = (line_error - curve_error) * (len(times_ms) - 3) / max(curve_error, 1e-12)
+    f_statistic = (line_error - curve_error) * (kept.sum() - 3) / max(curve_error, 1e-12)
     return [0, 1, 2] if f_statistic > 6 else [0, 1]
 
 

@@ -60,6 +60,10 @@ class Client:
         while self._idle:
             self._idle.pop().close()
 
+    @property
+    def idle_connections(self) -> int:
+        return len(self._idle)
+
     async def preconnect(self, count: int) -> None:
         """Have `count` connections idle. A failure is left for a request to meet and record."""
         self._idle = [connection for connection in self._idle if connection.is_open]
@@ -97,6 +101,7 @@ class Client:
         on_first_token: Callable[[], None] | None = None,
         hang_up_after_s: float | None = None,
         accept_gzip: bool = True,
+        answer: list[str] | None = None,
     ) -> Record:
         """Measure one request. A failure is part of the record, not an exception."""
         endpoint = self.endpoint
@@ -111,6 +116,7 @@ class Client:
 
         def new_exchange() -> Exchange:
             parser = StreamParser(dialect.api)
+            parser.reading.texts = answer
             exchange = Exchange(path, parser, endpoint.options.timeouts, until, on_first_token)
             if hang_up_after_s is not None:
                 exchange.hang_up_after(hang_up_after_s)

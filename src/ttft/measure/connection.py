@@ -13,7 +13,6 @@ import sys
 import time
 from typing import NamedTuple, Protocol
 
-
 KERNEL_TIMESTAMPS = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35  # The socket module does not name it.
 _TIMESPEC = struct.Struct("@ll")
@@ -97,7 +96,7 @@ class Connection:
                     ancillary = peek(self._sock, _READ_BYTES, _ANCILLARY_BYTES, socket.MSG_PEEK)[1]
                 data = self._sock.recv(_READ_BYTES)
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            return
+            return None
         except OSError:
             return self._lose(reset=True)
         if data and self.receiver:

@@ -1,20 +1,17 @@
 """The first request to an endpoint, which also settles how it wants to be spoken to."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from ttft.measure.client import Client
 from ttft.measure.detect import Detected
 from ttft.record.record import FailureKind, Record
 from ttft.wire.api import Api
-from ttft.wire.request import Body, Dialect
+from ttft.wire.request import Prompt
 
 _FALLBACK_APIS = (Api.OPENAI_COMPLETIONS, Api.OPENAI_RESPONSES, Api.ANTHROPIC, Api.OLLAMA)
 
 
-async def first_contact(
-    client: Client, detected: Detected, body_for: Callable[[Dialect], Body]
-) -> Record:
+async def first_contact(client: Client, detected: Detected, prompt: Prompt) -> Record:
     """Send one request, dropping options that the server refuses and trying other APIs if unsure.
 
     Updates `detected.dialect`. If no API answers, the first refusal is the one returned.
@@ -23,7 +20,7 @@ async def first_contact(
     dialect, first_refusal = detected.dialect, None
     while True:
         await client.preconnect(1)
-        record = await client.stream(dialect, body_for(dialect))
+        record = await client.stream(dialect, dialect.body(prompt))
         failure = record.failure
         if (
             failure

@@ -43,13 +43,18 @@ class EndpointOptions:
 
 
 class Endpoint:
-    def __init__(self, options: EndpointOptions, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self,
+        options: EndpointOptions,
+        environ: Mapping[str, str] = os.environ,
+        sends_key: bool = True,
+    ) -> None:
         self.options = options
         self.address = Address.parse(options.url)
         self.provider = provider_at(self.address.host)
         self.proxy = _proxy_for(self.address, environ)
         self.tls = _tls_context(options.ca_file) if self.address.scheme == "https" else None
-        self._key = _find_key(options, self.address, self.provider, environ)
+        self._key = _find_key(options, self.address, self.provider, environ) if sends_key else None
         self._user_headers = dict(map(_parse_header, options.headers))
         self._secrets = self._find_secrets()
 

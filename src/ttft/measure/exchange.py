@@ -76,7 +76,7 @@ class Exchange:
 
     def on_body(self, data: bytes, at_ns: int) -> None:
         if self.done.done():
-            return
+            return None
         self.last_byte_ns = at_ns
         if self._inflate:
             try:
@@ -90,7 +90,7 @@ class Exchange:
             limit = _ERROR_BODY_BYTES if parser else MAX_EVENT_BYTES
             self.body += data[: limit - len(self.body)]
         if parser is None or self.status != 200:
-            return
+            return None
         parser.feed(data, at_ns)
         if parser.malformed or parser.reading.error:
             self.on_end()

@@ -1,5 +1,6 @@
 """The records file: versioned JSON Lines, appended as requests finish."""
 
+import codecs
 import gzip
 import io
 import itertools
@@ -16,6 +17,7 @@ from ttft.record.record import FORMAT_VERSION, Line, Record
 from ttft.record.run import Run, RunInfo
 
 MAX_LINE_CHARS = 1 << 24
+_AS_WINDOWS_TEXT = "ttft.cp1252"
 
 _encoder = msgspec.json.Encoder()
 _decoder: msgspec.json.Decoder[Record | RunInfo] = msgspec.json.Decoder(Record | RunInfo)
@@ -71,7 +73,16 @@ def open_text(path: Path) -> IO[str]:
             f"Can't read {path}: {getattr(error, 'strerror', None) or error}."
         ) from None
     encoding = "utf-16" if utf16 else "utf-8-sig"
-    return io.TextIOWrapper(raw, encoding=encoding, errors="replace")
+    return io.TextIOWrapper(raw, encoding=encoding, errors=_AS_WINDOWS_TEXT)
+
+
+def _read_as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    """Bytes that are not UTF-8 are most likely from a spreadsheet saved on Windows."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_WINDOWS_TEXT, _read_as_windows_text)
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -92,33 +103,38 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_run(path: Path) -> Run:
     """Read a records file, or the one in a doctor's folder. Records come in the order sent."""
+    run = Run(None, [])
+    run.records = sorted(stream_records(path, run), key=lambda record: record.due_at)
+    return run
+
+
+def stream_records(path: Path, run: Run) -> Iterator[Record]:
+    """Yield records in the file's order, noting its other lines and its faults in `run`."""
     if path.is_dir():
         path /= "records.jsonl"
-    run = Run(None, [])
-    run_ids = set()
-    torn_line = None
+    run_ids, is_empty, torn_line = set(), True, None
     for number, text in numbered_lines(path):
         if torn_line is not None:
             raise InputError(f"{path}, line {torn_line}: not valid JSON, so not a ttft record.")
-        line = _decode(text, f"{path}, line {number}")
+        line = _decode(text, path, number)
         if line is None:
             torn_line = number
-        elif isinstance(line, Record):
-            run.records.append(line)
+            continue
+        is_empty = False
+        if isinstance(line, Record):
+            yield line
         else:
             run.info = line
             run_ids.add(line.id)
-    if run.info is None and not run.records:
+    if is_empty:
         raise InputError(f"{path} holds no ttft records.")
     if torn_line is not None:
         run.warnings.append(f"Skipped line {torn_line}, the last, which was only partly written.")
     if len(run_ids) > 1:
         run.warnings.append(f"This file holds {len(run_ids)} runs; their requests are pooled.")
-    run.records.sort(key=lambda record: record.due_at)
-    return run
 
 
-def _decode(text: str, place: str) -> Record | RunInfo | None:
+def _decode(text: str, path: Path, number: int) -> Record | RunInfo | None:
     """Return None for broken JSON, which is forgiven only in the last line."""
     try:
         line = _decoder.decode(text)
@@ -128,17 +144,17 @@ def _decode(text: str, place: str) -> Record | RunInfo | None:
         except (msgspec.DecodeError, RecursionError):
             return None
         if isinstance(fields, dict) and "type" in fields:
-            _check_version(fields.get("version"), place)
-        raise InputError(f"{place}: not a ttft record ({error}).") from None
+            _check_version(fields.get("version"), path, number)
+        raise InputError(f"{path}, line {number}: not a ttft record ({error}).") from None
     except (msgspec.DecodeError, RecursionError):
         return None
-    _check_version(line.version, place)
+    _check_version(line.version, path, number)
     return line
 
 
-def _check_version(version: object, place: str) -> None:
+def _check_version(version: object, path: Path, number: int) -> None:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
-            f"{place}: format version {version} is newer than this ttft reads "
+            f"{path}, line {number}: format version {version} is newer than this ttft reads "
             f"({FORMAT_VERSION}). Upgrade ttft."
         )

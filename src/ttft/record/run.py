@@ -7,6 +7,9 @@ from msgspec.structs import replace
 
 from ttft.record.record import Line, Record
 
+# What a run that searched for the highest rate says it swept.
+SEARCHED = "rate search"
+
 
 class ServerKind(StrEnum):
     LLAMA_SERVER = "llama-server"
@@ -80,6 +83,7 @@ class Step(StrEnum):
     LADDER = "ladder"
     CACHE_PRIME = "cache-prime"
     CACHE_REPEAT = "cache-repeat"
+    DEEP_ANSWER = "deep-answer"
     CACHE_BURST = "cache-burst"
     CACHE_EARLY_CHANGE = "cache-early-change"
     DECODE_BURST = "decode-burst"
@@ -100,6 +104,33 @@ class Examination(Struct, omit_defaults=True):
     cut_short: dict[Probe, str] = {}
 
 
+class ReplicaMetrics(Struct, omit_defaults=True):
+    """What one server's Prometheus page showed during a step."""
+
+    url: str
+    mean_waiting: float | None = None
+    max_waiting: float | None = None
+    mean_running: float | None = None
+    mean_queue_ms: float | None = None
+    cache_hit_share: float | None = None
+
+
+class ClientHealth(Struct):
+    """How hard the load tester itself was working. Of several workers, the worst."""
+
+    cpu_share: float = 0.0
+    loop_lag_p99_ms: float = 0.0
+
+
+class LoadStep(Struct, omit_defaults=True):
+    """One level of load. Its records carry its label as their `step`."""
+
+    label: str
+    value: float | None = None  # Of whatever the run sweeps.
+    client: ClientHealth | None = None
+    replicas: list[ReplicaMetrics] = []
+
+
 class RunInfo(Line, tag="run", kw_only=True):
     """Written first, and again whenever it changes: of the lines with one id, the last holds."""
 
@@ -111,6 +142,11 @@ class RunInfo(Line, tag="run", kw_only=True):
     server: ServerFacts
     workload: dict[str, str] = {}
     examination: Examination | None = None
+    swept: str | None = None
+    steps: list[LoadStep] = []
+    slo: str | None = None
+    interleaved_with: str | None = None  # The id of the other run.
+    is_complete: bool = False
     warnings: list[str] = []
 
 

@@ -5,8 +5,9 @@ import statistics
 from ttft.explain.doctor.diagnosis import Diagnosis
 from ttft.explain.doctor.evidence import Evidence
 from ttft.record.run import Step
-from ttft.render.doctor_terminal import describe_endpoint, describe_gain, describe_reference
+from ttft.render.doctor_terminal import describe_gain, describe_reference
 from ttft.render.page import BLUE, GREEN, GREY, ORANGE, Chart, curve, points, render_page
+from ttft.render.terminal import describe_endpoint
 
 _Y_TITLE = "TTFT (ms)"
 

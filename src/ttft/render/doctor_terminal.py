@@ -11,13 +11,15 @@ from ttft.explain.doctor.results import Status
 from ttft.explain.finding import Finding
 from ttft.explain.units import duration
 from ttft.record.record import Record
-from ttft.record.run import Probe, Reference, RunInfo
-from ttft.render.terminal import hanging, heading, new_console, print_warnings, waterfall
-
-
-def describe_endpoint(info: RunInfo) -> str:
-    server = " ".join(filter(None, (info.server.kind, info.server.version)))
-    return f"{info.model} on {server} at {info.url} ({info.api})"
+from ttft.record.run import Probe, Reference
+from ttft.render.terminal import (
+    describe_endpoint,
+    hanging,
+    heading,
+    new_console,
+    print_warnings,
+    waterfall,
+)
 
 
 def describe_reference(reference: Reference) -> str:

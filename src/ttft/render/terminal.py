@@ -8,6 +8,7 @@ from rich.text import Text
 
 from ttft.explain.breakdown import UNEXPLAINED, Phase
 from ttft.explain.units import duration
+from ttft.record.run import RunInfo
 
 WIDTH = 80
 _BAR_CELLS = 32
@@ -41,6 +42,21 @@ def print_warnings(console: Console, warnings: Sequence[str]) -> None:
         console.print()
     for warning in warnings:
         hanging(console, "Warning: ", warning, "yellow")
+
+
+def describe_endpoint(info: RunInfo) -> str:
+    server = " ".join(filter(None, (info.server.kind, info.server.version)))
+    return f"{info.model} on {server} at {info.url} ({info.api})"
+
+
+def grid(rows: Sequence[Sequence[str]]) -> Table:
+    """The first row is the heading; one that names an interval is dimmed."""
+    table = Table.grid(padding=(0, 2))
+    for column in range(len(rows[0])):
+        table.add_column(justify="right" if column else "left", overflow="fold")
+    for number, row in enumerate(rows):
+        table.add_row(*map(plain, row), style="dim" if not number or "CI" in row[0] else "")
+    return table
 
 
 def waterfall(phases: Sequence[Phase]) -> Table:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 Key = TypeVar("Key", bound=Hashable)
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Bisects on slices, which compare at the speed of C."""
     low, high = 0, min(len(first), len(second))
     if first[:high] == second[:high]:

@@ -18,6 +18,7 @@ class Reading:
         self.token_times_ns: list[int] = []
         self.first_visible_ns: int | None = None
         self.reasoning_events = 0
+        self.texts: list[str] | None = None  # Given a list, the answer is kept in it.
 
         self.input_tokens: int | None = None
         self.cached_tokens: int | None = None
@@ -46,6 +47,8 @@ class Reading:
 
     def on_text(self, text: str) -> None:
         self.has_output = True
+        if self.texts is not None:
+            self.texts.append(text)
         if self.first_visible_ns is None:
             if self._in_think:
                 self.reasoning_events += 1

@@ -1,12 +1,12 @@
 """The doctor's reference workload, from flags and from a user's own requests."""
 
 import bisect
-import os.path
 import statistics
 from pathlib import Path
 
 from ttft.errors import InputError
 from ttft.record.run import Reference
+from ttft.schedule.prefix_index import common_length
 from ttft.workload.bodies import estimate_tokens, output_limit, prompt_text, read_bodies
 
 _MAX_BODIES = 20_000
@@ -40,7 +40,7 @@ def _reference_like(path: Path) -> Reference:
     for text in texts[1:]:
         place = bisect.bisect(earlier, text)  # The longest common prefix is a sorted neighbour's.
         neighbours = earlier[max(place - 1, 0) : place + 1]
-        shares.append(max(len(os.path.commonprefix([text, n])) for n in neighbours) / len(text))
+        shares.append(max(common_length(text, n) for n in neighbours) / len(text))
         earlier.insert(place, text)
     input_tokens = max(round(statistics.median(map(estimate_tokens, texts))), 1)
     limits = [limit for limit in map(output_limit, bodies) if limit]

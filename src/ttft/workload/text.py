@@ -1,6 +1,7 @@
 """Text that no cache has seen, of a length known in tokens."""
 
 import random
+from collections.abc import Sequence
 
 # Common words: one token each, after a space, in the tokenizers of the usual model families.
 WORDS = """
@@ -27,14 +28,35 @@ song example environment leg public river island garden stone bridge forest wint
 """.split()  # noqa: SIM905 (prose is easier to edit than a list)
 
 
-class FreshText:
-    """Seeded from the system, never by the caller: a run must not find an earlier one's prefixes."""
+_PHRASE_WORDS = 8
+_PHRASES = 512
 
-    def __init__(self) -> None:
+
+class FreshText:
+    """Seeded from the system: a run must not find an earlier one's prefixes."""
+
+    def __init__(self, vocabulary: Sequence[str] = WORDS, shared_seed: int = 0) -> None:
+        """Instances with one `shared_seed` agree on their blocks, and on nothing else."""
+        self._vocabulary = vocabulary
+        self._shared_seed = shared_seed
         self._random = random.Random()
+        # Long text is drawn a phrase at a time, so that writing it never delays a request.
+        draw = random.Random(shared_seed or None).choices
+        self._phrases = [" ".join(draw(vocabulary, k=_PHRASE_WORDS)) for _ in range(_PHRASES)]
 
     def words(self, count: int) -> str:
-        return " ".join(self._random.choices(WORDS, k=count))
+        return self._draw(self._random, count)
+
+    def block(self, key: int, count: int) -> str:
+        """The same words for the same key; a shorter block begins a longer one."""
+        source = random.Random(f"{self._shared_seed}/{key}")
+        whole = self._draw(source, count + _PHRASE_WORDS - count % _PHRASE_WORDS)
+        return whole.rsplit(" ", _PHRASE_WORDS - count % _PHRASE_WORDS)[0] if count else ""
+
+    def _draw(self, source: random.Random, count: int) -> str:
+        phrases = max(count // _PHRASE_WORDS - 1, 0)
+        opening = source.choices(self._vocabulary, k=count - phrases * _PHRASE_WORDS)
+        return " ".join(opening + source.choices(self._phrases, k=phrases))
 
 
 class TokenScale:

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass, field
 
-from ttft.explain.doctor.samples import Estimate, Samples, output_tokens, raw_wait_ms
+from ttft.explain.doctor.samples import Estimate, Samples, output_tokens, prompt_tokens, raw_wait_ms
 from ttft.record.record import Record
 from ttft.record.run import Reference, Step
 
@@ -30,6 +30,29 @@ def first_clump_tokens(record: Record) -> int:
     events = 1 + next((i for i, gap_ms in enumerate(gaps_ms) if gap_ms > 1), len(gaps_ms))
     shown_tokens = output_tokens(record) - record.hidden_reasoning_tokens
     return round(events * max(shown_tokens / (len(gaps_ms) + 1), 1))
+
+
+def read_decode_slowdown(samples: Samples, reference: Reference) -> float:
+    """How much slower tokens come after the reference's prompt than after a tiny one.
+
+    Each must attend to the whole prompt, which on a CPU can cost several times the rest.
+    """
+    for record in samples.of(Step.DEEP_ANSWER):
+        later_tokens = output_tokens(record) - 1
+        if not samples.itl_ms or later_tokens < 3:
+            break
+        if record.server and record.server.decode_ms:
+            itl_ms = record.server.decode_ms / later_tokens
+        elif not samples.holds_whole_stream and first_clump_tokens(record) < 3:
+            itl_ms = record.itl_ms or 0.0
+        elif (record.cached_tokens or 0) > 0.95 * prompt_tokens(record):
+            total_ms = raw_wait_ms(record) + sum(record.token_gaps_ms)
+            itl_ms = (total_ms - samples.tiny_wait_ms) / later_tokens
+        else:
+            break
+        growth = max(itl_ms / samples.itl_ms - 1, 0.0)
+        return 1 + growth * reference.input_tokens / prompt_tokens(record)
+    return 1.0
 
 
 def read_buffering(samples: Samples, reference: Reference) -> Buffering:

@@ -105,20 +105,21 @@ def _turns(
     A server that prefills a whole burst in one batch ends it when a queue of one would, so it
     counts as one.
     """
-    extras_ms = [
-        (rank, wait_ms - solo_ms)
-        for burst in bursts
-        for rank, wait_ms in enumerate(sorted(map(samples.wait_ms, burst)))
-    ]
+    waits_ms = [sorted(map(samples.wait_ms, burst)) for burst in bursts]
+    extras_ms = [(rank, ms - solo_ms) for waits in waits_ms for rank, ms in enumerate(waits)]
     largest = max(map(len, bursts))
     least_turn_ms = max(least_turn_ms, 3 * samples.noise_ms, 2.0)
     best: tuple[int | None, float] = (None, 0.0)
-    best_error = sum(extra_ms**2 for _, extra_ms in extras_ms) / 2  # A limit must explain half.
+    unlimited_error = sum(extra_ms**2 for _, extra_ms in extras_ms)
+    best_error = unlimited_error / 2  # A limit must explain half.
     for limit in range(1, math.floor(0.75 * largest) + 1):
         steps = [(rank // limit, extra_ms) for rank, extra_ms in extras_ms]
         turn_ms = sum(n * extra_ms for n, extra_ms in steps) / sum(n * n for n, _ in steps)
         turn_ms = min(max(turn_ms, least_turn_ms), max(1.1 * solo_ms, least_turn_ms))
         error = sum((extra_ms - n * turn_ms) ** 2 for n, extra_ms in steps)
-        if error < best_error:
+        # Jitter also spreads a burst out, but into a slope rather than a step.
+        rises_ms = [waits[limit] - waits[limit - 1] for waits in waits_ms if len(waits) > limit]
+        is_step = min(rises_ms) > turn_ms / 3 and error < unlimited_error / 5
+        if error < best_error and (limit == 1 or is_step):
             best, best_error = (limit, turn_ms), error
     return best

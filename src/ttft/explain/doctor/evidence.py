@@ -3,7 +3,13 @@
 import statistics
 from dataclasses import dataclass
 
-from ttft.explain.doctor.answer import Buffering, Thinking, read_buffering, read_thinking
+from ttft.explain.doctor.answer import (
+    Buffering,
+    Thinking,
+    read_buffering,
+    read_decode_slowdown,
+    read_thinking,
+)
 from ttft.explain.doctor.cache import Cache, read_cache
 from ttft.explain.doctor.concurrency import Concurrency, read_concurrency
 from ttft.explain.doctor.interference import Interference, read_interference
@@ -25,6 +31,7 @@ class Evidence:
     round_trip: Estimate | None
     handshake: Estimate | None
     truncated: Record | None
+    decode_slowdown: float
     buffering: Buffering
     thinking: Thinking
     cache: Cache
@@ -96,10 +103,11 @@ def gather(info: RunInfo, records: list[Record]) -> Evidence | None:
         reference=reference,
         samples=samples,
         fitted=fitted,
-        cold_start=cold_start(samples, fitted.fit),
+        cold_start=_cold_start(samples, fitted.fit),
         round_trip=round_trip,
         handshake=_handshake(samples),
         truncated=max(filter(was_truncated, records), key=prompt_tokens, default=None),
+        decode_slowdown=read_decode_slowdown(samples, reference),
         buffering=read_buffering(samples, reference),
         thinking=read_thinking(samples),
         cache=read_cache(samples, fitted.fit, concurrency.parallel_prefills),
@@ -108,7 +116,7 @@ def gather(info: RunInfo, records: list[Record]) -> Evidence | None:
     )
 
 
-def cold_start(samples: Samples, fit: PrefillFit) -> Estimate | None:
+def _cold_start(samples: Samples, fit: PrefillFit) -> Estimate | None:
     """One sample against many, so it must stand well clear of anything that a warm one did."""
     firsts, warm = samples.of(Step.FIRST), samples.of(Step.FLOOR, Step.FRESH_CONNECTION)
     if not firsts or not warm:
@@ -118,9 +126,9 @@ def cold_start(samples: Samples, fit: PrefillFit) -> Estimate | None:
     template_tokens = max((warm[0].cached_tokens or 0) - (first.cached_tokens or 0), 0)
     extra_ms = samples.wait_ms(first) - samples.tiny_wait_ms - fit.prefill_ms(template_tokens)
     warm_extras_ms = sorted(samples.wait_ms(record) - samples.tiny_wait_ms for record in warm)
-    if first.server and first.server.load_ms and warm[0].server and warm[0].server.load_ms:
-        if first.server.load_ms - warm[0].server.load_ms > extra_ms / 2:  # The server owns up.
-            return Estimate(extra_ms, 3 * samples.noise_ms)
+    first_load_ms, warm_load_ms = ((r.server and r.server.load_ms) or 0.0 for r in (first, warm[0]))
+    if first_load_ms - warm_load_ms > max(extra_ms / 2, 0):  # The server owns up.
+        return Estimate(extra_ms, 3 * samples.noise_ms)
     # The second slowest, as a second replica or runner may have started cold too.
     slow_ms = warm_extras_ms[-2:][0]
     return Estimate(extra_ms, max(6 * samples.noise_ms, 3 * slow_ms, samples.tiny_wait_ms / 2))

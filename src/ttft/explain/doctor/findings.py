@@ -112,7 +112,7 @@ def _buffering(price: Price) -> Finding | None:
     if seen.by_compressor:
         text += " Without gzip the same answer streamed."
     fix = buffering_fix(facts.kind, facts.server_header, seen.by_compressor)
-    return _priced(price, Cause.BUFFERING, seen.held, text, fix)
+    return _priced(price, Cause.BUFFERING, price.held_back, text, fix)
 
 
 def _reasoning(price: Price) -> Finding | None:
@@ -124,7 +124,7 @@ def _reasoning(price: Price) -> Finding | None:
     )
     fix = "This is a choice: thinking buys better answers. Where a quick start matters more, "
     return _priced(
-        price, Cause.REASONING, seen.delay, text, fix + fix_for(Cause.REASONING, _kind(price))
+        price, Cause.REASONING, price.thinking, text, fix + fix_for(Cause.REASONING, _kind(price))
     )
 
 
@@ -165,7 +165,7 @@ def _queueing(price: Price) -> Finding | None:
 def _head_of_line(price: Price) -> Finding | None:
     seen = price.evidence.interference
     short_of_slots = price.evidence.concurrency.tiny_prompts_queue or price.slots == 1
-    if short_of_slots and _has_spare_compute(price):
+    if short_of_slots and _has_spare_compute(price) and _queueing(price):
         return None  # A symptom of the queue, which more slots cure.
     text = (
         f"A short prompt sent just after one of {seen.long_tokens:,} tokens waited "
@@ -200,8 +200,10 @@ def _contention(price: Price) -> Finding | None:
         f"Tiny prompts, sent one at a time, took from {duration(waits_ms[0])} to "
         f"{duration(waits_ms[-1])}. Our own load can't explain that."
     )
+    # Measured from the second quickest, and only if that is well under the usual.
     usual = samples.median(waits_ms)
-    return _priced(price, Cause.CONTENTION, Estimate(usual.ms - waits_ms[0], usual.error_ms), text)
+    gain = Estimate(usual.ms - waits_ms[1], max(usual.error_ms, usual.ms / 3))
+    return _priced(price, Cause.CONTENTION, gain, text)
 
 
 def _cache(price: Price) -> Finding | None:

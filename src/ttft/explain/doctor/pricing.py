@@ -51,9 +51,20 @@ class Price:
         batch = max((size for size in seen.itl_ms_by_batch if size <= wave), default=0)
         itl_ms = seen.itl_ms_by_batch.get(batch, self.evidence.samples.itl_ms or 0.0)
         wave_ms = max(turn_ms, self.prefill_ms) * -(-wave // limit)
-        wave_ms += (reference.output_tokens - 1) * itl_ms + self.evidence.thinking.delay.ms
+        # Each sequence of a batch attends to its own prompt.
+        itl_ms += wave * (self.evidence.samples.itl_ms or 0.0) * (self.evidence.decode_slowdown - 1)
+        wave_ms += (reference.output_tokens - 1) * itl_ms + self.thinking.ms
         waves_ahead = statistics.fmean(rank // wave for rank in range(concurrency))
         return Estimate(max(wait.ms, 0.0) + waves_ahead * wave_ms, wait.error_ms)
+
+    @property
+    def thinking(self) -> Estimate:
+        return self.evidence.thinking.delay.scaled(self.evidence.decode_slowdown)
+
+    @property
+    def held_back(self) -> Estimate:
+        held = self.evidence.buffering.held.scaled(self.evidence.decode_slowdown)
+        return held if held.is_significant else Estimate()
 
     @property
     def slots(self) -> int | None:
@@ -79,9 +90,6 @@ class Price:
         queue_ms = self.queue.ms or None
         # The burst's queue already holds part of such a wait.
         blocked_ms = max(self.behind_long_prompt.ms - self.queue.ms, 0.0) or None
-        thinking_ms = evidence.thinking.delay.ms or None
-        held = evidence.buffering.held
-        held_ms = held.ms if held.is_significant else None
         prefill = (self.reported_prefill_ms, Source.REPORTED)
         if self.reported_prefill_ms is None:
             prefill = (self.modelled_prefill_ms, Source.INFERRED)
@@ -102,14 +110,10 @@ class Price:
             self.alone_ms + sum(filter(None, (handshake_ms, queue_ms, blocked_ms))),
             [*claims, ("prefill", *prefill)],
         )
-        thinking_source = Source.INFERRED if evidence.thinking.is_hidden else Source.MEASURED
-        later = (
-            ("thinking", thinking_ms, thinking_source),
-            ("held back", held_ms, Source.MEASURED),
-        )
+        later = (("thinking", self.thinking.ms), ("held back", self.held_back.ms))
         return [
             *alone,
-            *(Phase(name, round(ms, 3), source) for name, ms, source in later if ms),
+            *(Phase(name, round(ms, 3), Source.INFERRED) for name, ms in later if ms),
             unexplained,
         ]
 
@@ -130,7 +134,7 @@ def price(evidence: Evidence) -> Price:
     if not alike:
         alone_ms = evidence.fit.a_ms + _modelled_prefill_ms(evidence, miss_share)
         return Price(evidence, miss_share, alone_ms, False, None)
-    if 0 < miss_share and cache.is_intermittent and cache.prefix_tokens == reference.shared_tokens:
+    if miss_share > 0 and cache.is_intermittent and cache.prefix_tokens == reference.shared_tokens:
         hit_ms, miss_ms = map(statistics.median, (cache.hits_ms, cache.misses_ms))
         return Price(evidence, miss_share, hit_ms + miss_share * (miss_ms - hit_ms), True, None)
     reported_ms = [r.server.prefill_ms for r in alike if r.server and r.server.prefill_ms]

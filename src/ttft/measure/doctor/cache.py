@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from ttft.explain.doctor.answer import read_buffering, read_thinking
 from ttft.explain.doctor.cache import is_hit
 from ttft.explain.doctor.samples import was_truncated
-from ttft.measure.doctor.lab import OUT_OF_TIME, Lab, Prefix, ProbeStoppedError
+from ttft.measure.doctor.lab import OUT_OF_TIME, Ask, Lab, Prefix, ProbeStoppedError
 from ttft.record.record import FailureKind
 from ttft.record.run import ServerKind, Step
 
@@ -16,6 +17,7 @@ _MAX_PREFIXES = 5
 # Enough for round-robin over this many replicas to come back to the first.
 _MAX_REPEATS = 8
 _BURST_SIZE = 4
+_DEEP_ANSWER_TOKENS = 20
 
 
 async def probe_cache(lab: Lab) -> None:
@@ -93,11 +95,28 @@ async def _repeat(lab: Lab, prefix: Prefix, input_tokens: int) -> list[bool | No
             count and not lab.affords(reserve * cost_s, 2 * reserve * input_tokens)
         ):
             break
-        record = await lab.send(Step.CACHE_REPEAT, lab.on_prefix(prefix, input_tokens, True))
+        ask = lab.on_prefix(prefix, input_tokens, True)
+        record = await lab.send(Step.CACHE_REPEAT, ask)
         if record.ok:
             outcomes.append(is_hit(record, lab.samples, lab.fit))
             cost_s = (record.e2e_ms or 0.0) / 1000
+    if outcomes and _decoding_delays_the_start(lab) and not lab.samples.of(Step.DEEP_ANSWER):
+        await _answer_at_depth(lab, ask, 0.0 if outcomes[-1] else cost_s)
     return outcomes
+
+
+def _decoding_delays_the_start(lab: Lab) -> bool:
+    samples, reference = lab.samples, lab.reference
+    is_held = read_buffering(samples, reference).held.is_significant
+    return is_held or read_thinking(samples).delay.is_significant or reference.concurrency > 1
+
+
+async def _answer_at_depth(lab: Lab, ask: Ask, prefill_s: float) -> None:
+    """The last prompt again, for the pace of tokens after a long prompt."""
+    cost_s = prefill_s + lab.cost_s(output_tokens=4 * _DEEP_ANSWER_TOKENS)
+    if lab.affords(cost_s / 2, lab.scale.tokens_of(ask.words)):
+        ask = replace(ask, prompt=replace(ask.prompt, max_tokens=_DEEP_ANSWER_TOKENS))
+        await lab.send(Step.DEEP_ANSWER, ask, within_s=2 * cost_s)
 
 
 async def _burst_then_change(lab: Lab, prefix_tokens: int) -> None:

@@ -100,6 +100,7 @@ async def examine(
             # However long the model took to load, half the budget is left for the rest.
             lab.deadline = max(started + budget_s, time.monotonic() + budget_s / 2)
             await _run_probes(lab, observer, lambda: writer.write(info))
+            info.is_complete = True
         except asyncio.CancelledError:
             info.warnings.append("Interrupted: this report covers what had been measured.")
         finally:
@@ -110,7 +111,7 @@ async def examine(
 
 async def _probe_cold_start(lab: Lab) -> None:
     ask = lab.tiny()
-    record = await first_contact(lab.client, lab.detected, lambda dialect: dialect.body(ask.prompt))
+    record = await first_contact(lab.client, lab.detected, ask.prompt)
     record.cold = lab.detected.facts.was_loaded is False
     lab.keep(Step.FIRST, ask, record)
     lab.tokens_left -= (record.input_tokens or 0) + (record.output_tokens or 0)

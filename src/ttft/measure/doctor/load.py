@@ -59,6 +59,8 @@ async def _prefill_bursts(lab: Lab, sizes: list[int]) -> None:
     concurrency = lab.reference.concurrency
     wave = min(concurrency, _known(lab).slots or concurrency, sizes[-1])
     tokens = lab.tokens_costing(max(lab.fit.a_ms, 8 * lab.samples.noise_ms, 100), 2000)
+    if concurrency > 1:  # Longer ones than the reference's may meet limits that it never would.
+        tokens = min(tokens, max(lab.reference.unshared_tokens, lab.tokens_costing(50, 2000)))
     tokens = max(min(tokens, int(min(lab.probe_tokens_left, 1e9)) // (2 * sum(sizes))), 32)
     done: list[int] = []
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Builds libllama alone, in a third of the time. CMAKE_ARGS of your own (CUDA, Metal) are kept.
+LIBRARY_ONLY := -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/libllama-only.cmake'
+
+.PHONY: install demo test lint wheel-check
+
+install: .venv/engine-installed
+
+demo: install
+	$(BIN)/ttft doctor
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: .venv/dev-installed
+	$(BIN)/python -m scripts.check_wheel
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "ttft needs Python 3.11 or later. Name one: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/engine-installed: pyproject.toml constraints.txt | $(BIN)/python
+	@$(BIN)/python -c 'import llama_cpp' 2>/dev/null || command -v $(firstword $(CXX)) >/dev/null || { \
+		echo "The embedded engine needs a C++ compiler, and '$(CXX)' was not found. Install one:"; \
+		echo "  Debian, Ubuntu: sudo apt install build-essential"; \
+		echo "  Fedora: sudo dnf install gcc-c++      macOS: xcode-select --install"; \
+		echo "To examine a server of yours, none is needed: $(BIN)/pip install ."; exit 1; }
+	@echo "Installing ttft and its Python dependencies into .venv."
+	@$(INSTALL) --editable .
+	@echo "Compiling llama.cpp for this machine, unless pip has it cached: about 3 minutes on 2 cores."
+	@CMAKE_ARGS="$(LIBRARY_ONLY) $(CMAKE_ARGS)" $(BIN)/python scripts/with_heartbeat.py $(INSTALL) --editable '.[engine]'
+	@touch $@
+	@echo "Installed: $(BIN)/ttft"
+
+.venv/dev-installed: .venv/engine-installed
+	@echo "Installing the test tools."
+	@$(INSTALL) --editable '.[tokenizer,dev]'
+	@touch $@

@@ -1,0 +1,126 @@
+"""The figures of a set of requests. A failure counts as infinitely slow, so it improves none."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ttft.record.percentiles import PERCENTILES, Series
+from ttft.record.record import FailureKind
+from ttft.record.table import Table
+
+# The name in an SLO and in JSON, and the name in a report.
+METRICS = {
+    "ttft": "first token",
+    "ttfv": "first visible",
+    "itl": "each gap",
+    "tpot": "mean gap (TPOT)",
+    "e2e": "whole answer",
+}
+COLUMNS = {"ttft": "ttft_ms", "ttfv": "ttfv_ms", "itl": "itl_ms", "tpot": "itl_ms", "e2e": "e2e_ms"}
+
+
+def finite(value: float, digits: int = 3) -> float | None:
+    return round(float(value), digits) if math.isfinite(value) else None
+
+
+def series_of(table: Table, metric: str) -> Series:
+    ok = table.ok
+    if metric == "itl":
+        gaps_ms = table.where(ok).token_gaps_ms()
+        # A failed request stands for as many endless gaps as the others had each, spread evenly.
+        lost = (
+            round(len(gaps_ms) * (~ok).sum() / ok.sum()) if 0 < (~ok).sum() < 20 * ok.sum() else 0
+        )
+        if (~ok).any() and not lost:
+            return Series(np.full(1, np.inf))
+        return Series(np.insert(gaps_ms, np.linspace(0, len(gaps_ms), lost).astype(int), np.inf))
+    values = table[COLUMNS[metric]]
+    if metric == "ttfv":  # It thought until the cap, so the wait was longer than anyone knows.
+        values[np.isnan(values) & ~np.isnan(table["ttft_ms"])] = np.inf
+    values[~ok] = np.inf
+    return Series(values)
+
+
+@dataclass(frozen=True, slots=True)
+class Percentile:
+    ms: float  # Infinite if it falls among failures; NaN if nothing was measured.
+    low_ms: float
+    high_ms: float
+    is_supported: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    requests: int
+    failures: dict[FailureKind, int]
+    duration_s: float
+    requests_per_s: float | None
+    input_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+    percentiles: dict[str, dict[str, Percentile]]
+
+    @property
+    def failed(self) -> int:
+        return sum(self.failures.values())
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "requests": self.requests,
+            "failed": self.failed,
+            "failures": self.failures,
+            **{f"{metric}_ms": _to_json(values) for metric, values in self.percentiles.items()},
+            "duration_s": round(self.duration_s, 3),
+            "requests_per_s": self.requests_per_s,
+            "input_tokens_per_s": self.input_tokens_per_s,
+            "output_tokens_per_s": self.output_tokens_per_s,
+        }
+
+
+def _to_json(values: dict[str, Percentile]) -> dict[str, object]:
+    return {
+        **{name: finite(value.ms) for name, value in values.items()},
+        "ci95": {name: [finite(v.low_ms), finite(v.high_ms)] for name, v in values.items()},
+        "unsupported": [name for name, value in values.items() if not value.is_supported],
+    }
+
+
+def warm(table: Table) -> Table:
+    return table.where(~table.flag("cold"))
+
+
+def duration_s(table: Table) -> float:
+    """The steps' own spans, without the pauses between them."""
+    total_s, steps = 0.0, table["step"]
+    ends_at = table.due_at + np.nan_to_num(table["e2e_ms"]) / 1000
+    for step in np.unique(steps):
+        total_s += float(ends_at[steps == step].max() - table.due_at[steps == step].min())
+    return total_s
+
+
+def figures_of(table: Table) -> Figures:
+    """Percentiles leave cold requests out, unless there is no other; counts and rates do not."""
+    seconds, done = duration_s(table), table.where(table.ok)
+    timed = warm(table) if warm(done).rows.size else table
+
+    def per_second(name: str) -> float | None:
+        counts = done[name]
+        is_known = seconds and not np.isnan(counts).all()
+        return finite(float(np.nansum(counts, dtype=np.float64)) / seconds) if is_known else None
+
+    return Figures(
+        requests=len(table),
+        failures=table.failures(),
+        duration_s=seconds,
+        requests_per_s=finite(len(done) / seconds) if seconds else None,
+        input_tokens_per_s=per_second("input_tokens"),
+        output_tokens_per_s=per_second("output_tokens"),
+        percentiles={metric: _percentiles(series_of(timed, metric)) for metric in METRICS},
+    )
+
+
+def _percentiles(series: Series) -> dict[str, Percentile]:
+    return {
+        name: Percentile(series.quantile(share), *series.interval(share), series.supports(share))
+        for name, share in PERCENTILES.items()
+    }

@@ -1,0 +1,143 @@
+"""A load run's figures as words and cells, for both the terminal and the page."""
+
+import math
+
+from ttft.explain.figures import METRICS, Figures, Percentile
+from ttft.explain.summary import Summary
+from ttft.explain.units import counted, duration
+from ttft.record.percentiles import PERCENTILES
+
+Rows = list[list[str]]
+
+
+def value(ms: float) -> str:
+    return "-" if math.isnan(ms) else duration(ms) if math.isfinite(ms) else "never"
+
+
+def marked(percentile: Percentile) -> str:
+    return value(percentile.ms) + "?" * (
+        not percentile.is_supported and math.isfinite(percentile.ms)
+    )
+
+
+def _interval(percentile: Percentile) -> str:
+    if not math.isfinite(percentile.ms) or (
+        not percentile.low_ms and math.isinf(percentile.high_ms)
+    ):
+        return ""
+    per_unit, digits = (1000, 2) if percentile.ms >= 999.5 else (1, int(percentile.ms < 99.95))
+    low, high = (f"{ms / per_unit:.{digits}f}" for ms in (percentile.low_ms, percentile.high_ms))
+    return f"over {low}" if math.isinf(percentile.high_ms) else f"{low}–{high}"
+
+
+def percentile_rows(figures: Figures) -> Rows:
+    """Each metric's row is followed by its 95% intervals."""
+    rows = [["", *PERCENTILES]]
+    for metric, percentiles in figures.percentiles.items():
+        is_repeat = metric == "ttfv" and percentiles == figures.percentiles["ttft"]
+        if not is_repeat and not math.isnan(percentiles["p50"].ms):
+            rows.append([METRICS[metric], *map(marked, percentiles.values())])
+            rows.append(["  95% CI", *map(_interval, percentiles.values())])
+    return rows
+
+
+def step_rows(summary: Summary) -> Rows:
+    """Empty for a run of one step, or of rounds that are all alike."""
+    if not (summary.info and summary.info.swept):
+        return []
+    rows = [
+        [
+            "",
+            "done/s",
+            "failed",
+            "TTFT p50",
+            "TTFT p95",
+            "gap p95",
+            *["good/s", "SLO"] * bool(summary.slo),
+        ]
+    ]
+    for each in sorted(summary.steps, key=lambda each: each.step.value or 0.0):
+        figures = each.figures
+        ttft, gaps = figures.percentiles["ttft"], figures.percentiles["itl"]
+        row = [
+            each.step.label + "*" * each.is_client_limited,
+            _rate(figures.requests_per_s),
+            f"{figures.failed:,}",
+        ]
+        row += map(marked, (ttft["p50"], ttft["p95"], gaps["p95"]))
+        if each.gate:
+            row += [_rate(each.gate.goodput_per_s), "met" if each.gate.met else "missed"]
+        rows.append(row)
+    return rows
+
+
+def replica_lines(summary: Summary) -> list[str]:
+    lines = []
+    for each in summary.steps:
+        for replica in each.step.replicas:
+            parts = []
+            if replica.mean_waiting is not None:
+                parts.append(f"{replica.mean_waiting:g} waiting (at most {replica.max_waiting:g})")
+            if replica.mean_running is not None:
+                parts.append(f"{replica.mean_running:g} running")
+            if replica.mean_queue_ms is not None:
+                parts.append(f"{duration(replica.mean_queue_ms)} in the queue")
+            if replica.cache_hit_share is not None:
+                parts.append(f"{replica.cache_hit_share:.0%} of prompt tokens cached")
+            step = f", {each.step.label}" if len(summary.steps) > 1 else ""
+            lines.append(f"{replica.url}{step}: {', '.join(parts) or 'no answer'}")
+    return lines
+
+
+def _rate(per_s: float | None) -> str:
+    return "-" if per_s is None else f"{per_s:,.0f}" if per_s >= 99.95 else f"{per_s:.3g}"
+
+
+def describe_workload(summary: Summary) -> str:
+    workload = summary.info.workload if summary.info else {}
+    shown = {
+        name: text for name, text in workload.items() if not (summary.is_search and name == "rate")
+    }
+    return ", ".join(f"{name.replace('_', ' ')} {text}" for name, text in shown.items())
+
+
+def totals(summary: Summary) -> str:
+    figures = summary.figures
+    text = f"{counted(figures.requests, 'request')}, {figures.failed:,} failed, in {duration(figures.duration_s * 1000)}"
+    if summary.info and summary.info.swept:
+        return text + "."
+    text += f": {_rate(figures.requests_per_s)} a second"
+    if figures.input_tokens_per_s is not None and figures.output_tokens_per_s is not None:
+        text += f", with {_rate(figures.input_tokens_per_s)} tokens in and {_rate(figures.output_tokens_per_s)} out"
+    return text + "."
+
+
+def notes(summary: Summary) -> list[str]:
+    """Sentences on cold requests and the SLO."""
+    found = []
+    if cold_ms := summary.cold_ttfts_ms:
+        found.append(
+            f"Cold, and kept apart: {counted(len(cold_ms), 'request')}, the slowest {duration(max(cold_ms))}."
+        )
+    if summary.gate and summary.slo:
+        gate, best = summary.gate, summary.highest_passing
+        if summary.is_search and best:
+            found.append(
+                f"The highest rate that met {summary.slo.text} is {best.step.value:g} a second."
+            )
+        elif summary.is_search:
+            found.append(f"No rate tried met {summary.slo.text}.")
+        else:
+            found.append(
+                f"SLO met: {summary.slo.text}."
+                if gate.met
+                else f"SLO missed: {'; '.join(gate.violations)}."
+            )
+        if len(summary.steps) <= 1 and gate.good_share is not None:
+            found.append(
+                f"Goodput is {_rate(gate.goodput_per_s)} a second: {gate.good_share:.0%} of requests met every limit."
+            )
+    return found
+
+
+FOOTNOTE = "? marks a percentile with too few requests behind it; * a step in which the client was the limit."
