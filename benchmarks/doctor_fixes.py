@@ -56,7 +56,7 @@ def first_token_ms(url, prefix, own_tokens, output_tokens=1):
         return waited_ms or (time.monotonic() - started_s) * 1000
 
 
-def check(result, cause, before, after, rounds=3):
+def check(result, cause, before, after, rounds=5):
     """Interleaved, so that the machine's drift falls on both sides."""
     gain_ms = statistics.median(before() - after() for _ in range(rounds))
     predicted_ms = result["by_cause"][cause]["gain_ms"]

@@ -52,13 +52,13 @@ def agreement(python, folder, quantization):
     done = subprocess.run([python, __file__, "--reference", folder], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     model = Model(pull(str(folder), quantization))
+    template = ChatTemplate(model)
     same_prompts = same_answers = same_tokens = tokens = 0
     with Stepper(model) as stepper:
         for text, expected in zip(TEXTS, json.loads(done.stdout), strict=True):
             prompt, answer = expected["prompt"], expected["answer"]
-            same_prompts += (
-                ChatTemplate(model).tokens([{"role": "user", "content": text}]) == prompt
-            )
+            rendered = template.render([{"role": "user", "content": text}], [], {})
+            same_prompts += template.tokenize(rendered) == prompt
             # Fed the reference's answer, so that one difference does not hide all that follow.
             ours = [int(stepper.logits(prompt + answer[:n]).argmax()) for n in range(len(answer))]
             same_answers += ours == answer

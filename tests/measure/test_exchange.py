@@ -192,3 +192,13 @@ def test_a_fussy_server_is_spoken_to_as_it_wants(cli):
     with scripted({"/v1/models": models("m"), "/v1/completions": fussy}) as (url, seen):
         assert cli("bench", url, "--requests", 2, "--json").json["failed"] == 0
     assert "prompt" in posted(seen)[-1]
+
+
+@pytest.mark.parametrize(
+    ("transport", "message"), [("http2", "HTTP/2"), ("websocket", "WebSocket")]
+)
+def test_a_transport_that_the_server_lacks_gets_one_message(cli, transport, message):
+    with truth_server() as truth:
+        flags = ("--transport", transport, "--requests", 1, "--connect-timeout", 1)
+        outcome = cli("bench", truth.url, *flags)
+    assert outcome.status == 1 and message in outcome.words

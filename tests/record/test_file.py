@@ -54,7 +54,7 @@ def test_a_last_line_torn_anywhere_is_skipped_with_a_warning(path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda text: text.replace('"id":"b"', '"id":"b'), "line 2: not valid JSON"),
+        (lambda text: text.replace("\n", "\nnotes\n", 1), "line 2: not valid JSON"),
         (lambda text: text.replace('"version":1', '"version":2'), "Upgrade ttft"),
         (lambda text: '{"prompt": "hi"}', "line 1: not a ttft record"),
         (lambda text: "[" * 100_000, "no ttft records"),

@@ -5,13 +5,16 @@ from ttft.schedule.cost import CostModel
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Request
 from ttft.schedule.scheduler import Limits, Scheduler
+from ttft.schedule.shelf import Shelf
 
 
 class Stepper:
-    def __init__(self, model, cells=1024, step_tokens=512):
+    def __init__(self, model, cells=1024, step_tokens=512, shelf_mb=0):
+        self.shelf = Shelf(shelf_mb << 20, model.can_cut)
         self.runner = Runner(model, cells, 8, 2)
-        memory = KvMemory(cells, 8, model.can_cut)
-        self.scheduler = Scheduler(memory, CostModel(0, 1), Limits(4, step_tokens, 1, 512))
+        self.runner.on_saved = self.shelf.put
+        self.memory = KvMemory(cells, 8, self.shelf)
+        self.scheduler = Scheduler(self.memory, CostModel(0, 1), Limits(4, step_tokens, 1, 512))
         self.history = {}  # Each request's logits, one array a token.
 
     def __enter__(self):
@@ -20,16 +23,18 @@ class Stepper:
     def __exit__(self, *_):
         self.runner.close()
 
-    def add(self, tokens, max_tokens=1):
-        self.scheduler.add(request := Request(list(tokens), max_tokens, 0.0))
+    def add(self, tokens, max_tokens=1, **fields):
+        self.scheduler.add(request := Request(list(tokens), max_tokens, 0.0, **fields))
         self.history[request] = []
         return request
 
     def step(self):
         plan = self.scheduler.plan(0.0)
-        outputs = self.runner.run(plan)
+        self.runner.move(plan.moves)
+        self.shelf.trim()
+        outputs = self.runner.compute(plan.chunks)
         self.scheduler.commit(
-            plan, {request: int(out.logits.argmax()) for request, out in outputs.items()}
+            plan.chunks, {request: int(out.logits.argmax()) for request, out in outputs.items()}
         )
         for request, output in outputs.items():
             self.history[request].append(output.logits.copy())

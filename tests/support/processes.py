@@ -33,6 +33,33 @@ def truth_server(flags="", launcher=()):
         truth.log += map(json.loads, log.read_text().splitlines())
 
 
+@dataclass
+class Served:
+    url: str  # Ends in /v1.
+    process: subprocess.Popen
+    said: list  # Its standard error, up to the line that says it is ready.
+
+    @property
+    def root(self):
+        return self.url.removesuffix("/v1")
+
+
+@contextmanager
+def served(*arguments):
+    command = [*TTFT, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = []
+            while not (said and said[-1].startswith("Serving")):
+                said.append(process.stderr.readline())
+                assert said[-1], "".join(said)
+            yield Served(said[-1].split()[-1], process, said)
+        finally:
+            process.terminate()
+        complaints = process.communicate(timeout=90)[1]
+        assert "Traceback" not in complaints, complaints
+
+
 def ttft(*arguments, launcher=(), timeout=300, **options):
     command = [*launcher, *TTFT, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)

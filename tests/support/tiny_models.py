@@ -3,7 +3,10 @@
 import json
 import string
 
+import gguf
 import numpy as np
+
+from ttft.engine.vocabulary import write_vocabulary
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, LAYERS = 64, 128, 4, 2, 2
 SPECIAL = ["<unk>", "<|im_start|>", "<|im_end|>"]
@@ -82,9 +85,16 @@ def tokenizer_json(digits):
     }
 
 
-def write_safetensors_model(folder, variant):
+def write_safetensors_model(folder, variant, script=(), template=TEMPLATE):
+    """With a script of distinct tokens, the model says that whatever it is asked."""
     family, digits = VARIANTS[variant]
     tokenizer = tokenizer_json(digits)
+    ids = tokenizer["model"]["vocab"]
+    for text in script:
+        if text not in ids:
+            ids[text] = len(ids)
+            added = {**tokenizer["added_tokens"][0], "id": ids[text], "content": text}
+            tokenizer["added_tokens"].append(added | {"special": text.startswith(("[T", "<|"))})
     vocabulary = len(tokenizer["model"]["vocab"]) + 5  # Padded, as real ones are.
     config = family | {
         "hidden_size": WIDTH,
@@ -99,7 +109,7 @@ def write_safetensors_model(folder, variant):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    settings = {"chat_template": TEMPLATE, "bos_token": SPECIAL[1], "eos_token": SPECIAL[2]}
+    settings = {"chat_template": template, "bos_token": SPECIAL[1], "eos_token": SPECIAL[2]}
     for name, value in (
         ("config", config),
         ("tokenizer", tokenizer),
@@ -123,8 +133,11 @@ def write_safetensors_model(folder, variant):
     shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, WIDTH))
     shapes["model.norm.weight"] = (WIDTH,)
     random, header, data = np.random.default_rng(0), {"__metadata__": {"format": "pt"}}, b""
+    weights = {name: random.normal("norm" in name, 0.2, shape) for name, shape in shapes.items()}
+    if script:
+        weights = _reciting([ids[text] for text in script], shapes)
     for name, shape in shapes.items():
-        values = random.normal("norm" in name, 0.2, shape).astype(np.float16).tobytes()
+        values = weights[name].astype(np.float16).tobytes()
         header[name] = {
             "dtype": "F16",
             "shape": shape,
@@ -134,3 +147,87 @@ def write_safetensors_model(folder, variant):
     head = json.dumps(header).encode()
     head += b" " * (-len(head) % 8)
     (folder / "model.safetensors").write_bytes(len(head).to_bytes(8, "little") + head + data)
+
+
+def _reciting(tokens, shapes):
+    """The layers do nothing, and each token of the script points to the next."""
+    weights = {name: np.full(shape, float("norm" in name)) for name, shape in shapes.items()}
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding[:, 0] = 1
+    embedding[tokens] = np.eye(WIDTH)[1 : len(tokens) + 1]
+    head[[*tokens, SPECIAL.index("<|im_end|>")], range(len(tokens) + 1)] = 8
+    return weights
+
+
+_KV_WIDTH, _HEAD = WIDTH * KV_HEADS // HEADS, WIDTH // HEADS
+_ATTENTION = {
+    **dict.fromkeys(("attn_q.weight", "attn_output.weight"), (WIDTH, WIDTH)),
+    **dict.fromkeys(("attn_k.weight", "attn_v.weight"), (_KV_WIDTH, WIDTH)),
+    **dict.fromkeys(("attn_q_norm.weight", "attn_k_norm.weight"), (_HEAD,)),
+}
+_FEED_FORWARD = {
+    **dict.fromkeys(("attn_norm.weight", "ffn_norm.weight"), (WIDTH,)),
+    **dict.fromkeys(("ffn_gate.weight", "ffn_up.weight"), (HIDDEN, WIDTH)),
+    "ffn_down.weight": (WIDTH, HIDDEN),
+}
+_MAMBA = {
+    "attn_norm.weight": (WIDTH,),
+    "ssm_in.weight": (2 * HIDDEN, WIDTH),
+    "ssm_conv1d.weight": (HIDDEN, 4),
+    "ssm_x.weight": (4 + 2 * 16, HIDDEN),
+    "ssm_dt.weight": (HIDDEN, 4),
+    "ssm_a": (HIDDEN, 16),
+    **dict.fromkeys(("ssm_conv1d.bias", "ssm_dt.bias", "ssm_d"), (HIDDEN,)),
+    "ssm_out.weight": (WIDTH, HIDDEN),
+}
+_CONVOLUTION = {
+    "shortconv.conv.weight": (WIDTH, 3),
+    "shortconv.in_proj.weight": (3 * WIDTH, WIDTH),
+    "shortconv.out_proj.weight": (WIDTH, WIDTH),
+}
+_GEMMA_NORMS = dict.fromkeys(("post_attention_norm.weight", "post_ffw_norm.weight"), (WIDTH,))
+# Kind: the architecture, its own settings, and each layer's tensors.
+UNCUTTABLE = {
+    "recurrent": (
+        "mamba",
+        {"ssm.conv_kernel": 4, "ssm.inner_size": HIDDEN, "ssm.state_size": 16}
+        | {"ssm.time_step_rank": 4, "attention.head_count": 0, "feed_forward_length": 0},
+        [_MAMBA] * 2,
+    ),
+    "hybrid": (
+        "lfm2",
+        {"shortconv.l_cache": 3, "attention.head_count_kv": [0, KV_HEADS]},
+        [_CONVOLUTION | _FEED_FORWARD, _ATTENTION | _FEED_FORWARD],
+    ),
+    "sliding window": (
+        "gemma3",
+        {"attention.sliding_window": 16, "attention.head_count_kv": KV_HEADS},
+        [_ATTENTION | _FEED_FORWARD | _GEMMA_NORMS] * 6,
+    ),
+}
+
+
+def write_uncuttable_gguf(folder, kind):
+    architecture, own_settings, layers = UNCUTTABLE[kind]
+    write_safetensors_model(folder, "qwen2")  # For its tokenizer.
+    vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+    writer = gguf.GGUFWriter(path := folder / "tiny.gguf", architecture)
+    settings = {"context_length": 2048, "embedding_length": WIDTH, "block_count": len(layers)}
+    settings |= {"feed_forward_length": HIDDEN, "attention.head_count": HEADS, **own_settings}
+    for name, value in settings.items():
+        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        add(f"{architecture}.{name}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    write_vocabulary(writer, folder, vocabulary)
+    last_norm = "token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight"
+    shapes = dict.fromkeys(("token_embd.weight", "output.weight"), (vocabulary, WIDTH))
+    shapes |= {f"blk.{n}.{name}": s for n, layer in enumerate(layers) for name, s in layer.items()}
+    random = np.random.default_rng(0)
+    for name, shape in (shapes | {last_norm: (WIDTH,)}).items():
+        values = random.normal("norm" in name, 0.2, shape).astype(np.float32)
+        writer.add_tensor(name, -abs(values) / 4 if name.endswith("ssm_a") else values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

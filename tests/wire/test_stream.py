@@ -152,3 +152,15 @@ JSON = st.recursive(
 def test_odd_events_never_raise(api, events):
     wire = b"".join(json.dumps(e).encode() + b"\n" if api is Api.OLLAMA else sse(e) for e in events)
     assert read(api, [(MS, wire)])["ttft_ms"] in (None, 1)
+
+
+@given(st.lists(st.sampled_from(["a", "b c", "", "content", '"', "\\", "é", "<", "/think>", "\n"])))
+def test_skipping_the_decoding_of_alike_events_changes_nothing(texts):
+    def reading_of(ids):
+        parser = StreamParser(Api.OPENAI_CHAT)
+        for at_ns, (text, name) in enumerate(zip(texts, ids, strict=True)):
+            event = {"id": name, "choices": [{"delta": {"content": text}}]}
+            parser.feed(b"data: %b\n\n" % json.dumps(event, ensure_ascii=False).encode(), at_ns)
+        return parser.event_count, parser.reading.token_times_ns, parser.reading.first_visible_ns
+
+    assert reading_of([0] * len(texts)) == reading_of(range(len(texts)))

@@ -30,7 +30,8 @@ def prompts(path, max_turns=1):
     "text",
     [
         AZURE + "2023-11-16 18:17:03.9799600,4808,10\n2023-11-16 18:17:05.4799600,31,8\n",
-        "\ufeffMy trace\r\n\r\ntimestamp;Context Tokens;generated_tokens\r\n16.11.2023 18:17:03,5;4.808;10\r\n;;\r\n16.11.2023 18:17:05;31;8",
+        "\ufeffMy trace\r\n\r\ntimestamp;Context Tokens;generated_tokens\r\n16.11.2023 "
+        "18:17:03,5;4.808;10\r\n;;\r\n16.11.2023 18:17:05;31;8",
         AZURE + '"Nov 16, 2023 6:17:03.5 PM","4,808",10.0\n11/16/2023 18:17:05,31,8\n',
         AZURE.replace(",", "\t") + "1700158625000\t31\t8\n1700158623500\t4808\t10\n",
         (AZURE + "2023-11-16T19:17:03.5+01:00,4808,10\n2023-11-16T18:17:05Z,31,8\n").encode(

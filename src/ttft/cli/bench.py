@@ -57,7 +57,8 @@ def bench(
     if search:
         if slo is None or sweep or load_flags.ramp_to or load_flags.concurrency or load_flags.trace:
             raise InputError(
-                "--search needs --slo, and sets the rate itself: no --sweep, --ramp-to, --concurrency or --trace."
+                "--search needs --slo, and sets the rate itself: no --sweep, --ramp-to, "
+                "--concurrency or --trace."
             )
         duration_s = load_flags.duration or (None if load_flags.requests else _SEARCH_TRIAL_S)
         load_flags = replace(load_flags, rate=load_flags.rate or 4.0, duration=duration_s)

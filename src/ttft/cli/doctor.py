@@ -21,7 +21,7 @@ def doctor(
     *,
     budget: Annotated[float, options.number_option("SECONDS", "Size the probes to this.")] = 60,
     target: Annotated[
-        float, options.number_option("MS", "A first visible token this soon is healthy.")
+        float, options.milliseconds_option("A first visible token this soon is healthy.")
     ] = 300,
     concurrency: Annotated[
         int, count_option("Reference: requests that arrive together.", 1, 1024)

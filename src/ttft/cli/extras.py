@@ -8,7 +8,10 @@ import sys
 
 from ttft.errors import InputError
 
-_ENGINE_MODULES = ("llama_cpp", "gguf", "granian", "huggingface_hub", "starlette")
+_ENGINE_MODULES = (
+    *("llama_cpp", "gguf", "granian", "huggingface_hub"),
+    *("llguidance", "prometheus_client", "starlette"),
+)
 
 
 def require_engine(instead: str = "") -> None:

@@ -171,7 +171,8 @@ class LoadFlags:
         input_tokens = Length.parse(self.input_tokens or "500", "--input-tokens")
         if (self.shared_tokens or 0) > max(input_tokens.first, input_tokens.second):
             raise InputError(
-                f"--shared-tokens is part of the prompt, so raise --input-tokens from {input_tokens.text}."
+                "--shared-tokens is part of the prompt, "
+                f"so raise --input-tokens from {input_tokens.text}."
             )
         return Load(
             input_tokens,
@@ -237,7 +238,8 @@ class SendingFlags:
         streams = -(-max(load.most_users for load in loads) // self.workers) * len(endpoints)
         if (most_streams := raise_open_file_limit()) is not None and streams > most_streams:
             raise InputError(
-                f"The limit on open files lets a process hold {max(most_streams, 0):,} streams, not "
+                f"The limit on open files lets a process hold {max(most_streams, 0):,} "
+                "streams, not "
                 f"{streams:,}. Raise `ulimit -n`, or add --workers."
             )
         calibration = None
@@ -254,7 +256,8 @@ class SendingFlags:
             cap_tokens = _CONSENT_TOKENS // remotes if remotes and not self.yes else None
             limit = f", and stopping at {cap_tokens:,}" if cap_tokens else ""
             say(
-                f"Sending about {estimates[0][1]:,.0f} tokens a request, in and out, for as long as the run lasts{limit}."
+                f"Sending about {estimates[0][1]:,.0f} tokens a request, in and out, "
+                f"for as long as the run lasts{limit}."
             )
         else:
             requests = sum(requests or 0 for requests, _ in estimates)
@@ -262,10 +265,12 @@ class SendingFlags:
             to_each = " to each" if len(endpoints) > 1 else ""
             if tokens * remotes > _CONSENT_TOKENS and not self.yes:
                 raise InputError(
-                    f"This would send about {tokens:,.0f} tokens{to_each}, off loopback. Add --yes to go ahead."
+                    f"This would send about {tokens:,.0f} tokens{to_each}, off loopback. "
+                    "Add --yes to go ahead."
                 )
             say(
-                f"Sending about {tokens:,.0f} tokens, in and out, in {requests:,} requests{to_each}."
+                f"Sending about {tokens:,.0f} tokens, in and out, "
+                f"in {requests:,} requests{to_each}."
             )
         return Manner(
             self.warmup, self.workers, is_verbatim, calibration, stop_after_tokens=cap_tokens

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ttft.errors import InputError
-from ttft.wire.api import Api
+from ttft.wire.api import Api, Transport
 
 if TYPE_CHECKING:
     from ttft.measure.endpoint import Endpoint
@@ -25,13 +26,27 @@ def number_option(metavar: str, help: str, allows_zero: bool = False, at_most: f
     return typer.Option(metavar=metavar, callback=check, help=help)
 
 
-def count_option(help: str, at_least: int = 1, at_most: int = 10_000_000) -> Any:
+def milliseconds_option(help: str) -> Any:
+    """Takes 200, 200ms or 0.2s."""
+
+    def parse(text: str | float) -> float:
+        match = re.fullmatch(r"(\d*\.?\d+)\s*(ms|s)?", str(text).strip().lower())
+        if not match or not 0 < float(match[1]) <= 1e9:
+            raise typer.BadParameter("must be a time above 0, such as 200 or 200ms")
+        return float(match[1]) * (1000 if match[2] == "s" else 1)
+
+    return typer.Option(metavar="MS", parser=parse, help=help)
+
+
+def count_option(
+    help: str, at_least: int = 1, at_most: int = 10_000_000, metavar: str = "N"
+) -> Any:
     def check(value: int | None) -> int | None:
         if value is not None and not at_least <= value <= at_most:
             raise typer.BadParameter(f"must be from {at_least} to {at_most:,}")
         return value
 
-    return typer.Option(metavar="N", callback=check, help=help)
+    return typer.Option(metavar=metavar, callback=check, help=help)
 
 
 URL_HELP = "The endpoint: bare, with /v1, or the full path."
@@ -57,6 +72,9 @@ class EndpointFlags:
         typer.Option("--api", metavar="API", help=f"{', '.join(Api)}. Detected if omitted."),
     ] = None
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Detected if omitted.")] = None
+    transport: Annotated[
+        Transport, typer.Option(metavar="NAME", help=f"{', '.join(Transport)}.")
+    ] = Transport.HTTP1
     api_key_env: Annotated[
         str | None,
         typer.Option(
@@ -100,6 +118,14 @@ class EndpointFlags:
         headers = tuple(self.header or ())
         return Endpoint(
             EndpointOptions(
-                url, self.api, self.model, self.api_key_env, headers, extra, self.ca_file, timeouts
+                url,
+                self.api,
+                self.model,
+                self.api_key_env,
+                headers,
+                extra,
+                self.ca_file,
+                timeouts,
+                self.transport,
             )
         )

@@ -1,11 +1,62 @@
+import contextlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ttft.cli.options import count_option
+from ttft.cli.options import count_option, milliseconds_option
 from ttft.cli.output import say
 from ttft.cli.pull import MODEL_HELP, Quantize
+from ttft.engine.settings import KvType, Settings
+from ttft.schedule.policy import Policy
+
+_DEFAULT = Settings()
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    threads: Annotated[int | None, count_option("Default: the physical cores.", 1, 512)] = None
+    context: Annotated[
+        int | None, count_option("Tokens of KV cache, shared by all requests. Default: 16384.", 64)
+    ] = None
+    slots: Annotated[int, count_option("Requests that run at once.", 1, 128)] = _DEFAULT.slots
+    policy: Annotated[
+        Policy, typer.Option("--policy", metavar="POLICY", help=f"{', '.join(Policy)}.")
+    ] = _DEFAULT.policy
+    itl_target: Annotated[
+        float | None,
+        milliseconds_option(
+            "The longest that a step, and so a gap between tokens, should take. "
+            "Default: about what 128 prompt tokens take."
+        ),
+    ] = None
+    kv_type: Annotated[
+        KvType, typer.Option(metavar="TYPE", help=f"Of the KV cache: {', '.join(KvType)}.")
+    ] = _DEFAULT.kv_type
+    cache_ram: Annotated[
+        int, count_option("Memory for prefixes that leave the KV cache.", 0, metavar="MB")
+    ] = _DEFAULT.cache_ram_mb
+    cache_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep prefixes, and so prompts, here across restarts."),
+    ] = None
+    cache_disk: Annotated[
+        int, count_option("This model's room in --cache-dir.", 0, metavar="MB")
+    ] = _DEFAULT.cache_disk_mb
+
+    def settings(self) -> Settings:
+        return Settings(
+            self.threads,
+            self.context,
+            self.slots,
+            self.policy,
+            self.itl_target,
+            self.kv_type,
+            self.cache_ram,
+            self.cache_dir,
+            self.cache_disk,
+        )
 
 
 def serve(
@@ -13,32 +64,69 @@ def serve(
         str | None,
         typer.Argument(metavar="[MODEL]", help=f"{MODEL_HELP} Default: a small demo model."),
     ] = None,
+    *,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Listen on this address.")
     ] = "127.0.0.1",
     port: Annotated[int, count_option("0 picks a free port.", 0, 65535)] = 8000,
-    threads: Annotated[int | None, count_option("Default: the physical cores.", 1, 512)] = None,
-    context: Annotated[
-        int | None, count_option("Tokens of KV cache, shared by all requests. Default: 16384.", 64)
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="TTFT_API_KEY",
+            help="Demand this key. The variable keeps it out of the process list.",
+        ),
     ] = None,
-    slots: Annotated[int, count_option("Requests that run at once.", 1, 128)] = 16,
     quantize: Quantize = None,
     gpu_layers: Annotated[int | None, count_option("Layers on the GPU. Default: all.", 0)] = None,
+    engine_flags: EngineFlags,
+    max_queue: Annotated[int, count_option("Waiting requests; more get a 429.", 0)] = 128,
+    warm: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Prefill this system prompt, or these request bodies. Repeatable."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Append a record of each request.")
+    ] = None,
 ) -> None:
     """Serve a model through the OpenAI API."""
     from ttft.cli.extras import require_engine
 
     require_engine()
     from ttft.engine import models, server
-    from ttft.engine.engine import Engine, Settings
+    from ttft.engine.engine import Engine
     from ttft.engine.model import Model
+    from ttft.engine.service import Service
+    from ttft.engine.warm import prefill, read_warm_file
+    from ttft.errors import InputError
+    from ttft.measure.address import is_loopback
+    from ttft.measure.bench.open_files import raise_open_file_limit
     from ttft.measure.loop import run
+    from ttft.record.outbox import appending
 
+    def warn(text: str) -> None:
+        say(f"Warning: {text}")
+
+    if api_key is not None and not (
+        api_key.strip() and api_key.isascii() and api_key.isprintable()
+    ):
+        raise InputError("--api-key must be one line of ASCII, and not empty.")
     model = model or models.DEMO_MODEL
-    address = server.claim_address(host, port)
-    engine = Engine(
-        Model(models.pull(model, quantize), gpu_layers), Settings(threads, context, slots)
-    )
     name = Path(model).name.removesuffix(".gguf") if Path(model).exists() else model
+    address = server.claim_address(host, port)
     url = f"http://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{address[1]}/v1"
-    run(server.serve(engine, name, address, lambda: say(f"Serving {name} at {url}")))
+    if not (api_key or is_loopback(address[0])):
+        warn(f"Anyone who can reach {url} may use it. Set --api-key.")
+    bodies = {place: body for path in warm or () for place, body in read_warm_file(path).items()}
+    raise_open_file_limit()
+    with appending(out, warn) as on_record:
+        weights = Model(models.pull(model, quantize), gpu_layers)
+        if weights.placement_warning:
+            warn(weights.placement_warning)
+        with contextlib.closing(Engine(weights, engine_flags.settings(), warn)) as engine:
+            service = Service(engine, name, max_queue, on_record)
+            engine.start()
+            prefill(engine, service.preparer, bodies)
+            run(server.serve(service, address, api_key, lambda: say(f"Serving {name} at {url}")))

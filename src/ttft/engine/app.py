@@ -1,84 +1,78 @@
 """The HTTP routes."""
 
 import asyncio
+import hmac
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
 
 from ttft.engine.requests import MAX_BODY_BYTES, ApiError
-from ttft.engine.service import Prepared, Service
+from ttft.engine.service import Job, Service
+from ttft.engine.websocket import converse
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Tells nginx not to hold the stream back.
 ]
+_GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions")
 
 
-def _json(body: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, media_type="application/json")
+def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
+def _is_chat(connection: HTTPConnection) -> bool:
+    return bool(connection.scope["path"] == _GENERATION_PATHS[0])
 
 
 class _Answer(Response):
     """Generates while it sends, and stops as soon as the client hangs up, streamed or not."""
 
-    def __init__(self, service: Service, prepared: Prepared) -> None:
+    def __init__(self, service: Service, request: Request, body: bytes) -> None:
         super().__init__()
-        self._service, self._prepared = service, prepared
+        self._service = service
+        request_id = request.headers.get("x-request-id", "")[:128]
+        self._accepted = service.accept(body, _is_chat(request), request_id)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            async with self._accepted as job:
+                if job.prepared.body.stream:
+                    await self._stream(job, send)
+                else:
+                    await _json(await self._service.whole(job))(scope, receive, send)
+
         async def until_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        answer = (
-            self._stream(send) if self._prepared.body.stream else self._whole(scope, receive, send)
-        )
-        await first_of(answer, until_disconnect())
-
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tasks = [asyncio.create_task(job) for job in (answer(), until_disconnect())]
         try:
-            response = _json(await self._service.whole(self._prepared))
-        except ApiError as error:
-            response = _json(error.body, error.status)
-        await response(scope, receive, send)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        ending = b"data: [DONE]\n\n"
-        try:
-            async with aclosing(self._service.chunks(self._prepared)) as chunks:
-                async for chunk in chunks:
-                    await send(
-                        {"type": "http.response.body", "body": _event(chunk), "more_body": True}
-                    )
-        except ApiError as error:
-            ending = _event(error.body)
-        await send({"type": "http.response.body", "body": ending})
-
-
-async def first_of(*jobs: Awaitable[None]) -> None:
-    """Run until one job ends, then cancel the rest."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        async with aclosing(self._service.chunks(job)) as chunks:
+            async for chunk in chunks:
+                event = b"data: %b\n\n" % msgspec.json.encode(chunk)
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
 async def _read_body(request: Request) -> bytes:
@@ -98,7 +92,21 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def create_app(service: Service) -> Starlette:
+def _has_key(connection: HTTPConnection, key: str | None) -> bool:
+    headers = connection.headers
+    offered = (headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", ""))
+    return not key or any(hmac.compare_digest(each.encode(), key.encode()) for each in offered)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        error = ApiError(message, status=error.status_code)
+    assert isinstance(error, ApiError)
+    return _json(error.body, error.status, error.headers)
+
+
+def create_app(service: Service, api_key: str | None) -> Starlette:
     entry = {
         "id": service.model_name,
         "object": "model",
@@ -108,29 +116,44 @@ def create_app(service: Service) -> Starlette:
     }
 
     async def health(_: Request) -> Response:
-        return _json({"status": "ok"})
+        return (
+            _json({"status": "draining"}, 503) if service.is_draining else _json({"status": "ok"})
+        )
 
-    async def models(_: Request) -> Response:
-        return _json({"object": "list", "data": [entry]})
+    async def models(request: Request) -> Response:
+        return _json(entry if request.path_params else {"object": "list", "data": [entry]})
+
+    async def metrics(_: Request) -> Response:
+        return Response(service.metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
     async def generate(request: Request) -> Response:
-        is_chat = request.url.path.endswith("/chat/completions")
-        return _Answer(service, await service.prepare(await _read_body(request), is_chat))
+        return _Answer(service, request, await _read_body(request))
 
-    async def on_error(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = ApiError(
-                f"{error.detail}: {request.method} {request.url.path}", status=error.status_code
-            )
-        assert isinstance(error, ApiError)
-        return _json(error.body, error.status)
+    async def generate_over_socket(socket: WebSocket) -> None:
+        # Browsers let any page open a WebSocket and read from it, unlike a fetch.
+        origin = socket.headers.get("origin", "").partition("://")[2]
+        is_foreign = "origin" in socket.headers and origin != socket.headers.get("host")
+        if is_foreign or not _has_key(socket, api_key):
+            await socket.close()
+        else:
+            await converse(service, socket, _is_chat(socket))
 
-    routes = [
+    def guarded(path: str, answer: Callable[[Request], Awaitable[Response]], method: str) -> Route:
+        async def checked(request: Request) -> Response:
+            if not _has_key(request, api_key):
+                raise ApiError("The API key is missing or wrong.", None, 401, "invalid_api_key")
+            return await answer(request)
+
+        return Route(path, checked, methods=[method])
+
+    routes: list[BaseRoute] = [
         Route("/health", health),
-        Route("/v1/models", models),
-        Route("/v1/chat/completions", generate, methods=["POST"]),
-        Route("/v1/completions", generate, methods=["POST"]),
+        guarded("/metrics", metrics, "GET"),
+        guarded("/v1/models", models, "GET"),
+        guarded("/v1/models/{name:path}", models, "GET"),
+        *(guarded(path, generate, "POST") for path in _GENERATION_PATHS),
+        *(WebSocketRoute(path, generate_over_socket) for path in _GENERATION_PATHS),
     ]
     return Starlette(
-        routes=routes, exception_handlers={ApiError: on_error, HTTPException: on_error}
+        routes=routes, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
     )

@@ -1,78 +1,82 @@
 """The engine's thread: plan a step, run it, commit it."""
 
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
+import llama_cpp
+
+from ttft.engine.constraint import ConstraintError
+from ttft.engine.disk import Disk, layout_key
 from ttft.engine.generation import Failed, Generation
 from ttft.engine.model import Model
-from ttft.engine.runner import MAX_STEP_TOKENS, Output, Runner
-from ttft.schedule.cost import CostLearner
+from ttft.engine.pace import choose_limits, timed_compute, warm_up
+from ttft.engine.runner import Output, Runner, State, StepError
+from ttft.engine.settings import DEFAULT_CONTEXT_TOKENS, Settings, default_threads
 from ttft.schedule.memory import KvMemory
-from ttft.schedule.plan import Chunk, Clear, Plan, Request
-from ttft.schedule.scheduler import Limits, Scheduler
+from ttft.schedule.plan import Chunk, Request
+from ttft.schedule.scheduler import Scheduler
+from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
 
-_DEFAULT_CONTEXT_TOKENS = 16_384
-# llama.cpp's CPU attention works on tiles of this many tokens, and is much slower below one.
-_TILE_TOKENS = 64
-_MIN_STEP_MS = 50.0
-_WARM_UP_S = 2.0
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    threads: int | None = None
-    context_tokens: int | None = None
-    slots: int = 16
-
-
-def default_threads() -> int:
-    """Physical cores, as the kernels gain nothing from a core's second thread."""
-    cpus = (
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
-    try:
-        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        return len({Path(topology.format(cpu)).read_text() for cpu in cpus})
-    except OSError:
-        return max(len(cpus) // 2, 1)
+# A client that is about to send its next request should not wait for a copy to the disk tier.
+_SAVE_AFTER_IDLE_S = 0.05
+_MAX_FAILED_STEPS = 3
 
 
 class Engine:
     """`submit` and `cancel` may be called from any thread."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model = model
-        cells = settings.context_tokens or _DEFAULT_CONTEXT_TOKENS
-        self.context_tokens = min(cells, settings.context_tokens or model.trained_context_tokens)
+    def __init__(self, model: Model, settings: Settings, warn: Callable[[str], None]) -> None:
+        self.model, self.settings = model, settings
+        self.cells = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
+        self.context_tokens = settings.context_tokens or min(
+            self.cells, model.trained_context_tokens or self.cells
+        )
+        self.host: Shelf[State] = Shelf(settings.cache_ram_mb << 20, model.can_cut)
+        self.disk = None
+        if settings.cache_dir:
+            layout = layout_key(model.path, llama_cpp.__version__, settings.kv_type.value)
+            shelf: Shelf[Path] = Shelf(settings.cache_disk_mb << 20, model.can_cut)
+            self.disk = Disk(settings.cache_dir, layout, shelf, warn)
+
         slots = 2 * settings.slots  # The spare half holds cached prefixes.
-        self._runner = Runner(model, cells, slots, settings.threads or default_threads())
-        self._learner = CostLearner()
-        self._warm_up()
-        cost = self._learner.model
-        step_ms = max(cost.step_ms + cost.span_ms(0, 2 * _TILE_TOKENS), _MIN_STEP_MS)
-        limits = Limits(settings.slots, step_ms, _TILE_TOKENS, MAX_STEP_TOKENS)
-        self._scheduler = Scheduler(KvMemory(cells, slots, model.can_cut), cost, limits)
+        threads = settings.threads or default_threads()
+        self._runner = Runner(model, self.cells, slots, threads, settings.kv_type)
+        self._runner.on_saved = self._keep
+        self._learner = warm_up(self._runner, self.context_tokens, model.vocabulary_size)
+        self._memory, cost = KvMemory(self.cells, slots, self.host), self._learner.model
+        self.scheduler = Scheduler(
+            self._memory, cost, choose_limits(settings, cost), settings.policy
+        )
+
         self._generations: dict[Request, Generation] = {}
+        self._awaiting_disk: dict[Stored[Path], list[Generation]] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._is_running = True
+        self._failed_steps = 0
+        self._warn = warn
         self.error: Exception | None = None
-        self.on_error: Callable[[], None] = lambda: None
+        self.on_error: Callable[[], object] = lambda: None
 
     def start(self) -> None:
         self._thread.start()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Fail whatever is still running, and write the cached prefixes to the disk tier."""
         if self._thread.is_alive():
             self._is_running = False
             self._inbox.put(lambda: None)
             self._thread.join()
+
+    def close(self) -> None:
+        self.stop()
+        if self.disk:
+            self.disk.close()
         self._runner.close()
 
     def submit(self, generation: Generation) -> None:
@@ -84,40 +88,97 @@ class Engine:
     def _serve(self) -> None:
         try:
             while self._is_running:
-                while self._is_running and not (self._generations and self._inbox.empty()):
+                if not self._generations:
+                    self._rest()
+                while not self._inbox.empty():
                     self._inbox.get()()
                 self._step()
+            self._fail_all()
+            while self.disk and self._save_one(self.disk):
+                time.sleep(0.001)
         except Exception as error:  # The KV cache can't be trusted now, so the server stops.
             self.error = error
             self.on_error()
-        for generation in self._generations.values():
-            generation.emit(Failed("The server is stopping."))
+            self._fail_all()
+
+    def _fail_all(self) -> None:
+        waiting = [each for group in self._awaiting_disk.values() for each in group]
+        for generation in (*self._generations.values(), *waiting):
+            generation.emit(Failed("The server is stopping.", 503))
+            if not self.error:
+                self._remove(generation)
+
+    def _rest(self) -> None:
+        """Wait for a message. Spare time goes to the disk tier, so that a crash loses little."""
+        timeout_s: float | None = _SAVE_AFTER_IDLE_S
+        while True:
+            try:
+                return self._inbox.get(timeout=timeout_s)()
+            except queue.Empty:
+                self._runner.move(self._memory.take_moves())
+                if not (self.disk and self._save_one(self.disk)):
+                    timeout_s = None
+
+    def _save_one(self, disk: Disk) -> bool:
+        """Returns whether there may be more to save."""
+        has_more = bool(disk.pending_writes) or self._memory.save_one_idle()
+        self._runner.move(self._memory.take_moves())
+        self.host.trim()
+        return has_more
+
+    def _keep(self, stored: Stored[State]) -> None:
+        self.host.put(stored)
+        if self.disk:
+            self.disk.write(stored)
 
     def _step(self) -> None:
-        plan = self._scheduler.plan(time.monotonic())
-        outputs = self._run(plan)
-        sampled = {
-            request: self._generations[request].sampler.sample(output)
-            for request, output in outputs.items()
-        }
-        self._scheduler.commit(plan, sampled)
+        plan = self.scheduler.plan(time.monotonic())
+        try:
+            self._runner.move(plan.moves)
+            for chunks in self.scheduler.batches(plan):
+                self._run(chunks)
+        except StepError as error:
+            return self._recover(error)
+        self._failed_steps = 0
+        self.scheduler.cost = self._learner.model
+        self.host.trim()
+
+    def _run(self, chunks: list[Chunk]) -> None:
+        outputs = timed_compute(self._runner, self._learner, chunks)
+        sampled = {request: self._sample(request, output) for request, output in outputs.items()}
+        tokens = {request: token for request, token in sampled.items() if isinstance(token, int)}
+        self.scheduler.commit(chunks, tokens)
         for request, token in sampled.items():
             self._deliver(self._generations[request], token)
-        self._scheduler.cost = self._learner.model
 
-    def _run(self, plan: Plan) -> dict[Request, Output]:
-        started_s = time.monotonic()
-        outputs = self._runner.run(plan)
-        if spans := [(chunk.start, len(chunk.tokens)) for chunk in plan.chunks]:
-            self._learner.observe(spans, (time.monotonic() - started_s) * 1000)
-        return outputs
+    def _recover(self, error: StepError) -> None:
+        self._failed_steps += not error.culprit
+        if self._failed_steps >= _MAX_FAILED_STEPS:
+            raise error
+        self._warn(f"{error} Requests in flight are computed again.")
+        if error.culprit:
+            self.host.remove(error.culprit)
+            if self.disk and (
+                copy := self.disk.shelf.prefixes.whole(error.culprit.salt, error.culprit.tokens)[1]
+            ):
+                self.disk.forget(copy)
+        self.scheduler.start_over()
 
-    def _deliver(self, generation: Generation, token: int) -> None:
+    def _sample(self, request: Request, output: Output) -> int | Failed | None:
+        try:
+            return self._generations[request].sampler.sample(output) if request.max_tokens else None
+        except ConstraintError as error:
+            return Failed(f"The schema can't be followed further: {error}", 400)
+
+    def _deliver(self, generation: Generation, token: int | Failed | None) -> None:
+        if isinstance(token, Failed):
+            generation.emit(token)
+            return self._remove(generation)
         request, now_s = generation.request, time.monotonic()
         generation.first_token_s = generation.first_token_s or now_s
         is_end = token in self.model.end_tokens
         is_last = is_end or request.output_tokens >= request.max_tokens
-        if text := generation.text.feed(b"" if is_end else self.model.piece(token), is_last):
+        if text := generation.text.feed(None if is_end else token, is_last):
             generation.emit(text)
         if is_last or generation.text.stopped:
             reason = "stop" if is_end or generation.text.stopped else "length"
@@ -125,26 +186,35 @@ class Engine:
             self._remove(generation)
 
     def _add(self, generation: Generation) -> None:
+        """A request whose prefix is on disk waits aside for it, while the others go on."""
+        request = generation.request
+        if self.disk:
+            length, stored = self.disk.shelf.prefixes.reusable(request.salt, request.tokens[:-1])
+            if stored and length >= self._memory.reusable(request) + WORTH_MOVING_TOKENS:
+                if stored not in self._awaiting_disk:
+                    self.disk.read(stored).add_done_callback(
+                        lambda read: self._inbox.put(partial(self._on_read, stored, read))
+                    )
+                return self._awaiting_disk.setdefault(stored, []).append(generation)
+        self._schedule(generation)
+
+    def _on_read(self, stored: Stored[Path], read: Future[Stored[State] | None]) -> None:
+        assert self.disk is not None
+        state = read.result()
+        if state:
+            self.host.put(state)
+        else:
+            self.disk.forget(stored)
+        for generation in self._awaiting_disk.pop(stored):
+            (self._schedule if state else self._add)(generation)
+
+    def _schedule(self, generation: Generation) -> None:
         self._generations[generation.request] = generation
-        self._scheduler.add(generation.request)
+        self.scheduler.add(generation.request)
 
     def _remove(self, generation: Generation) -> None:
         if self._generations.pop(generation.request, None):
-            self._scheduler.remove(generation.request)
-            generation.sampler.close()
-
-    def _warm_up(self) -> None:
-        """Page the weights in, then time steps of several shapes for the cost model."""
-        request, start = Request([], 0, 0.0), 0
-        self._runner.run(Plan([], [Chunk(request, 0, 0, [0, 0], True)]))
-        self._runner.run(Plan([Clear(0, 0)]))
-        deadline_s = time.monotonic() + _WARM_UP_S
-        for count in (1, 1, 1, 16, 64, 1, 64, 128, 1, 64):
-            if start + count > self.context_tokens or (
-                start > 16 and time.monotonic() > deadline_s
-            ):
-                break
-            tokens = [(start + i) * 7919 % self.model.vocabulary_size for i in range(count)]
-            self._run(Plan([], [Chunk(request, 0, start, tokens, True)]))
-            start += count
-        self._runner.run(Plan([Clear(0, 0)]))
+            self.scheduler.remove(generation.request)
+        for group in self._awaiting_disk.values():
+            if generation in group:
+                group.remove(generation)

@@ -1,7 +1,9 @@
 """Carrying out the scheduler's plans on llama.cpp. Used from one thread at a time."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import llama_cpp as llama
 import numpy as np
@@ -9,10 +11,28 @@ from numpy.typing import NDArray
 
 from ttft.engine import native
 from ttft.engine.model import Model
+from ttft.engine.settings import KvType
 from ttft.errors import InputError, TtftError
-from ttft.schedule.plan import Clear, Move, Plan, Request, Share
+from ttft.schedule.plan import Chunk, Clear, Move, Request, Restore, Save, Share
+from ttft.schedule.shelf import Stored
 
-MAX_STEP_TOKENS = 1024
+MAX_STEP_TOKENS = 2048
+_KV_TYPES = {
+    KvType.F16: llama.GGML_TYPE_F16,
+    KvType.Q8_0: llama.GGML_TYPE_Q8_0,
+    KvType.Q4_0: llama.GGML_TYPE_Q4_0,
+}
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+
+State = NDArray[np.uint8]  # One sequence's, as llama.cpp copies it out.
+
+
+class StepError(TtftError):
+    """The KV cache may now differ from the scheduler's books."""
+
+    def __init__(self, message: str, culprit: Stored[State] | None = None) -> None:
+        super().__init__(f"{message}: {native.take_error()}.")
+        self.culprit = culprit
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +45,12 @@ class Output:
 
 
 class Runner:
-    def __init__(self, model: Model, cells: int, slots: int, threads: int) -> None:
+    def __init__(
+        self, model: Model, cells: int, slots: int, threads: int, kv_type: KvType = KvType.F16
+    ) -> None:
+        self.on_saved: Callable[[Stored[State]], object] = lambda stored: None
         params = llama.llama_context_default_params()
+        params.type_k = params.type_v = _KV_TYPES[kv_type]
         params.n_ctx, params.n_seq_max = cells, slots
         params.n_batch, params.n_ubatch = MAX_STEP_TOKENS, 512
         params.n_threads = params.n_threads_batch = threads
@@ -46,14 +70,16 @@ class Runner:
         llama.llama_batch_ext_free(self._batch)
         llama.llama_free(self._context)
 
-    def run(self, plan: Plan) -> dict[Request, Output]:
-        for move in plan.moves:
+    def move(self, moves: list[Move]) -> None:
+        for move in moves:
             self._move(move)
-        if not plan.chunks:
+
+    def compute(self, chunks: list[Chunk]) -> dict[Request, Output]:
+        if not chunks:
             return {}
         batch, position, rows = self._batch, llama.llama_pos(), {}
         llama.llama_batch_ext_clear(batch)
-        for chunk in sorted(plan.chunks, key=lambda chunk: chunk.slot):
+        for chunk in sorted(chunks, key=lambda chunk: chunk.slot):
             for position.value, token in enumerate(chunk.tokens, chunk.start):
                 row = llama.llama_batch_ext_add_token(batch, chunk.slot, token)
                 llama.llama_batch_ext_set_pos(batch, row, ctypes.byref(position))
@@ -61,7 +87,7 @@ class Runner:
                 llama.llama_batch_ext_set_output_logits(batch, row, True)
                 rows[chunk.request] = row
         if status := llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, batch):
-            raise TtftError(f"llama.cpp failed a step (status {status}): {native.take_error()}.")
+            raise StepError(f"llama.cpp failed a step (status {status})")
         llama.llama_synchronize(self._context)
         return {request: self._output(row) for request, row in rows.items()}
 
@@ -74,6 +100,19 @@ class Runner:
         match move:
             case Clear(slot, start):
                 if not llama.llama_memory_seq_rm(self._memory, slot, start or -1, -1):
-                    raise TtftError("This model's state can't be cut back.")
+                    raise StepError("This model's state can't be cut back")
             case Share(source, slot, length):
                 llama.llama_memory_seq_cp(self._memory, source, slot, 0, length)
+            case Save(slot, salt, tokens):
+                size = llama.llama_state_seq_get_size(self._context, slot)
+                state = np.empty(size, np.uint8)
+                if size and llama.llama_state_seq_get_data(self._context, _at(state), size, slot):
+                    self.on_saved(Stored(salt, tokens, size, state))
+            case Restore(stored, slot):
+                state, size = stored.place, stored.size_bytes
+                if llama.llama_state_seq_set_data(self._context, _at(state), size, slot) != size:
+                    raise StepError("llama.cpp refused a saved state", stored)
+
+
+def _at(state: State) -> Any:
+    return ctypes.cast(state.ctypes.data, _BYTES)

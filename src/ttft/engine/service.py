@@ -1,127 +1,158 @@
 """From a request's body to the events of its answer, whichever protocol carries them."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from ttft.engine.engine import Engine
-from ttft.engine.generation import Event, Failed, Finished, Generation
-from ttft.engine.replies import Json, Reply
-from ttft.engine.requests import ApiError, ChatRequest, CompletionRequest, parse
-from ttft.engine.sampling import Sampler
-from ttft.engine.template import ChatTemplate, TemplateError, with_first_token
-from ttft.engine.text import TextStream
-from ttft.schedule.plan import Request
+from ttft.engine.generation import Event, Failed, Finished
+from ttft.engine.metrics import Metrics
+from ttft.engine.prepare import Prepared, Preparer
+from ttft.engine.replies import Reply
+from ttft.engine.requests import ApiError, Json
+from ttft.record.record import Failure, FailureKind, Record
 
 # Below this, handing over to a thread costs more than the work.
 _INLINE_BODY_BYTES = 1 << 13
-_DEFAULT_COMPLETION_TOKENS = 16  # As in OpenAI's API.
+_MAX_RETRY_AFTER_S = 30
+_FAILURE_KINDS = {429: FailureKind.RATE_LIMIT, 503: FailureKind.OVERLOADED}
 
 
 @dataclass(slots=True)
-class Prepared:
-    body: ChatRequest | CompletionRequest
-    tokens: list[int]
-    max_tokens: int
+class Job:
+    prepared: Prepared
     reply: Reply
+    record: Record
+    arrival_s: float
+    token_times_s: list[float] = field(default_factory=list)
+
+    def since_arrival_ms(self, at_s: float) -> float:
+        return round((at_s - self.arrival_s) * 1000, 3)
 
 
 class Service:
-    def __init__(self, engine: Engine, model_name: str) -> None:
+    def __init__(
+        self, engine: Engine, model_name: str, max_queue: int, on_record: Callable[[Record], None]
+    ) -> None:
         self.engine = engine
         self.model_name = model_name
-        self._template = ChatTemplate(engine.model)
+        self.in_flight = 0
+        self.is_draining = False
+        self.metrics = Metrics(engine, lambda: self.in_flight)
+        self.preparer = Preparer(engine.model, engine.context_tokens)
+        self._most_in_flight = engine.settings.slots + max_queue
+        self._on_record = on_record
+        self._usual_queue_s = 0.0
 
-    async def prepare(self, raw: bytes, is_chat: bool) -> Prepared:
-        """Raises ApiError."""
-        if len(raw) <= _INLINE_BODY_BYTES:
-            return self._prepare(raw, is_chat)
-        return await asyncio.to_thread(self._prepare, raw, is_chat)
-
-    def _prepare(self, raw: bytes, is_chat: bool) -> Prepared:
-        started_s = time.monotonic()
-        body = parse(raw, ChatRequest) if is_chat else parse(raw, CompletionRequest)
-        tokens = (
-            self._chat_tokens(body) if isinstance(body, ChatRequest) else self._plain_tokens(body)
-        )
-        context_tokens = self.engine.context_tokens
-        if len(tokens) >= context_tokens:
-            raise ApiError(
-                f"The prompt's {len(tokens):,} tokens leave no room in the context length of {context_tokens:,}.",
-                "messages" if is_chat else "prompt",
-                code="context_length_exceeded",
-            )
-        default_tokens = context_tokens if is_chat else _DEFAULT_COMPLETION_TOKENS
-        max_tokens = body.max_completion_tokens or body.max_tokens or default_tokens
-        reply = Reply(self.model_name, is_chat, (time.monotonic() - started_s) * 1000)
-        return Prepared(body, tokens, min(max_tokens, context_tokens - len(tokens)), reply)
-
-    def _chat_tokens(self, body: ChatRequest) -> list[int]:
-        messages = [message.for_template() for message in body.messages]
+    @asynccontextmanager
+    async def accept(self, raw: bytes, is_chat: bool, request_id: str | None) -> AsyncIterator[Job]:
+        """Holds a place for the request, and records how it ended. Raises ApiError."""
+        arrival_s, reply = time.monotonic(), Reply(self.model_name, is_chat)
+        record = Record(id=request_id or reply.id, due_at=time.time(), model=self.model_name)
+        record.queue_depth = max(self.in_flight - self.engine.scheduler.running, 0)
+        record.hung_up = True  # Unless it gets to its end.
+        self.in_flight += 1
         try:
-            tokens = self._template.tokens(messages, **body.chat_template_kwargs or {})
-        except (TemplateError, TypeError) as error:
-            raise ApiError(str(error), "messages") from None
-        if not tokens:
-            raise ApiError("The messages are empty.", "messages")
-        return tokens
+            self._check_room()
+            if len(raw) <= _INLINE_BODY_BYTES and b'"response_format"' not in raw:
+                prepared = self.preparer.prepare(raw, is_chat)
+            else:
+                prepared = await asyncio.to_thread(self.preparer.prepare, raw, is_chat)
+            yield Job(prepared, reply, record, arrival_s)
+        except ApiError as error:
+            _note_failure(record, error)
+            raise
+        finally:
+            self.in_flight -= 1
+            self.metrics.count(record)
+            self._on_record(record)
 
-    def _plain_tokens(self, body: CompletionRequest) -> list[int]:
-        model, prompt = self.engine.model, body.prompt
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
-            prompt = prompt[0]
-        if isinstance(prompt, str):
-            return with_first_token(model.tokenize(prompt), model) or [max(model.first_token, 0)]
-        tokens = [
-            token
-            for token in prompt
-            if isinstance(token, int) and 0 <= token < model.vocabulary_size
-        ]
-        if not tokens or len(tokens) < len(prompt):
-            raise ApiError(
-                "prompt must be one text, or one list of this model's token ids.", "prompt"
-            )
-        return tokens
+    def _check_room(self) -> None:
+        wait_s = min(max(math.ceil(self._usual_queue_s / 2), 1), _MAX_RETRY_AFTER_S)
+        retry = {"retry-after": str(wait_s)}
+        if self.is_draining:
+            raise ApiError("The server is stopping.", status=503, headers=retry)
+        if self.in_flight > self._most_in_flight:
+            message = f"The queue is full: {self._most_in_flight} requests are in flight."
+            raise ApiError(message, status=429, code="rate_limit_exceeded", headers=retry)
 
-    async def chunks(self, prepared: Prepared) -> AsyncGenerator[Json]:
-        """Closing this early stops the work."""
-        options = prepared.body.stream_options
-        async with aclosing(self._events(prepared)) as events:
-            async for event in events:
-                if isinstance(event, str):
-                    yield prepared.reply.chunk(event)
-                else:
-                    for chunk in prepared.reply.closing_chunks(
-                        event, bool(options and options.include_usage)
-                    ):
+    async def chunks(self, job: Job) -> AsyncGenerator[Json]:
+        """Closing this early stops the work. An error is the last chunk."""
+        options = job.prepared.body.stream_options
+        try:
+            async with aclosing(self._events(job)) as events:
+                async for event in events:
+                    if isinstance(event, dict):
+                        yield job.reply.chunk(event)
+                        continue
+                    with_usage = bool(options and options.include_usage)
+                    for chunk in job.reply.closing_chunks(event, with_usage):
                         yield chunk
+        except ApiError as error:
+            _note_failure(job.record, error)
+            yield error.body
 
-    async def whole(self, prepared: Prepared) -> Json:
-        async with aclosing(self._events(prepared)) as events:
-            *texts, end = [event async for event in events]
+    async def whole(self, job: Job) -> Json:
+        async with aclosing(self._events(job)) as events:
+            *deltas, end = [event async for event in events]
         assert isinstance(end, Finished)
-        return prepared.reply.whole("".join(map(str, texts)), end)
+        return job.reply.whole([delta for delta in deltas if isinstance(delta, dict)], end)
 
-    async def _events(self, prepared: Prepared) -> AsyncGenerator[str | Finished]:
+    async def _events(self, job: Job) -> AsyncGenerator[Json | Finished]:
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+        generation, parser = job.prepared.generation, job.prepared.parser
 
         def emit(event: Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        generation = Generation(
-            Request(prepared.tokens, prepared.max_tokens, time.monotonic()),
-            Sampler(self.engine.model, prepared.body.sampling),
-            TextStream(prepared.body.stops),
-            emit,
-        )
+        generation.emit = emit
         self.engine.submit(generation)
         try:
             while isinstance(event := await events.get(), str):
-                yield event
+                for delta in parser.feed(event) if parser else [{"content": event}]:
+                    yield _timed(job, delta)
             if isinstance(event, Failed):
-                raise ApiError(event.message, status=503)
+                raise ApiError(event.message, status=event.status)
+            for delta in parser.feed("", is_last=True) if parser else ():
+                yield _timed(job, delta)
+            if parser and parser.calls and event.reason == "stop":
+                event = replace(event, reason="tool_calls")
+            self._note_end(job, event)
             yield event
         finally:
             self.engine.cancel(generation)
+            gaps_s = (later - at for at, later in pairwise(job.token_times_s))
+            job.record.token_gaps_ms = [round(gap_s * 1000, 3) for gap_s in gaps_s]
+
+    def _note_end(self, job: Job, end: Finished) -> None:
+        record = job.record
+        record.hung_up, record.server = False, end.timings
+        record.e2e_ms = job.since_arrival_ms(time.monotonic())
+        record.input_tokens, record.cached_tokens = end.prompt_tokens, end.cached_tokens
+        record.output_tokens = end.output_tokens
+        self._usual_queue_s += ((end.timings.queue_ms or 0) / 1000 - self._usual_queue_s) / 8
+
+
+def _timed(job: Job, delta: Json) -> Json:
+    record = job.record
+    job.token_times_s.append(now_s := time.monotonic())
+    if record.ttft_ms is None:
+        record.ttft_ms = job.since_arrival_ms(now_s)
+    if "reasoning_content" in delta:
+        record.reasoning_events += 1
+    elif record.ttfv_ms is None and delta.get("content", "a call").strip():
+        record.ttfv_ms = job.since_arrival_ms(now_s)
+    return delta
+
+
+def _note_failure(record: Record, error: ApiError) -> None:
+    """Without the message, which may quote the prompt."""
+    kind = _FAILURE_KINDS.get(error.status, FailureKind.REJECTED)
+    if error.body["error"]["code"] == "context_length_exceeded":
+        kind = FailureKind.TOO_LONG
+    record.hung_up = False
+    record.failure = Failure(kind, f"Refused with HTTP {error.status}.", error.status)

@@ -8,7 +8,9 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ttft.engine.answer import CALL_CLOSE, CALL_OPEN
 from ttft.engine.model import Model
+from ttft.engine.requests import Json
 
 # A non-character, set inside any control token that a user's text spells out. The prompt is
 # tokenised piece by piece between them, so that such text stays text.
@@ -53,17 +55,26 @@ class ChatTemplate:
         spellings = [text for text in map(self._spelling, model.control_tokens) if len(text) > 1]
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
-    def tokens(self, messages: list[dict[str, Any]], **variables: Any) -> list[int]:
+    def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
         if self._template is None:
             raise TemplateError(self._problem)
-        context = self._defuse({"add_generation_prompt": True, **variables, "messages": messages})
+        if tools and re.search(r"\btools\b", self.source):
+            variables = {**variables, "tools": tools}
+        elif tools:
+            messages = _with_tool_instructions(messages, tools)
+        if "tool_calls" not in self.source:
+            messages = [_with_calls_as_text(message) for message in messages]
+        context = self._defuse({**variables, "add_generation_prompt": True, "messages": messages})
         try:
-            text = self._template.render(context)
+            return self._template.render(context)
         except Exception as error:  # A template is foreign code, and may raise anything.
             raise TemplateError(
                 f"The model's chat template refuses these messages: {error}"
             ) from None
-        tokens = [token for piece in text.split(_BREAK) for token in self._model.tokenize(piece)]
+
+    def tokenize(self, rendered: str) -> list[int]:
+        pieces = rendered.split(_BREAK)
+        tokens = [token for piece in pieces for token in self._model.tokenize(piece)]
         return with_first_token(tokens, self._model)
 
     def _spelling(self, token: int) -> str:
@@ -77,6 +88,31 @@ class ChatTemplate:
         if isinstance(value, dict):
             return {self._defuse(name): self._defuse(item) for name, item in value.items()}
         return value
+
+
+def _with_tool_instructions(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """For a template that knows no tools, in the format that most small models have seen."""
+    listing = "\n".join(_to_json(tool["function"]) for tool in tools)
+    text = (
+        f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, answer with:\n"
+        f'{CALL_OPEN}\n{{"name": NAME, "arguments": OBJECT}}\n{CALL_CLOSE}'
+    )
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+
+
+def _with_calls_as_text(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {
+            "role": "user",
+            "content": f"<tool_response>\n{message['content']}\n</tool_response>",
+        }
+    calls = [
+        f"{CALL_OPEN}\n{_to_json(call['function'])}\n{CALL_CLOSE}"
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "content": "\n".join(filter(None, (message["content"], *calls)))}
 
 
 def with_first_token(tokens: list[int], model: Model) -> list[int]:

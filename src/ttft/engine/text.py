@@ -1,7 +1,7 @@
-"""Turning a stream of token bytes into text that is safe to send."""
+"""Turning a stream of tokens into text that is safe to send."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 def partial_match_length(text: str, markers: Sequence[str]) -> int:
@@ -15,13 +15,15 @@ def partial_match_length(text: str, markers: Sequence[str]) -> int:
 class TextStream:
     """Holds back half a character, and text that may yet turn out to be a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, piece: Callable[[int], bytes], stops: Sequence[str]) -> None:
         self.stopped = False
+        self._piece = piece
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
-    def feed(self, piece: bytes, is_last: bool = False) -> str:
+    def feed(self, token: int | None, is_last: bool = False) -> str:
+        piece = b"" if token is None else self._piece(token)
         text = self._held + self._decoder.decode(piece, is_last)
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped = True

@@ -12,7 +12,7 @@ from ttft.explain.units import duration
 from ttft.record.percentiles import PERCENTILES, Series, wilson_interval
 
 # The 5% chance of a false verdict is shared out, so that the intervals hold all together.
-_CONFIDENCE = {"p50": 0.98, "p90": 0.995, "p95": 0.995, "p99": 0.995}
+_CONFIDENCE = {"p50": 0.96, "p90": 0.997, "p95": 0.997, "p99": 0.997}
 _FAILURES_CRITICAL = 2.58
 # Two runs of one set-up differ by this much, however many requests they hold.
 _LEAST_CHANGE, _LEAST_CHANGE_MS = 0.02, 0.5
@@ -194,7 +194,8 @@ def _warnings(before: Summary, after: Summary) -> list[str]:
         )
         if abs(first_median - second_median) > 0.1 * first_median + 2:
             differences.append(
-                f"median {column.replace('_', ' ')} {first_median:,.0f} against {second_median:,.0f}"
+                f"median {column.replace('_', ' ')} {first_median:,.0f} against "
+                f"{second_median:,.0f}"
             )
     warnings = [f"The workloads differ: {'; '.join(differences)}."] if differences else []
     for text in dict.fromkeys(before.warnings + after.warnings):

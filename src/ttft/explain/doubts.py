@@ -27,7 +27,10 @@ def doubts(table: Table, figures: Figures, clients: list[ClientHealth]) -> list[
 
 def _failures(table: Table, figures: Figures) -> Iterator[str]:
     for kind, count in figures.failures.items():
-        yield f"{count:,} of {counted(len(table), 'request')} failed ({kind}). {table.failure_messages[kind]}"
+        yield (
+            f"{count:,} of {counted(len(table), 'request')} failed ({kind}). "
+            f"{table.failure_messages[kind]}"
+        )
     if 0 < figures.failed < len(table):
         median_ms = float(np.median(np.nan_to_num(table["ttft_ms"][table.ok])))
         yield (
@@ -73,7 +76,9 @@ def _sample(done: Table, figures: Figures) -> Iterator[str]:
         yield f"Too few requests to support every percentile: {needs}. Raise --requests."
     has_token = ~np.isnan(done["ttft_ms"])
     if silent := int((~has_token).sum()):
-        yield f"{counted(silent, 'answer')} held no token, and so had no TTFT. Raise --output-tokens."
+        yield (
+            f"{counted(silent, 'answer')} held no token, and so had no TTFT. Raise --output-tokens."
+        )
     if unseen := int((has_token & np.isnan(done["ttfv_ms"])).sum()):
         yield f"{counted(unseen, 'answer')} ended before any visible token. Raise --output-tokens."
     if buffered := int(done.flag("buffered").sum()):
@@ -82,7 +87,10 @@ def _sample(done: Table, figures: Figures) -> Iterator[str]:
             "and TTFT includes the decoding. `ttft doctor` can find it."
         )
     elif (clumped := int(done.flag("ttft_is_upper_bound").sum())) > len(done) / 100:
-        yield f"For {counted(clumped, 'request')} the first read held several tokens, so TTFT is an upper bound."
+        yield (
+            f"For {counted(clumped, 'request')} the first read held several tokens, "
+            "so TTFT is an upper bound."
+        )
 
 
 def _workload(done: Table) -> Iterator[str]:
@@ -93,10 +101,17 @@ def _workload(done: Table) -> Iterator[str]:
     if unasked := int((done["cached_tokens"] > allowed).sum()):
         yield (
             f"The server reported cached tokens that the workload did not ask for in "
-            f"{counted(unasked, 'request')}, which flatters TTFT. A gateway may add or cache a prefix."
+            f"{counted(unasked, 'request')}, which flatters TTFT. "
+            "A gateway may add or cache a prefix."
         )
     if short := int((input_tokens < 0.7 * planned_tokens - 16).sum()):
-        yield f"The server counted far fewer tokens than were sent in {counted(short, 'prompt')}. It may be truncating them."
+        yield (
+            f"The server counted far fewer tokens than were sent in {counted(short, 'prompt')}. "
+            "It may be truncating them."
+        )
     ended_early = done["output_tokens"] < 0.5 * done["planned_output_tokens"]
     if ended_early.mean() > 0.5:
-        yield "Most answers stopped before half of --output-tokens, so the load is lighter than asked."
+        yield (
+            "Most answers stopped before half of --output-tokens, "
+            "so the load is lighter than asked."
+        )

@@ -6,24 +6,26 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import TracebackType
+from functools import partial
 from typing import Self
 
 import msgspec
 
-from ttft.measure.connection import Connection, Handshake
-from ttft.measure.dial import FailureError, connect
+from ttft.measure.channel import Channel, Outgoing
+from ttft.measure.connection import KERNEL_TIMESTAMPS, Handshake
+from ttft.measure.dial import FailureError, open_channel
 from ttft.measure.endpoint import Endpoint
 from ttft.measure.exchange import Exchange, Until
-from ttft.measure.http1 import Http1Response, encode_request
+from ttft.measure.rounds import Rounds
 from ttft.record.record import Failure, Record, ServerTimings
-from ttft.wire.api import Api
+from ttft.wire.api import Api, Transport
 from ttft.wire.request import Body, Dialect, merged
 from ttft.wire.stream import StreamParser, decode_json
 
 # A reused connection that dies this soon, in silence, was closed while idle.
 _STALE_WITHIN_NS = 500_000_000
 _ECHO_WORDS = 4
+_ROUNDS_FROM_STREAMS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,16 +47,20 @@ class Client:
         self.endpoint = endpoint
         self.id = secrets.token_hex(4)
         self._numbers = itertools.count(1)
-        self._idle: list[Connection] = []
+        self._idle: list[Channel] = []
+        self._transport = endpoint.options.transport
+        self._in_flight = 0
+        self._rounds: Rounds | None = None
         self._unix_offset_s = time.time() - time.monotonic()
 
     async def __aenter__(self) -> Self:
+        self._rounds = Rounds() if KERNEL_TIMESTAMPS else None
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, *_: object) -> None:
         self.close_idle()
+        if self._rounds:
+            self._rounds.close()
 
     def close_idle(self) -> None:
         while self._idle:
@@ -66,11 +72,11 @@ class Client:
 
     async def preconnect(self, count: int) -> None:
         """Have `count` connections idle. A failure is left for a request to meet and record."""
-        self._idle = [connection for connection in self._idle if connection.is_open]
+        self._idle[:] = [channel for channel in self._idle if channel.connection.is_open]
 
         async def add_one() -> bool:
             try:
-                self._idle.append(await connect(self.endpoint))
+                self._idle.append(await open_channel(self.endpoint, self._transport))
             except FailureError:
                 return False
             return True
@@ -84,7 +90,7 @@ class Client:
         """Raises FailureError if no response comes."""
         timeouts = self.endpoint.options.timeouts
         timeouts = replace(timeouts, first_token_s=min(timeouts.connect_s, timeouts.first_token_s))
-        request = encode_request("GET", self._target(path), self.endpoint.headers(api), b"")
+        request = Outgoing("GET", self._target(path), self.endpoint.headers(api), b"")
         exchange, _ = await self._exchange(request, lambda: Exchange(path, None, timeouts))
         if exchange.failure:
             raise FailureError(exchange.failure.kind, exchange.failure.message)
@@ -112,7 +118,7 @@ class Client:
         if not accept_gzip:
             headers["accept-encoding"] = "identity"
         payload = msgspec.json.encode(merged(body, endpoint.options.extra_body))
-        request = encode_request("POST", self._target(path), headers, payload)
+        request = Outgoing("POST", self._target(path), headers, payload)
 
         def new_exchange() -> Exchange:
             parser = StreamParser(dialect.api)
@@ -137,39 +143,49 @@ class Client:
 
     def _target(self, path: str) -> str:
         address = self.endpoint.address
-        through_plain_proxy = self.endpoint.proxy and not self.endpoint.tls
-        return f"http://{address.authority}{path}" if through_plain_proxy else path
+        return f"http://{address.authority}{path}" if self.endpoint.is_forwarded else path
 
     async def _exchange(
-        self, request: bytes, new_exchange: Callable[[], Exchange]
+        self, request: Outgoing, new_exchange: Callable[[], Exchange]
     ) -> tuple[Exchange, Handshake | None]:
-        while self._idle:
-            connection = self._idle.pop()
-            if connection.is_open:
+        # A WebSocket carries only prompts, so a page gets a connection of its own.
+        is_apart = self._transport is Transport.WEBSOCKET and request.method == "GET"
+        while self._idle and not is_apart:
+            channel = self._idle.pop()
+            if channel.connection.is_open:
                 exchange = new_exchange()
-                if await self._run(connection, request, exchange):
+                if await self._run(channel, request, exchange, self._idle):
                     return exchange, None
                 break
-        connection = await connect(self.endpoint)
+        channel = await open_channel(
+            self.endpoint, Transport.HTTP1 if is_apart else self._transport
+        )
         exchange = new_exchange()
-        await self._run(connection, request, exchange)
-        return exchange, connection.handshake
+        await self._run(channel, request, exchange, None if is_apart else self._idle)
+        return exchange, channel.connection.handshake
 
-    async def _run(self, connection: Connection, request: bytes, exchange: Exchange) -> bool:
+    async def _run(
+        self, channel: Channel, request: Outgoing, exchange: Exchange, pool: list[Channel] | None
+    ) -> bool:
         """Returns False if the connection turns out to have been dead already."""
-        response = connection.receiver = Http1Response(connection, exchange)
+        connection = channel.connection
+        if self._in_flight >= _ROUNDS_FROM_STREAMS:
+            exchange.on_slow_stream = partial(connection.read_in, self._rounds)
+        self._in_flight += 1
         try:
             exchange.started_ns = time.monotonic_ns()
-            connection.send(request)
+            channel.begin(request, exchange)
             await exchange.done
-            died_silently = not connection.is_open and not response.received_bytes
+            died_silently = not connection.is_open and not channel.received_bytes
         finally:
+            self._in_flight -= 1
+            connection.read_in(None)
             exchange.cancel_timers()
-            response.release()
-            if response.keeps_connection and connection.is_open:
-                self._idle.append(connection)
+            channel.end()
+            if pool is not None and connection.is_open:
+                pool.append(channel)
             else:
-                connection.close()
+                channel.close()
         return not (died_silently and time.monotonic_ns() - exchange.started_ns < _STALE_WITHIN_NS)
 
     def _without_secrets(self, failure: Failure, payload: bytes) -> Failure:

@@ -13,6 +13,8 @@ import sys
 import time
 from typing import NamedTuple, Protocol
 
+from ttft.measure.rounds import Rounds
+
 KERNEL_TIMESTAMPS = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35  # The socket module does not name it.
 _TIMESPEC = struct.Struct("@ll")
@@ -40,9 +42,12 @@ class Connection:
         self._sock = sock
         self._is_tls = isinstance(sock, ssl.SSLSocket)
         self._unsent = memoryview(b"")
+        self._rounds: Rounds | None = None
+        self._is_stamped = False
         if KERNEL_TIMESTAMPS:
             with contextlib.suppress(OSError):  # Sandboxes may lack it; reads then go unstamped.
                 sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+                self._is_stamped = True
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock.fileno(), self._read)
 
@@ -58,8 +63,22 @@ class Connection:
             if self._unsent and self.is_open:
                 self._loop.add_writer(self._sock.fileno(), self._resume_writing)
 
+    def read_in(self, rounds: Rounds | None) -> None:
+        """Leave reading to these rounds, or with None take it back."""
+        if not self.is_open or rounds is self._rounds or not self._is_stamped:
+            return
+        descriptor = self._sock.fileno()
+        if self._rounds:
+            self._rounds.remove(descriptor)
+            self._loop.add_reader(descriptor, self._read)
+        elif rounds:
+            self._loop.remove_reader(descriptor)
+            rounds.add(descriptor, self._read)
+        self._rounds = rounds
+
     def close(self) -> None:
         if self.is_open:
+            self.read_in(None)
             self.is_open, self.receiver = False, None
             self._loop.remove_reader(self._sock.fileno())
             self._loop.remove_writer(self._sock.fileno())
@@ -88,10 +107,10 @@ class Connection:
     def _read(self) -> None:
         ancillary: list[tuple[int, int, bytes]] = []
         try:
-            if KERNEL_TIMESTAMPS and not self._is_tls:
+            if self._is_stamped and not self._is_tls:
                 data, ancillary, _, _ = self._sock.recvmsg(_READ_BYTES, _ANCILLARY_BYTES)
             else:
-                if KERNEL_TIMESTAMPS:  # Peek beneath TLS at when its next record arrived.
+                if self._is_stamped:  # Peek beneath TLS at when its next record arrived.
                     peek = socket.socket.recvmsg
                     ancillary = peek(self._sock, _READ_BYTES, _ANCILLARY_BYTES, socket.MSG_PEEK)[1]
                 data = self._sock.recv(_READ_BYTES)
@@ -101,7 +120,7 @@ class Connection:
             return self._lose(reset=True)
         if data and self.receiver:
             self.receiver.on_bytes(data, _arrival_ns(ancillary))
-        else:  # The end, or bytes that nobody asked for.
+        else:
             self._lose(reset=False)
 
     def _lose(self, reset: bool) -> None:

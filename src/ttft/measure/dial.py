@@ -9,9 +9,12 @@ import ssl
 import time
 
 from ttft.measure.address import Address
+from ttft.measure.channel import Channel
 from ttft.measure.connection import Connection, Handshake
 from ttft.measure.endpoint import Endpoint, basic_authorization
+from ttft.measure.http1 import Http1
 from ttft.record.record import Failure, FailureKind
+from ttft.wire.api import Api, Transport
 
 _MAX_TUNNEL_REPLY_BYTES = 1 << 16
 
@@ -22,7 +25,40 @@ class FailureError(Exception):
         self.failure = Failure(kind, message)
 
 
-async def connect(endpoint: Endpoint) -> Connection:
+async def open_channel(endpoint: Endpoint, transport: Transport) -> Channel:
+    """Raises FailureError. The opening of HTTP/2 or a WebSocket counts as connecting."""
+    connection = await _connect(endpoint)
+    if transport is Transport.HTTP1:
+        return Http1(connection)
+    started_ns, address = time.monotonic_ns(), endpoint.address
+    channel: Channel
+    if transport is Transport.HTTP2:
+        from ttft.measure.http2 import Http2
+
+        channel, advice = Http2(connection, address.scheme), "does not speak HTTP/2 ({})"
+    else:
+        from ttft.measure.websocket import WebSocket
+
+        api = endpoint.options.api or address.api or Api.OPENAI_CHAT
+        url = f"ws://{address.authority}{address.generation_path(api, '')}"
+        channel = WebSocket(connection, url, endpoint.headers(api))
+        advice = "refused a WebSocket ({}). Check the key; only ttft serve is known to offer one"
+    complaint: str | None = "no answer"
+    try:
+        with contextlib.suppress(TimeoutError):
+            complaint = await asyncio.wait_for(channel.opened, endpoint.options.timeouts.connect_s)
+    finally:
+        if complaint:
+            channel.close()
+    if complaint:
+        message = f"{address.host_and_port} {advice.format(complaint)}. Try --transport http1."
+        raise FailureError(FailureKind.CONNECT, message)
+    connect_ms = connection.handshake.connect_ms + (time.monotonic_ns() - started_ns) / 1e6
+    connection.handshake = connection.handshake._replace(connect_ms=connect_ms)
+    return channel
+
+
+async def _connect(endpoint: Endpoint) -> Connection:
     """Open a connection, timing each phase. Raises FailureError."""
     peer = endpoint.proxy or endpoint.address
     name = f"the proxy {peer.host_and_port}" if endpoint.proxy else peer.host_and_port
@@ -34,7 +70,7 @@ async def connect(endpoint: Endpoint) -> Connection:
                 candidates = await _resolve(peer)
                 phase, resolved_ns = FailureKind.CONNECT, time.monotonic_ns()
                 sock = on_failure.enter_context(await _connect_any(candidates, timeout_s))
-                if endpoint.proxy and endpoint.tls:
+                if endpoint.proxy and not endpoint.is_forwarded:
                     phase = FailureKind.PROXY
                     await _open_tunnel(sock, endpoint.address, endpoint.proxy)
                 connected_ns, tls_ms = time.monotonic_ns(), None

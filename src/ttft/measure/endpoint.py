@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 from ttft.errors import InputError
 from ttft.measure.address import Address, is_loopback
 from ttft.measure.providers import Provider, provider_at
-from ttft.wire.api import Api
+from ttft.wire.api import Api, Transport
 from ttft.wire.request import Body
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -40,6 +40,7 @@ class EndpointOptions:
     extra_body: Body = field(default_factory=dict, repr=False)
     ca_file: Path | None = None
     timeouts: Timeouts = Timeouts()
+    transport: Transport = Transport.HTTP1
 
 
 class Endpoint:
@@ -53,7 +54,10 @@ class Endpoint:
         self.address = Address.parse(options.url)
         self.provider = provider_at(self.address.host)
         self.proxy = _proxy_for(self.address, environ)
-        self.tls = _tls_context(options.ca_file) if self.address.scheme == "https" else None
+        self.tls = _tls_context(options) if self.address.scheme == "https" else None
+        # A proxy forwards plain HTTP/1.1 itself. All else goes through it in a tunnel.
+        is_plain = not self.tls and options.transport is Transport.HTTP1
+        self.is_forwarded = bool(self.proxy and is_plain)
         self._key = _find_key(options, self.address, self.provider, environ) if sends_key else None
         self._user_headers = dict(map(_parse_header, options.headers))
         self._secrets = self._find_secrets()
@@ -76,7 +80,7 @@ class Endpoint:
             headers["authorization"] = basic_authorization(self.address.user_info)
         if self._key:
             headers.update(self._key_headers(self._key, api))
-        if self.proxy and self.proxy.user_info and not self.tls:
+        if self.proxy and self.proxy.user_info and self.is_forwarded:
             headers["proxy-authorization"] = basic_authorization(self.proxy.user_info)
         return headers | self._user_headers
 
@@ -146,7 +150,8 @@ def _parse_header(text: str) -> tuple[str, str]:
     return name.lower(), value
 
 
-def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
+def _tls_context(options: EndpointOptions) -> ssl.SSLContext:
+    ca_file = options.ca_file
     try:
         context = ssl.create_default_context(cafile=ca_file)
     except OSError as error:
@@ -158,7 +163,7 @@ def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
         import certifi  # Python from python.org has no system certificates on macOS.
 
         context.load_verify_locations(certifi.where())
-    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols(["h2" if options.transport is Transport.HTTP2 else "http/1.1"])
     return context
 
 

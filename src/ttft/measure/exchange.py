@@ -5,8 +5,10 @@ import time
 import zlib
 from collections.abc import Callable
 from enum import Enum
+from itertools import pairwise
 
 from ttft.measure.endpoint import Timeouts
+from ttft.measure.rounds import MIN_GAP_NS
 from ttft.record.record import Failure, FailureKind
 from ttft.wire import refusal
 from ttft.wire.framing import MAX_EVENT_BYTES
@@ -15,6 +17,7 @@ from ttft.wire.stream import StreamParser
 _ERROR_BODY_BYTES = 1 << 16
 # How long a finished answer may keep its response open before we stop waiting for it.
 _AFTER_END_S = 1.0
+_TOKENS_TO_TELL_PACE = 3
 
 
 class Until(Enum):
@@ -54,6 +57,7 @@ class Exchange:
         self._on_first_token = on_first_token
         self._inflate: zlib._Decompress | None = None
         self._awaits_start = True
+        self.on_slow_stream: Callable[[], None] | None = None
         self._hang_up_timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self.done: asyncio.Future[None] = self._loop.create_future()
@@ -98,17 +102,20 @@ class Exchange:
             self._on_early_token(parser, at_ns)
 
     def _on_early_token(self, parser: StreamParser, at_ns: int) -> None:
-        reading = parser.reading
+        times_ns = parser.reading.token_times_ns
         if not self.first_read_tokens and self._on_first_token:
             self._on_first_token()
-        if at_ns == reading.token_times_ns[0]:
-            self.first_read_tokens = len(reading.token_times_ns)
-            if self._until is Until.END:
-                return
-        if self._until is Until.END:
+        if at_ns == times_ns[0]:
+            self.first_read_tokens = len(times_ns)
+        if self._until is not Until.END:
+            if self._until is Until.FIRST_TOKEN or parser.reading.first_visible_ns is not None:
+                self._loop.call_soon(self.hang_up)  # The rest of this read may end the response.
+        elif len(times_ns) >= _TOKENS_TO_TELL_PACE and at_ns > times_ns[0]:
             self._awaits_start = False
-        elif self._until is Until.FIRST_TOKEN or reading.first_visible_ns is not None:
-            self._loop.call_soon(self.hang_up)  # The rest of this read may end the response.
+            # Tokens that were read together show a gap of 0, which says nothing of the pace.
+            gaps_ns = [later - ns for ns, later in pairwise(times_ns) if later > ns]
+            if self.on_slow_stream and min(gaps_ns, default=0) >= MIN_GAP_NS:
+                self.on_slow_stream()
 
     def on_end(self) -> None:
         """The body is complete."""

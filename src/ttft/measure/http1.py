@@ -2,77 +2,66 @@
 
 import httptools
 
+from ttft.measure.channel import Channel, Outgoing
 from ttft.measure.connection import Connection
-from ttft.measure.exchange import Exchange
 from ttft.record.record import FailureKind
 
 _MAX_HEAD_BYTES = 1 << 17
 
 
-def encode_request(method: str, target: str, headers: dict[str, str], body: bytes) -> bytes:
-    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    length = f"content-length: {len(body)}\r\n" if body else ""
-    return f"{method} {target} HTTP/1.1\r\n{lines}{length}\r\n".encode() + body
-
-
-class Http1Response:
-    """Receives one response from a connection, on behalf of an exchange."""
-
-    def __init__(self, connection: Connection, exchange: Exchange) -> None:
-        self.keeps_connection = False
-        self.received_bytes = 0
-        self._connection = connection
-        self._exchange = exchange
-        self._parser = httptools.HttpResponseParser(self)
+class Http1(Channel):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._parser: httptools.HttpResponseParser | None = None
         self._headers: dict[str, str] = {}
-        self._at_ns = exchange.started_ns
+        self._settle_opening(None)
 
-    def on_sent(self, at_ns: int) -> None:
-        self._exchange.sent_ns = max(at_ns, self._exchange.started_ns)
+    def _send(self, request: Outgoing) -> None:
+        self._parser, self._headers = httptools.HttpResponseParser(self), {}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+        length = f"content-length: {len(request.body)}\r\n" if request.body else ""
+        head = f"{request.method} {request.target} HTTP/1.1\r\n{lines}{length}\r\n"
+        self.connection.send(head.encode() + request.body)
 
-    def on_bytes(self, data: bytes, at_ns: int) -> None:
-        if at_ns > self._at_ns:  # A step of the wall clock must not turn time back.
-            self._at_ns = at_ns
-        self.received_bytes += len(data)
+    def end(self) -> None:
+        self._parser = None  # Breaks a cycle, so that memory is freed without the collector.
+        super().end()
+
+    def _receive(self, data: bytes) -> None:
+        if self._parser is None or self._exchange is None:  # Nobody asked for this.
+            return self.close()
         try:
             self._parser.feed_data(data)
+            if self._exchange.status or self.received_bytes <= _MAX_HEAD_BYTES:
+                return None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.keeps_connection = False
-            self._refuse()
-        if not self._exchange.status and self.received_bytes > _MAX_HEAD_BYTES:
-            self._refuse()
-
-    def release(self) -> None:
-        """Break the cycle with the parser, so that memory is freed without the collector."""
-        self._connection.receiver = None
-        del self._parser
-
-    def _refuse(self) -> None:
+            self.is_reusable = False
         message = "The server's answer is not HTTP. Check the port, and http:// against https://."
         self._exchange.fail(FailureKind.MALFORMED, message)
 
     def on_closed(self, reset: bool) -> None:
         has_framing = "content-length" in self._headers or "transfer-encoding" in self._headers
-        if self._exchange.status and not has_framing and not reset:
+        if self._exchange and self._exchange.status and not has_framing and not reset:
             self._exchange.on_end()
         else:
-            self._exchange.on_cut(reset)
+            super().on_closed(reset)
 
-    # httptools calls the rest.
+    # httptools calls the rest, from within `_receive`.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.decode("latin-1").lower()] = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if status >= 200:
+        assert self._parser and self._exchange
+        if (status := self._parser.get_status_code()) >= 200:
             self._exchange.on_headers(status, self._headers, self._at_ns)
 
     def on_body(self, data: bytes) -> None:
+        assert self._exchange
         self._exchange.on_body(data, self._at_ns)
 
     def on_message_complete(self) -> None:
+        assert self._parser and self._exchange
         if self._exchange.status:  # Not an interim response such as 103.
-            keep_alive = self._parser.should_keep_alive()
-            self.keeps_connection = keep_alive and not self._connection.is_sending
+            self.is_reusable = self._parser.should_keep_alive()
             self._exchange.on_end()

@@ -17,6 +17,7 @@ from ttft.record.record import FORMAT_VERSION, Line, Record
 from ttft.record.run import Run, RunInfo
 
 MAX_LINE_CHARS = 1 << 24
+_LINE_OPENING = '{"type":"r'
 _AS_WINDOWS_TEXT = "ttft.cp1252"
 
 _encoder = msgspec.json.Encoder()
@@ -112,13 +113,15 @@ def stream_records(path: Path, run: Run) -> Iterator[Record]:
     """Yield records in the file's order, noting its other lines and its faults in `run`."""
     if path.is_dir():
         path /= "records.jsonl"
-    run_ids, is_empty, torn_line = set(), True, None
+    run_ids, is_empty, torn_lines, stray_line = set(), True, [], None
     for number, text in numbered_lines(path):
-        if torn_line is not None:
-            raise InputError(f"{path}, line {torn_line}: not valid JSON, so not a ttft record.")
+        if stray_line is not None:
+            raise InputError(f"{path}, line {stray_line}: not valid JSON, so not a ttft record.")
         line = _decode(text, path, number)
         if line is None:
-            torn_line = number
+            # A server that was killed goes on, once restarted, after its torn line.
+            torn_lines.append(number)
+            stray_line = None if _LINE_OPENING.startswith(text[: len(_LINE_OPENING)]) else number
             continue
         is_empty = False
         if isinstance(line, Record):
@@ -128,14 +131,15 @@ def stream_records(path: Path, run: Run) -> Iterator[Record]:
             run_ids.add(line.id)
     if is_empty:
         raise InputError(f"{path} holds no ttft records.")
-    if torn_line is not None:
-        run.warnings.append(f"Skipped line {torn_line}, the last, which was only partly written.")
+    if torn_lines:
+        others = f", and {len(torn_lines) - 1:,} more like it" if torn_lines[1:] else ""
+        run.warnings.append(f"Skipped line {torn_lines[0]}, which was only partly written{others}.")
     if len(run_ids) > 1:
         run.warnings.append(f"This file holds {len(run_ids)} runs; their requests are pooled.")
 
 
 def _decode(text: str, path: Path, number: int) -> Record | RunInfo | None:
-    """Return None for broken JSON, which is forgiven only in the last line."""
+    """Return None for broken JSON."""
     try:
         line = _decoder.decode(text)
     except msgspec.ValidationError as error:

@@ -63,7 +63,8 @@ class Series:
         count = len(self)
         if count <= _MIN_COMPONENTS:
             return 0.0, math.inf
-        # A tail has too few members to show its own correlation, so it borrows some of the middle's.
+        # A tail has too few members to show its own correlation, so it borrows some of the
+        # middle's.
         components = self.components(share)
         inflation = float(np.mean(components**2)) / (share * (1 - share))
         middle_inflation = float(np.mean(self.components(0.5) ** 2)) / 0.25

@@ -83,6 +83,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     output_tokens: int | None = None
     reasoning_tokens: int | None = None
     reasoning_events: int = 0
+    queue_depth: int | None = None  # Requests waiting when this one arrived.
 
     buffered: bool = False
     compressed: bool = False

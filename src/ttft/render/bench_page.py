@@ -29,7 +29,10 @@ def bench_page(summary: Summary) -> str:
         chart.target_ms = target_ms
     charts[-1].target_ms = target_ms or _DEFAULT_TARGET_MS
     ttft = summary.figures.percentiles["ttft"]
-    headline = f"TTFT is {bench_text.value(ttft['p50'].ms)} at p50 and {bench_text.value(ttft['p95'].ms)} at p95."
+    headline = (
+        f"TTFT is {bench_text.value(ttft['p50'].ms)} at p50 and "
+        f"{bench_text.value(ttft['p95'].ms)} at p95."
+    )
     return render_page(
         "bench.html",
         title="ttft bench",

@@ -103,12 +103,18 @@ def describe_workload(summary: Summary) -> str:
 
 def totals(summary: Summary) -> str:
     figures = summary.figures
-    text = f"{counted(figures.requests, 'request')}, {figures.failed:,} failed, in {duration(figures.duration_s * 1000)}"
+    text = (
+        f"{counted(figures.requests, 'request')}, {figures.failed:,} failed, "
+        f"in {duration(figures.duration_s * 1000)}"
+    )
     if summary.info and summary.info.swept:
         return text + "."
     text += f": {_rate(figures.requests_per_s)} a second"
     if figures.input_tokens_per_s is not None and figures.output_tokens_per_s is not None:
-        text += f", with {_rate(figures.input_tokens_per_s)} tokens in and {_rate(figures.output_tokens_per_s)} out"
+        text += (
+            f", with {_rate(figures.input_tokens_per_s)} tokens in and "
+            f"{_rate(figures.output_tokens_per_s)} out"
+        )
     return text + "."
 
 
@@ -117,7 +123,8 @@ def notes(summary: Summary) -> list[str]:
     found = []
     if cold_ms := summary.cold_ttfts_ms:
         found.append(
-            f"Cold, and kept apart: {counted(len(cold_ms), 'request')}, the slowest {duration(max(cold_ms))}."
+            f"Cold, and kept apart: {counted(len(cold_ms), 'request')}, "
+            f"the slowest {duration(max(cold_ms))}."
         )
     if summary.gate and summary.slo:
         gate, best = summary.gate, summary.highest_passing
@@ -135,9 +142,13 @@ def notes(summary: Summary) -> list[str]:
             )
         if len(summary.steps) <= 1 and gate.good_share is not None:
             found.append(
-                f"Goodput is {_rate(gate.goodput_per_s)} a second: {gate.good_share:.0%} of requests met every limit."
+                f"Goodput is {_rate(gate.goodput_per_s)} a second: "
+                f"{gate.good_share:.0%} of requests met every limit."
             )
     return found
 
 
-FOOTNOTE = "? marks a percentile with too few requests behind it; * a step in which the client was the limit."
+FOOTNOTE = (
+    "? marks a percentile with too few requests behind it; "
+    "* a step in which the client was the limit."
+)

@@ -2,30 +2,37 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
-from ttft.schedule.plan import Clear, Move, Share
-from ttft.schedule.prefix_index import PrefixIndex
+from ttft.schedule.plan import Clear, Move, Request, Restore, Save, Share
+from ttft.schedule.prefixes import Prefixes
+from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
 
 
 @dataclass(slots=True)
 class _Slot:
+    salt: int = 0
     tokens: list[int] = field(default_factory=list)
     # One a token, plus those reserved for the step being planned. Slots may share cells.
     cells: list[int] = field(default_factory=list)
+    was_offered: bool = False  # To the shelf, since it last grew.
 
 
 class KvMemory:
-    """Every change is also queued as a move, for the model to make."""
+    """Every change is also queued as a move, for the model to make.
 
-    def __init__(self, cells: int, slots: int, can_cut: bool) -> None:
-        """`can_cut` is false for a model whose state can't be wound back to an earlier token."""
-        self._can_cut = can_cut
+    Whoever makes a `Save` puts its result on the shelf.
+    """
+
+    def __init__(self, cells: int, slots: int, shelf: Shelf[Any]) -> None:
+        self.can_cut = shelf.prefixes.can_cut
+        self._shelf = shelf
         self._slots = [_Slot() for _ in range(slots)]
         self._empty = list(reversed(range(slots)))
         self._idle: dict[int, None] = {}  # Cached prefixes, least recently used first.
         self._free_cells = list(range(cells))
         self._users = [0] * cells
-        self._index: PrefixIndex[int] = PrefixIndex()
+        self._live: Prefixes[int] = Prefixes(self.can_cut)
         self._moves: list[Move] = []
 
     @property
@@ -39,43 +46,62 @@ class KvMemory:
         moves, self._moves = self._moves, []
         return moves
 
-    def reusable(self, tokens: list[int]) -> int:
+    def reusable(self, request: Request) -> int:
         """How many leading tokens need no computing. Changes nothing."""
-        return (self._match(tokens) or (0,))[0]
+        live = self._live_match(request)[0]
+        return self._shelf_match(request, live)[0] or live
 
-    def _match(self, tokens: list[int]) -> tuple[int, int] | None:
+    def seen(self, request: Request) -> int:
+        """How many leading tokens any known sequence shares, reusable or not."""
+        tiers: tuple[Prefixes[Any], ...] = (self._live, self._shelf.prefixes)
+        return max(tier.common(request.salt, request.tokens[:-1])[0] for tier in tiers)
+
+    def _live_match(self, request: Request) -> tuple[int, int | None]:
         # The last token is always computed, as its logits are not kept.
-        find = self._index.longest if self._can_cut else self._index.longest_whole
-        return find(tokens[:-1])
+        return self._live.reusable(request.salt, request.tokens[:-1])
 
-    def open(self, tokens: list[int]) -> int:
-        """A slot that holds as much of these tokens as any does. Needs one that is not in use."""
-        length, source = self._match(tokens) or (0, None)
+    def _shelf_match(self, request: Request, to_beat: int) -> tuple[int, Stored[Any] | None]:
+        match = self._shelf.prefixes.reusable(request.salt, request.tokens[:-1])
+        return match if match[0] >= to_beat + WORTH_MOVING_TOKENS else (0, None)
+
+    def open(self, request: Request) -> int:
+        """A slot that holds as much of the request as any does. Needs one that is not in use."""
+        length, source = self._live_match(request)
         if source is not None and source in self._idle:
-            is_extended = self._can_cut and length == self.length(source)
+            is_extended = self.can_cut and length == self.length(source)
             if is_extended or not (self._empty or len(self._idle) > 1):
                 del self._idle[source]
+                if length < self.length(source):
+                    self.save(source)
                 self._cut(source, length)
                 return source
         if not self._empty:
             self._evict(next(slot for slot in self._idle if slot != source))
         slot = self._empty.pop()
+        self._slots[slot].salt = request.salt
         if source is not None:
             self._share(source, slot, length)
         return slot
 
-    def catch_up(self, slot: int, tokens: list[int]) -> None:
-        """Take over whatever more of these tokens other requests have computed meanwhile."""
-        length, source = self._match(tokens) or (0, slot)
-        if length > self.length(slot):
+    def catch_up(self, slot: int, request: Request) -> None:
+        """Take over whatever more of the request others have computed, or the shelf holds."""
+        length, source = self._live_match(request)
+        if source is not None and length > self.length(slot):
             self._cut(slot, 0)
             self._share(source, slot, length)
+        length, stored = self._shelf_match(request, self.length(slot))
+        if stored and len(stored.tokens) <= len(self._users) and self.make_room(len(stored.tokens)):
+            self._cut(slot, 0)
+            self.reserve(slot, len(stored.tokens))
+            self.append(slot, stored.tokens)
+            self._moves.append(Restore(stored, slot))
+            self._shelf.touch(stored)
+            self._cut(slot, length)
 
     def close(self, slot: int) -> None:
         """The slot's request is over; its tokens stay as a cached prefix."""
-        state = self._slots[slot]
-        self._release(state, len(state.tokens))
-        if state.tokens:
+        self.unreserve(slot)
+        if self.length(slot):
             self._idle[slot] = None
         else:
             self._empty.append(slot)
@@ -91,10 +117,36 @@ class KvMemory:
             self._slots[slot].cells.append(cell := self._free_cells.pop())
             self._users[cell] = 1
 
+    def unreserve(self, slot: int) -> None:
+        self._release(self._slots[slot], self.length(slot))
+
     def append(self, slot: int, tokens: list[int]) -> None:
         """These tokens have been computed, into cells reserved for them."""
-        self._slots[slot].tokens += tokens
-        self._index.extend(slot, tokens)
+        state = self._slots[slot]
+        state.tokens += tokens
+        state.was_offered = False
+        self._live.extend(slot, state.salt, tokens)
+
+    def save(self, slot: int) -> None:
+        state = self._slots[slot]
+        state.was_offered = True
+        if self._shelf.lacks(state.salt, state.tokens):
+            self._moves.append(Save(slot, state.salt, state.tokens.copy()))
+
+    def save_one_idle(self) -> bool:
+        """Offer the shelf one cached prefix, newest first. False if it has been offered all."""
+        for slot in reversed(self._idle):
+            if not self._slots[slot].was_offered:
+                self.save(slot)
+                return True
+        return False
+
+    def wipe(self) -> None:
+        """Forget every cached prefix, and save none: the model's state can't be trusted."""
+        while self._idle:
+            self._cut(slot := self._idle.popitem()[0], 0)
+            self._empty.append(slot)
+        self._moves = [Clear(slot, 0) for slot in range(len(self._slots))]
 
     def check_books(self) -> None:
         held = Counter(cell for slot in self._slots for cell in slot.cells)
@@ -104,6 +156,7 @@ class KvMemory:
 
     def _evict(self, slot: int) -> None:
         del self._idle[slot]
+        self.save(slot)
         self._cut(slot, 0)
         self._empty.append(slot)
 
@@ -123,9 +176,9 @@ class KvMemory:
         if length < len(state.tokens):
             self._release(state, length)
             del state.tokens[length:]
-            self._index.remove(slot)
+            self._live.remove(slot)
             if length:
-                self._index.extend(slot, state.tokens)
+                self._live.extend(slot, state.salt, state.tokens)
             self._moves.append(Clear(slot, length))
 
     def _release(self, state: _Slot, keep: int) -> None:

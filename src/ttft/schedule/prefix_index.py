@@ -40,6 +40,9 @@ class PrefixIndex(Generic[Key]):
     def __len__(self) -> int:
         return len(self._ends)
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._ends
+
     def extend(self, key: Key, tokens: Sequence[int]) -> None:
         """Append tokens to the sequence under `key`, which starts empty."""
         start = node = self._ends.get(key, self._root)

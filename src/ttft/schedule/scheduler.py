@@ -1,22 +1,26 @@
 """Deciding what each step of the model computes. No tensors, sockets or clock reads.
 
-Running answers get their next token; the rest of the step goes to prompts, least uncached work
-first. Memory goes to the oldest: a request may pre-empt only younger ones, so the oldest always
-gets on, and every request ends.
+Requests take their share of the step in the policy's order. Memory goes by seniority, which is
+priority and then age: a request may pre-empt only its juniors, so the most senior always gets on,
+and every request ends.
 """
 
+import bisect
 from dataclasses import dataclass
 
 from ttft.schedule.cost import CostModel
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Plan, Request
+from ttft.schedule.policy import Policy
 from ttft.schedule.prefix_index import common_length
+from ttft.schedule.shelf import WORTH_MOVING_TOKENS
 
 # A prompt is overtaken for at most this long, or this many times its own prefill if that is more.
 MIN_PATIENCE_S = 10.0
 PATIENCE_IN_PREFILLS = 4
 # Fewer shared tokens than this are cheaper to compute twice than to wait a step for.
 _WORTH_WAITING_TOKENS = 16
+_CHEAP_PASS_SHARE = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,19 +31,41 @@ class Limits:
     max_step_tokens: int
 
 
-class Scheduler:
-    """Call `plan`, run it, then `commit` it. `add` and `remove` belong between steps."""
+@dataclass(slots=True)
+class _Step:
+    """A plan in the making."""
 
-    def __init__(self, memory: KvMemory, cost: CostModel, limits: Limits) -> None:
+    plan: Plan
+    now_s: float
+    left_ms: float
+    left_tokens: int
+    has_prompt: bool = False
+    is_full: bool = False
+    may_admit: bool = True
+
+
+class Scheduler:
+    """Call `plan`, then run and `commit` each of its `batches`. `add` belongs between steps."""
+
+    def __init__(
+        self, memory: KvMemory, cost: CostModel, limits: Limits, policy: Policy = Policy.FIRST_TOKEN
+    ) -> None:
         self.memory = memory
         self.cost = cost
         self.limits = limits
-        self.requests: list[Request] = []  # Oldest first.
+        self.policy = policy
+        self.requests: list[Request] = []  # Most senior first.
+        self.running = 0
+        self.preemptions = 0
 
     def add(self, request: Request) -> None:
         patience_s = max(MIN_PATIENCE_S, PATIENCE_IN_PREFILLS * self._work_ms(request) / 1000)
         request.overdue_s = request.arrival_s + patience_s
-        self.requests.append(request)
+        if not self.memory.can_cut:  # Where this prompt parts from an earlier one, so may the next.
+            seen = self.memory.seen(request)
+            if seen >= self._start(request) + WORTH_MOVING_TOKENS:
+                request.checkpoints.add(seen)
+        bisect.insort(self.requests, request, key=lambda each: (each.priority, each.arrival_s))
 
     def remove(self, request: Request) -> None:
         """It finished or was cancelled. What it computed stays cached."""
@@ -47,31 +73,61 @@ class Scheduler:
         self._suspend(request)
 
     def plan(self, now_s: float) -> Plan:
-        plan = Plan()
-        for request in self.requests:
-            if self._is_decoding(request) and self._find_room(request, 1, plan):
-                self._add_chunk(plan, request, 1)
-        prompts = [request for request in self.requests if not self._is_decoding(request)]
-        may_admit, has_prefill = True, False
-        for request in sorted(prompts, key=lambda request: self._rank(request, now_s)):
-            if self._should_wait_for_sharer(request, plan):
-                continue
-            count = self._chunk_size(request, plan, has_prefill)
-            if not count:
+        limits = self.limits
+        step = _Step(Plan(), now_s, limits.step_ms - self.cost.step_ms, limits.max_step_tokens)
+        answers_may_wait = self.policy in (Policy.PREFILL_FIRST, Policy.FCFS)
+        for request in sorted(self._candidates(), key=lambda request: self._rank(request, now_s)):
+            if not step.left_tokens or (step.is_full and answers_may_wait):
                 break
-            if request.slot is None and not (may_admit and self._admit(request, now_s)):
-                # Smaller prompts may slip past one that lacks memory, until it is overdue.
-                may_admit = may_admit and now_s < request.overdue_s
-                continue
-            has_prefill |= self._prefill(request, count, plan)
-        plan.moves = self.memory.take_moves()
-        return plan
+            if self._is_decoding(request):
+                if self._find_room(request, 1, step.plan):
+                    self._add_chunk(request, 1, step)
+            elif not step.is_full:
+                self._offer_to_prompt(request, step)
+        step.plan.moves = self.memory.take_moves()
+        return step.plan
 
-    def commit(self, plan: Plan, sampled: dict[Request, int]) -> None:
-        for chunk in plan.chunks:
+    def batches(self, plan: Plan) -> list[list[Chunk]]:
+        """Answers run ahead of a slice of a prompt, where a second pass costs little.
+
+        Their tokens leave sooner, and a CPU runs the two apart faster than mixed.
+        """
+        ending = [chunk for chunk in plan.chunks if chunk.samples]
+        slices = [chunk for chunk in plan.chunks if not chunk.samples]
+        slices_ms = sum(self.cost.span_ms(chunk.start, len(chunk.tokens)) for chunk in slices)
+        is_cheap = self.cost.step_ms < _CHEAP_PASS_SHARE * slices_ms
+        return [ending, slices] if ending and is_cheap else [plan.chunks]
+
+    def commit(self, chunks: list[Chunk], sampled: dict[Request, int]) -> None:
+        for chunk in chunks:
             self.memory.append(chunk.slot, chunk.tokens)
+            if chunk.start + len(chunk.tokens) in chunk.request.checkpoints:
+                self.memory.save(chunk.slot)
         for request, token in sampled.items():
             request.tokens.append(token)
+
+    def start_over(self) -> None:
+        """In place of `commit`, after a step that failed. Requests resume from their tokens."""
+        for request in self.requests:
+            self._suspend(request)
+        self.memory.wipe()
+
+    def _candidates(self) -> list[Request]:
+        """Ranking a prompt takes a search, so a long queue is left out while no slot can be had."""
+        if self.running < self.limits.running:
+            return self.requests
+        lowest = max(request.priority for request in self.requests if request.slot is not None)
+        return [each for each in self.requests if each.slot is not None or each.priority < lowest]
+
+    def _rank(self, request: Request, now_s: float) -> tuple[float, ...]:
+        is_answer, priority = self._is_decoding(request), request.priority
+        if self.policy is Policy.FCFS:
+            return priority, request.arrival_s
+        if self.policy is Policy.PREFILL_FIRST:
+            return priority, is_answer, request.arrival_s
+        if self.policy is Policy.DECODE_FIRST or is_answer or now_s >= request.overdue_s:
+            return priority, not is_answer, request.arrival_s
+        return priority, 2, self._work_ms(request)
 
     def _is_decoding(self, request: Request) -> bool:
         return (
@@ -85,90 +141,112 @@ class Scheduler:
 
     def _start(self, request: Request) -> int:
         """Where computing would begin, given all that is cached or in flight."""
-        return max(self.memory.length(request.slot), self.memory.reusable(request.tokens))
+        return max(self.memory.length(request.slot), self.memory.reusable(request))
 
     def _work_ms(self, request: Request) -> float:
         start = self._start(request)
         return self.cost.span_ms(start, len(request.tokens) - start)
 
-    def _rank(self, request: Request, now_s: float) -> tuple[int, float]:
-        if now_s >= request.overdue_s:
-            return 0, request.arrival_s
-        return 1, self._work_ms(request)
+    def _offer_to_prompt(self, request: Request, step: _Step) -> None:
+        start = self._start(request)
+        if self._is_being_computed(request, start, step.plan):
+            return
+        if not self._chunk_size(request, start, step):
+            # Answers may still ride along, but no prompt that ranks lower may slip past.
+            step.left_ms, step.may_admit = 0.0, False
+            return
+        if request.slot is None and not (step.may_admit and self._admit(request, step)):
+            # Smaller prompts may slip past one that lacks memory, until it is overdue.
+            step.may_admit &= self.policy is Policy.FIRST_TOKEN and step.now_s < request.overdue_s
+            return
+        assert request.slot is not None
+        self.memory.catch_up(request.slot, request)
+        start = self.memory.length(request.slot)
+        count = self._chunk_size(request, start, step)
+        if count and self._find_room(request, count, step.plan):
+            self._add_chunk(request, count, step)
+            step.has_prompt, step.is_full = True, start + count < len(request.tokens)
 
-    def _should_wait_for_sharer(self, request: Request, plan: Plan) -> bool:
-        """Whether this step is already computing the tokens that the request needs next."""
-        prefills = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
-        if not prefills:
-            return False
-        needed = self._start(request) + _WORTH_WAITING_TOKENS
+    def _is_being_computed(self, request: Request, start: int, plan: Plan) -> bool:
+        """Whether this step already computes the tokens that the request needs next."""
         return any(
-            common_length(chunk.request.tokens, request.tokens) >= needed for chunk in prefills
+            common_length(chunk.request.tokens, request.tokens) >= start + _WORTH_WAITING_TOKENS
+            for chunk in plan.chunks
+            if len(chunk.tokens) > 1 and chunk.request.salt == request.salt
         )
 
-    def _chunk_size(self, request: Request, plan: Plan, has_prefill: bool) -> int:
-        limits, start = self.limits, self._start(request)
-        planned_tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
-        planned_ms = sum(self.cost.span_ms(chunk.start, len(chunk.tokens)) for chunk in plan.chunks)
-        room = max(min(len(request.tokens) - start, limits.max_step_tokens - planned_tokens), 0)
-        count = self.cost.tokens_within(
-            limits.step_ms - self.cost.step_ms - planned_ms, start, room
-        )
-        if has_prefill:
+    def _chunk_size(self, request: Request, start: int, step: _Step) -> int:
+        end = min((at for at in request.checkpoints if at > start), default=len(request.tokens))
+        room = min(end - start, step.left_tokens)
+        count = self.cost.tokens_within(step.left_ms, start, room)
+        if step.has_prompt:
             # An earlier prompt ends in this step. Its first token waits only for another that
             # also ends in it, never for a slice of a long one.
             return count if count == len(request.tokens) - start else 0
-        return max(count, min(limits.min_step_tokens, room))
+        return max(count, min(self.limits.min_step_tokens, room))
 
-    def _admit(self, request: Request, now_s: float) -> bool:
-        running = [other for other in self.requests if other.slot is not None]
-        if len(running) >= self.limits.running:
-            return False
+    def _admit(self, request: Request, step: _Step) -> bool:
+        outranked = [
+            other
+            for other in self._juniors(request, step.plan)
+            if other.priority > request.priority
+        ]
+        if self.running >= self.limits.running:
+            if not outranked:
+                return False
+            self._preempt(outranked.pop())
         # Leave room for the prompts already begun, or they would only pre-empt this one.
-        promised = sum(len(other.tokens) - self._start(other) for other in running)
-        request.slot = self.memory.open(request.tokens)
-        if running and not self.memory.make_room(promised + self._uncomputed(request)):
-            self._suspend(request)
-            return False
+        others = [each for each in self.requests if each.slot is not None and each not in outranked]
+        promised = sum(
+            len(other.tokens) - self._start(other)
+            for other in others
+            if not self._is_decoding(other)
+        )
+        request.slot = self.memory.open(request)
+        self.running += 1
+        needed = promised + len(others) + self._uncomputed(request)
+        while others and not self.memory.make_room(needed):
+            if not outranked:
+                self._suspend(request)
+                return False
+            self._preempt(outranked.pop())
         if request.started_s is None:
-            request.started_s, request.cached_tokens = now_s, self.memory.length(request.slot)
+            request.started_s = step.now_s
         return True
 
-    def _prefill(self, request: Request, count: int, plan: Plan) -> bool:
-        assert request.slot is not None
-        uncomputed = self._uncomputed(request)
-        self.memory.catch_up(request.slot, request.tokens)
-        if not request.output_tokens:
-            request.cached_tokens += uncomputed - self._uncomputed(request)
-        count = min(count, self._uncomputed(request))
-        if not self._find_room(request, count, plan):
-            return False
-        self._add_chunk(plan, request, count)
-        return True
+    def _juniors(self, request: Request, plan: Plan) -> list[Request]:
+        """Those that it may pre-empt, the first to go last."""
+        planned = {chunk.request for chunk in plan.chunks}
+        later = self.requests[self.requests.index(request) + 1 :]
+        return [other for other in later if other.slot is not None and other not in planned]
 
     def _find_room(self, request: Request, cells: int, plan: Plan) -> bool:
-        """Evict cached prefixes, then pre-empt younger requests, youngest first."""
+        """Evict cached prefixes, then pre-empt."""
         while not self.memory.make_room(cells):
-            planned = [chunk.request for chunk in plan.chunks]
-            younger = self.requests[self.requests.index(request) + 1 :]
-            victims = [
-                other for other in younger if other.slot is not None and other not in planned
-            ]
-            if not victims:
+            if not (juniors := self._juniors(request, plan)):
                 return False
-            self._suspend(victims[-1])
+            self._preempt(juniors[-1])
         return True
+
+    def _preempt(self, request: Request) -> None:
+        self.preemptions += 1
+        self._suspend(request)
 
     def _suspend(self, request: Request) -> None:
         if request.slot is not None:
             self.memory.close(request.slot)
             request.slot = None
+            self.running -= 1
 
-    def _add_chunk(self, plan: Plan, request: Request, count: int) -> None:
+    def _add_chunk(self, request: Request, count: int, step: _Step) -> None:
         assert request.slot is not None
         start = self.memory.length(request.slot)
         self.memory.reserve(request.slot, count)
+        tokens = request.tokens[start : start + count]
         samples = start + count == len(request.tokens)
-        plan.chunks.append(
-            Chunk(request, request.slot, start, request.tokens[start : start + count], samples)
-        )
+        step.plan.chunks.append(Chunk(request, request.slot, start, tokens, samples))
+        step.left_ms -= self.cost.span_ms(start, count)
+        step.left_tokens -= count
+        # What it gets back after a pre-emption is its own work, not a cache hit.
+        request.cached_tokens += max(start - request.reached_tokens, 0)
+        request.reached_tokens = max(request.reached_tokens, start + count)

@@ -1,4 +1,4 @@
-"""The APIs that ttft speaks."""
+"""The APIs that ttft speaks, and the protocols that carry them."""
 
 from enum import StrEnum
 
@@ -10,3 +10,9 @@ class Api(StrEnum):
     ANTHROPIC = "anthropic"
     GEMINI = "gemini"
     OLLAMA = "ollama"
+
+
+class Transport(StrEnum):
+    HTTP1 = "http1"
+    HTTP2 = "http2"
+    WEBSOCKET = "websocket"

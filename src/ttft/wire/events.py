@@ -216,8 +216,9 @@ def describe_error(error: object) -> tuple[str, int | None]:
         elif isinstance(error, dict):
             if error.get("type") == "overloaded_error":
                 status = 529
-            elif isinstance(code := error.get("code"), int):
-                status = code
+            else:
+                codes = (error.get("code"), error.get("status"))
+                status = next((code for code in codes if isinstance(code, int)), status)
             names = ("error", "message", "detail", "msg", "type")
             error = next((error[name] for name in names if error.get(name)), None)
     return error if isinstance(error, str) else "no reason given", status

@@ -19,6 +19,10 @@ class JsonLines:
     def feed(self, data: bytes) -> list[bytes]:
         return [line for line in self._lines(data) if line.strip()]
 
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._partial or self._after_cr)
+
     def leftover(self) -> bytes:
         """What the stream held that was no whole event."""
         return bytes(self._partial)
@@ -77,6 +81,10 @@ class ServerSentEvents(JsonLines):
             elif name not in (b"", b"id", b"retry") and len(self._stray) < 1 << 16:
                 self._stray += line + b"\n"  # Gemini sends errors as bare JSON.
         return events
+
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._partial or self._after_cr or self._is_error) and self._data is None
 
     def leftover(self) -> bytes:
         return bytes(self._stray + self._partial)

@@ -15,6 +15,7 @@ class Reading:
     def __init__(self) -> None:
         self.now_ns = 0
         self.has_output = False  # Whether the current event holds any.
+        self.last_text: str | None = None
         self.token_times_ns: list[int] = []
         self.first_visible_ns: int | None = None
         self.reasoning_events = 0
@@ -46,7 +47,7 @@ class Reading:
             self.first_visible_ns = self.now_ns
 
     def on_text(self, text: str) -> None:
-        self.has_output = True
+        self.has_output, self.last_text = True, text
         if self.texts is not None:
             self.texts.append(text)
         if self.first_visible_ns is None:
@@ -90,6 +91,11 @@ class Reading:
             self._look_for_visible(after)
         elif "<" in text[-len(_THINK_CLOSE) :]:
             self._held = text[text.rindex("<") :]
+
+    @property
+    def only_counts_text(self) -> bool:
+        """Whether more text, unless it holds a tag, would add nothing but its time."""
+        return self.first_visible_ns is not None and not self._held and self.texts is None
 
     @property
     def buffered(self) -> bool:

@@ -1,6 +1,7 @@
 """The stream parser: bytes and the time they arrived go in, a reading comes out."""
 
 import json
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -19,6 +20,7 @@ _READERS: dict[Api, Callable[[events.Event, Reading], None]] = {
     Api.OLLAMA: events.read_ollama,
 }
 _decode_strictly = msgspec.json.Decoder().decode
+_plain_text = re.compile(rb'[^"\\<\x00-\x1f]+').fullmatch
 
 
 def decode_json(payload: bytes) -> object:
@@ -42,9 +44,25 @@ class StreamParser:
         self._api = api
         self._read = _READERS[api]
         self._framing = JsonLines() if api is Api.OLLAMA else ServerSentEvents()
+        # What stood before and after the text in the last read, if that was one event of text.
+        self._head = self._tail = b""
 
     def feed(self, data: bytes, at_ns: int) -> None:
-        self.reading.now_ns = at_ns
+        reading = self.reading
+        reading.now_ns = at_ns
+        # Most events differ from the last in their text alone, and so need no decoding.
+        head, tail = self._head, self._tail
+        if (
+            head
+            and data.startswith(head)
+            and data.endswith(tail)
+            and _plain_text(data, len(head), len(data) - len(tail))
+        ):
+            self.event_count += 1
+            reading.token_times_ns.append(at_ns)
+            return
+        self._head, reading.last_text = b"", None
+        is_whole, reasoning_events = self._framing.is_between_events, reading.reasoning_events
         try:
             payloads = self._framing.feed(data)
         except EventTooLargeError:
@@ -52,6 +70,16 @@ class StreamParser:
             return
         for payload in payloads:
             self._on_payload(payload)
+        is_one_event = is_whole and len(payloads) == 1 and self._framing.is_between_events
+        if is_one_event and reading.reasoning_events == reasoning_events:
+            self._remember_envelope(data)
+
+    def _remember_envelope(self, data: bytes) -> None:
+        text = self.reading.last_text
+        if self.reading.only_counts_text and isinstance(text, str) and b"\\" not in data:
+            head, *rest = data.split(b'"%b"' % text.encode(errors="replace"))
+            if len(rest) == 1:
+                self._head, self._tail = head + b'"', b'"' + rest[0]
 
     def finish(self) -> None:
         """Call when the body has ended cleanly."""

@@ -103,7 +103,9 @@ class _Reader:
         )
 
     def sharegpt(self, messages: object, place: str) -> Iterator[Turn]:
-        """Real dumps have conversations that are empty or open with the model; those parts are passed over."""
+        """Real dumps have conversations that are empty or open with the model; those parts are
+        passed over.
+        """
         if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
             raise InputError(
                 f"{place}: conversations must be a list of objects with from and value."

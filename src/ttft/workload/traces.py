@@ -93,7 +93,8 @@ def _mooncake(text: str, path: Path) -> list[_Entry]:
     for line, value in json_values(text, path):
         if not isinstance(value, dict):
             raise InputError(
-                f"{path}, line {line}: expected an object with timestamp, input_length and output_length."
+                f"{path}, line {line}: expected an object with timestamp, "
+                "input_length and output_length."
             )
         fields = {plain_name(name): item for name, item in value.items()}
         row = {

@@ -100,7 +100,8 @@ def _first_pause(burst: Burst, service_ms: float) -> int | None:
 def _turns(
     bursts: list[Burst], samples: Samples, solo_ms: float, least_turn_ms: float
 ) -> tuple[int | None, float]:
-    """Fit a staircase: with P at once, the i-th first token waits ⌊i/P⌋ turns. Returns P and a turn.
+    """Fit a staircase: with P at once, the i-th first token waits ⌊i/P⌋ turns. Returns P and a
+    turn.
 
     A server that prefills a whole burst in one batch ends it when a queue of one would, so it
     counts as one.

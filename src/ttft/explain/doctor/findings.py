@@ -38,7 +38,10 @@ def _cold_start(price: Price) -> Finding | None:
     if seen.cold_start is None:
         return None
     warm_ms, facts = seen.samples.tiny_wait_ms, seen.info.server
-    text = f"The first request took {duration(warm_ms + seen.cold_start.ms)}, later ones {duration(warm_ms)}."
+    text = (
+        f"The first request took {duration(warm_ms + seen.cold_start.ms)}, "
+        f"later ones {duration(warm_ms)}."
+    )
     if facts.was_loaded is False:
         text += " The model was not loaded."
     if facts.unloads_after_s is not None:
@@ -144,7 +147,10 @@ def _queueing(price: Price) -> Finding | None:
     seen, queue = price.evidence, price.queue
     concurrency = seen.reference.concurrency
     out_of_slots = price.slots is not None and price.slots < concurrency
-    text = f"Of {concurrency} requests that arrive together, the mean one waits {duration(queue.ms)} for its turn"
+    text = (
+        f"Of {concurrency} requests that arrive together, "
+        f"the mean one waits {duration(queue.ms)} for its turn"
+    )
     if out_of_slots:
         text += f": the server takes {price.slots} at once, each until its answer ends."
     elif limit := seen.concurrency.parallel_prefills:
@@ -191,7 +197,10 @@ def _contention(price: Price) -> Finding | None:
     tiny = samples.of(Step.FLOOR, Step.FRESH_CONNECTION)
     queued_ms = [r.server.queue_ms for r in tiny if r.server and r.server.queue_ms is not None]
     if queued_ms and (queued := samples.median(queued_ms)).is_significant:
-        text = f"With nothing else of ours in flight, the server reports {duration(queued.ms)} in its queue."
+        text = (
+            "With nothing else of ours in flight, "
+            f"the server reports {duration(queued.ms)} in its queue."
+        )
         return _priced(price, Cause.CONTENTION, queued, text)
     waits_ms = sorted(map(samples.wait_ms, samples.tiny))
     if len(waits_ms) < 6:
@@ -219,7 +228,8 @@ def _cache(price: Price) -> Finding | None:
     if cache.is_intermittent and reference.shared_tokens > cache.too_short_tokens:
         text = (
             f"A repeated prefix hit the cache {counted(len(cache.hits_ms), 'time')} and missed it "
-            f"{counted(len(cache.misses_ms), 'time')}: requests reach replicas that don't share one."
+            f"{counted(len(cache.misses_ms), 'time')}: "
+            "requests reach replicas that don't share one."
         )
         return _priced(price, Cause.CACHE_ROUTING, gain, text)
     return None
@@ -244,9 +254,15 @@ def _slow_model(price: Price) -> Finding | None:
     cause = Cause.SLOW_PREFILL
     if gpu_share is not None and 0 < gpu_share < 0.99:
         cause = Cause.CPU_OFFLOAD
-        text = f"Ollama keeps {1 - gpu_share:.0%} of the model on the CPU, which every token must pass."
+        text = (
+            f"Ollama keeps {1 - gpu_share:.0%} of the model on the CPU, "
+            "which every token must pass."
+        )
     elif rate and rate < _SLOW_TOKENS_PER_S and price.prefill_ms > target_ms / 2:
-        text = f"Prefill runs at {rate:,.0f} tokens a second{', all on the CPU' if gpu_share == 0 else ''}."
+        text = (
+            f"Prefill runs at {rate:,.0f} tokens a "
+            f"second{', all on the CPU' if gpu_share == 0 else ''}."
+        )
     elif in_server_ms > max(0.8 * target_ms, 50) and not _contention(price):
         text = (
             f"Even a tiny prompt spends {duration(in_server_ms)} in the server: a large model's "

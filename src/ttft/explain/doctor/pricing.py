@@ -77,7 +77,9 @@ class Price:
 
     @property
     def behind_long_prompt(self) -> Estimate:
-        """The wait just behind a reference prompt that missed the cache. None is ahead of a lone user."""
+        """The wait just behind a reference prompt that missed the cache. None is ahead of a lone
+        user.
+        """
         seen, reference = self.evidence.interference, self.evidence.reference
         if reference.concurrency == 1 or not seen.blocks:
             return Estimate()

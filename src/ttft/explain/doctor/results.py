@@ -103,11 +103,13 @@ def _cache(seen: Evidence) -> list[str]:
     parts = [f"{len(cache.hits_ms)} of {repeats} repeats hit"]
     if cache.never_seen_ms is not None:
         parts[0] += (
-            f": {duration(statistics.median(cache.hits_ms))} against {duration(cache.never_seen_ms)}"
+            ": "
+            f"{duration(statistics.median(cache.hits_ms))} against {duration(cache.never_seen_ms)}"
         )
     if cache.too_short_tokens:
         parts.append(
-            f"a prefix of {cache.too_short_tokens:,} tokens is too short, {cache.prefix_tokens:,} is not"
+            f"a prefix of {cache.too_short_tokens:,} tokens is too short, "
+            f"{cache.prefix_tokens:,} is not"
         )
     if cache.early_change_misses is not None:
         parts.append(f"one early change {'loses' if cache.early_change_misses else 'keeps'} it")
@@ -144,7 +146,10 @@ def _concurrency(seen: Evidence) -> list[str]:
 def _interference(seen: Evidence) -> list[str]:
     result, parts = seen.interference, []
     if result.blocked_share is not None:
-        behind = f"behind {result.long_tokens:,} tokens a short prompt waits {duration(result.short_delay.ms)} more"
+        behind = (
+            f"behind {result.long_tokens:,} tokens a short prompt waits "
+            f"{duration(result.short_delay.ms)} more"
+        )
         is_unclear = result.short_delay.ms >= 50 and not result.short_delay.is_significant
         parts.append(f"{behind}, but {_UNDECIDED}" if is_unclear else behind)
     if result.longest_gap_ms is not None:

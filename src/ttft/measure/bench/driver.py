@@ -19,6 +19,7 @@ from ttft.workload.turns import Job, Turn
 # exactly instead; the kernel stamps whatever arrives meanwhile.
 _EXACT_SLEEP_NS = 1_500_000
 _PREPARED_AHEAD = 32
+_SENT_BEFORE_YIELDING = 8
 _AFTER_FAILURE_S = 0.05
 _PULSE_S = 0.02
 
@@ -69,7 +70,6 @@ class Driver:
         self._start_ns = start_ns
         lags_ms: deque[float] = deque(maxlen=1 << 14)
         # Requests leave no cycles behind, and a full collection would stall every stream.
-        gc.collect()
         gc.freeze()
         gc.set_threshold(50_000)
         cpu_s = time.process_time()
@@ -78,7 +78,7 @@ class Driver:
                 helpers = [tasks.create_task(_watch_loop(lags_ms))]
                 if self._load.most_users:
                     await asyncio.sleep((start_ns - time.monotonic_ns()) / 1e9)
-                    await asyncio.gather(*map(self._user, self._assignment.users))
+                    await self._closed_loop()
                 else:
                     helpers.append(tasks.create_task(self._keep_spare_connections()))
                     await self._open_loop()
@@ -91,6 +91,13 @@ class Driver:
         cpu_share = (time.process_time() - cpu_s) / max((time.monotonic_ns() - start_ns) / 1e9, 1.0)
         lag_ms = sorted(lags_ms)[len(lags_ms) * 99 // 100] if lags_ms else 0.0
         return ClientHealth(round(cpu_share, 3), round(lag_ms, 3))
+
+    async def _closed_loop(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for count, number in enumerate(self._assignment.users, 1):
+                tasks.create_task(self._user(number))
+                if count % _SENT_BEFORE_YIELDING == 0:  # The first users' tokens may be in already.
+                    await asyncio.sleep(0)
 
     async def _user(self, number: int) -> None:
         while self._has_jobs and self._progress() < 1:
@@ -136,7 +143,8 @@ class Driver:
                     ready.append(prepared)
                 await sleep_until(due_ns)
                 tasks.create_task(self._converse(conversation, composed, due_ns))
-                # Let it go out, unless the next is due as well. Far behind, still read now and then.
+                # Let it go out, unless the next is due as well. Far behind, still read now and
+                # then.
                 next_due_s = ready[0][0].job.due_s or 0.0 if ready else 0.0
                 if len(ready) <= 1 or self._start_ns + next_due_s * 1e9 > time.monotonic_ns():
                     await asyncio.sleep(0)

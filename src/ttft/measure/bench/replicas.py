@@ -13,6 +13,7 @@ from ttft.measure.client import Client
 from ttft.measure.dial import FailureError
 from ttft.measure.endpoint import Endpoint, EndpointOptions
 from ttft.record.run import ReplicaMetrics
+from ttft.wire.api import Transport
 from ttft.wire.prometheus import read_page
 
 _SCRAPE_EVERY_S = 0.5
@@ -23,7 +24,7 @@ class Replica:
         address, options = Address.parse(url), main.options
         # Keys and headers are meant for the endpoint's own host.
         if (address.scheme, address.host) == (main.address.scheme, main.address.host):
-            self._endpoint = Endpoint(replace(options, url=url))
+            self._endpoint = Endpoint(replace(options, url=url, transport=Transport.HTTP1))
         else:
             stranger = EndpointOptions(url, ca_file=options.ca_file, timeouts=options.timeouts)
             self._endpoint = Endpoint(stranger, sends_key=False)

@@ -70,11 +70,12 @@ class Session:
         )
 
     async def __aenter__(self) -> Self:
+        await self._client.__aenter__()
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Notes in the file how the run ended."""
-        self._client.close_idle()
+        await self._client.__aexit__()
         if isinstance(error, asyncio.CancelledError):
             self.info.warnings.append(
                 "Interrupted. Requests still in flight, often the slowest, are missing."

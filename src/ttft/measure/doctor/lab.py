@@ -146,7 +146,8 @@ class Lab:
         if seconds > self.deadline - time.monotonic():
             raise ProbeStoppedError(OUT_OF_TIME)
 
-    # Prompts. Each opens with words of its own, which also displace a template's default system text.
+    # Prompts. Each opens with words of its own, which also displace a template's default system
+    # text.
 
     def tiny(self, output_tokens: int = 1, group: int | None = None) -> Ask:
         return Ask(Prompt(QUESTION, output_tokens, self._text.words(TINY_WORDS)), TINY_WORDS, group)

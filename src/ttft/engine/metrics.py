@@ -1,0 +1,70 @@
+"""The engine's Prometheus page."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from ttft.engine.engine import Engine
+from ttft.record.record import Record
+
+_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self, engine: Engine, in_flight: Callable[[], int]) -> None:
+        self._registry = registry = CollectorRegistry()
+        scheduler = engine.scheduler
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(f"ttft_{name}", meaning, registry=registry).set_function(read)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"ttft_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"ttft_{name}_seconds", meaning, buckets=_BUCKETS_S, registry=registry)
+
+        gauge("requests_running", "Requests that hold a slot.", lambda: scheduler.running)
+        gauge("requests_waiting", "The others.", lambda: max(in_flight() - scheduler.running, 0))
+        gauge(
+            "kv_used_ratio",
+            "Share of the live KV cache in use, cached prefixes included.",
+            lambda: 1 - scheduler.memory.free_cells / engine.cells,
+        )
+        gauge("cache_ram_bytes", "Size of the memory tier.", lambda: engine.host.used_bytes)
+        gauge(
+            "cache_disk_bytes",
+            "Size of the disk tier.",
+            lambda: engine.disk.shelf.used_bytes if engine.disk else 0,
+        )
+        self._scheduler, self._counted_preemptions = scheduler, 0
+        self._preemptions = counter("preemptions", "Times a request gave up its memory or slot.")
+        self._requests = counter("requests", "Requests, by how they ended.", "outcome")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
+        self._cached_tokens = counter("cached_tokens", "Those that were not computed.")
+        self._output_tokens = counter("output_tokens", "Tokens generated for finished requests.")
+        self._ttft = histogram("time_to_first_token", "From arrival to the first token.")
+        self._queue = histogram("queue", "From tokenising to the first step.")
+        self._prefill = histogram("prefill", "From the first step to the first token.")
+        self._itl = histogram("inter_token", "A request's mean time between tokens.")
+
+    def count(self, record: Record) -> None:
+        ending = "hung-up" if record.hung_up else "ok"
+        self._requests.labels(record.failure.kind.value if record.failure else ending).inc()
+        self._prompt_tokens.inc(record.input_tokens or 0)
+        self._cached_tokens.inc(record.cached_tokens or 0)
+        self._output_tokens.inc(record.output_tokens or 0)
+        for histogram, ms in (
+            (self._ttft, record.ttft_ms),
+            (self._itl, record.itl_ms),
+            (self._queue, record.server.queue_ms if record.server else None),
+            (self._prefill, record.server.prefill_ms if record.server else None),
+        ):
+            if ms is not None:
+                histogram.observe(ms / 1000)
+
+    def page(self) -> bytes:
+        preemptions = self._scheduler.preemptions
+        self._preemptions.inc(preemptions - self._counted_preemptions)
+        self._counted_preemptions = preemptions
+        return generate_latest(self._registry)

@@ -1,0 +1,157 @@
+"""From a request's body to work for the engine. Raises ApiError."""
+
+import hashlib
+import secrets
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from ttft.engine.answer import MARKERS, THINK_OPEN, AnswerParser
+from ttft.engine.constraint import Constraint, ConstraintError, Constraints
+from ttft.engine.generation import Generation
+from ttft.engine.model import Model
+from ttft.engine.requests import ApiError, ChatRequest, Common, CompletionRequest, parse
+from ttft.engine.sampling import Sampler
+from ttft.engine.template import ChatTemplate, TemplateError, with_first_token
+from ttft.engine.text import TextStream
+from ttft.schedule.plan import Request
+
+_DEFAULT_COMPLETION_TOKENS = 16  # As in OpenAI's API.
+# Text this much longer than the context is sampled first, so that it can be refused quickly.
+_SUSPECT_CHARS_PER_TOKEN = 8
+
+
+@dataclass(slots=True)
+class Prepared:
+    body: Common
+    generation: Generation
+    parser: AnswerParser | None  # None for a plain completion.
+
+
+class Preparer:
+    """May be used from several threads at once."""
+
+    def __init__(self, model: Model, context_tokens: int) -> None:
+        self._model = model
+        self._context_tokens = context_tokens
+        self._template = ChatTemplate(model)
+        self._constraints = Constraints(model)
+        spelled = ((token, model.piece(token, True)) for token in model.control_tokens)
+        self._markers = {
+            token: text for token, text in spelled if text.decode("latin-1") in MARKERS
+        }
+
+    def prepare(self, raw: bytes, is_chat: bool) -> Prepared:
+        started_s = time.monotonic()
+        body: Common
+        if is_chat:
+            body = parse(raw, ChatRequest)
+            tokens, constraint, parser = self._chat(body)
+        else:
+            body = parse(raw, CompletionRequest)
+            tokens, parser = self._plain_tokens(body), None
+            constraint = self._constraint(body, in_thought=False)
+        self._check_length(len(tokens), is_chat)
+        limit, room = body.token_limit, self._context_tokens - len(tokens)
+        if limit is None:
+            limit = room if is_chat else _DEFAULT_COMPLETION_TOKENS
+        sampler = Sampler(self._model, body, tokens, constraint)
+        now_s = time.monotonic()
+        request = Request(
+            tokens,
+            room if limit < 0 else min(limit, room),
+            now_s,
+            body.priority or 0,
+            _salt(body),
+            self._checkpoints(tokens, is_chat),
+        )
+        text = TextStream(self._chat_piece if is_chat else self._model.piece, body.stops)
+        return Prepared(
+            body, Generation(request, sampler, text, (now_s - started_s) * 1000), parser
+        )
+
+    def _chat(self, body: ChatRequest) -> tuple[list[int], Constraint | None, AnswerParser]:
+        messages = [message.for_template() for message in body.messages]
+        tools = msgspec.to_builtins(body.tools or [])
+        try:
+            text = self._template.render(messages, tools, body.template_variables)
+        except TemplateError as error:
+            raise ApiError(str(error), "messages") from None
+        self._check_sample(text, is_chat=True)
+        if not (tokens := self._template.tokenize(text)):
+            raise ApiError("The messages are empty.", "messages")
+        in_thought = text.rstrip().endswith(THINK_OPEN)
+        parser = AnswerParser(
+            in_thought,
+            body.callable_functions,
+            body.must_call,
+            is_json=body.answer_schema is not None,
+            is_single=body.parallel_tool_calls is False,
+        )
+        return tokens, self._constraint(body, in_thought), parser
+
+    def _constraint(self, body: Common, in_thought: bool) -> Constraint | None:
+        schema, must_call = body.answer_schema, isinstance(body, ChatRequest) and body.must_call
+        if schema is None and not must_call:
+            return None
+        functions = body.callable_functions if isinstance(body, ChatRequest) else []
+        param = "tools" if must_call else "response_format"
+        try:
+            return self._constraints.build(None if must_call else schema, functions, in_thought)
+        except ConstraintError as error:
+            raise ApiError(f"The schema in {param} can't be enforced: {error}", param) from None
+
+    def _plain_tokens(self, body: CompletionRequest) -> list[int]:
+        model, prompt = self._model, body.prompt
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
+            prompt = prompt[0]
+        if isinstance(prompt, str):
+            self._check_sample(prompt, is_chat=False)
+            return with_first_token(model.tokenize(prompt), model) or [max(model.first_token, 0)]
+        self._check_length(len(prompt), is_chat=False)
+        tokens = [each for each in prompt if isinstance(each, int)]
+        if (
+            not prompt
+            or tokens != prompt
+            or not 0 <= min(tokens) <= max(tokens) < model.vocabulary_size
+        ):
+            raise ApiError(
+                "prompt must be one text, or one list of this model's token ids.", "prompt"
+            )
+        return tokens
+
+    def _check_sample(self, text: str, is_chat: bool) -> None:
+        chars = _SUSPECT_CHARS_PER_TOKEN * self._context_tokens
+        while 2 * chars < len(text):
+            self._check_length(len(self._model.tokenize(text[:chars])), is_chat, "more than ")
+            chars *= 4
+
+    def _check_length(self, tokens: int, is_chat: bool, qualifier: str = "") -> None:
+        if tokens >= self._context_tokens:
+            param = "messages" if is_chat else "prompt"
+            raise ApiError(
+                f"The {qualifier}{tokens:,} tokens in {param} leave no room in the context length "
+                f"of {self._context_tokens:,}.",
+                param,
+                code="context_length_exceeded",
+            )
+
+    def _checkpoints(self, tokens: list[int], is_chat: bool) -> set[int]:
+        """After the first message, which other conversations share, and after the last, which the
+        next turn does."""
+        if self._model.can_cut:
+            return set()
+        ends = [at for at, token in enumerate(tokens[:-1], 1) if token in self._model.end_tokens]
+        return {ends[0], ends[-1]} if is_chat and ends else {len(tokens) - 1}
+
+    def _chat_piece(self, token: int) -> bytes:
+        return self._markers.get(token) or self._model.piece(token)
+
+
+def _salt(body: Common) -> int:
+    if body.cache_prompt is False:
+        return secrets.randbits(128)
+    if not body.cache_salt:
+        return 0
+    return int.from_bytes(hashlib.sha256(body.cache_salt.encode()).digest()[:16])

@@ -1,0 +1,103 @@
+"""Handing records to a file or an exporter from a thread of its own, so that no request waits."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from ttft.errors import InputError
+from ttft.record.record import Record
+
+Sink = Callable[[Sequence[Record]], object]
+
+MAX_WAITING_RECORDS = 20_000
+_SEND_EVERY_S = 0.1
+_BATCH_RECORDS = 128  # A large batch would hold the interpreter from the requests' threads.
+_CLOSE_WITHIN_S = 3.0
+_encoder = msgspec.json.Encoder()
+
+
+class Outbox:
+    """Records that the sink refuses, or that find the outbox full, are dropped and counted."""
+
+    def __init__(self, sink: Sink, on_first_error: Callable[[Exception], object]) -> None:
+        self._sink = sink
+        self._on_first_error = on_first_error
+        self.restart()
+
+    def restart(self) -> None:
+        """Also for a forked child, which has no thread, and whose parent sends what was waiting."""
+        self._overflowed = self._refused = 0
+        self._waiting: deque[Record] = deque()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="ttft-outbox", daemon=True)
+        self._thread.start()
+
+    @property
+    def dropped(self) -> int:
+        return self._overflowed + self._refused
+
+    def put(self, record: Record) -> None:
+        if len(self._waiting) < MAX_WAITING_RECORDS:
+            self._waiting.append(record)
+        else:
+            self._overflowed += 1
+
+    def close(self) -> None:
+        """Sends what waits, unless the sink hangs."""
+        self._closed.set()
+        self._thread.join(_CLOSE_WITHIN_S)
+
+    def _run(self) -> None:
+        while not self._closed.wait(_SEND_EVERY_S):
+            self._send()
+        self._send()
+
+    def _send(self) -> None:
+        while count := min(len(self._waiting), _BATCH_RECORDS):
+            try:
+                self._sink([self._waiting.popleft() for _ in range(count)])
+            except Exception as error:  # Whatever a sink does, requests go on.
+                if not self._refused:
+                    self._on_first_error(error)
+                self._refused += count
+
+
+def append(path: Path, records: Sequence[Record]) -> None:
+    """Safe beside other processes, as it is one write to a file opened for appending.
+
+    The file is opened each time, so it may be rotated or deleted meanwhile.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data = _encoder.encode_lines(records)
+    with path.open("a+b", buffering=0) as file:
+        if data and path.is_file() and file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # A killed writer or a full disk left half a line.
+                data = b"\n" + data
+        if file.write(data) < len(data):
+            raise OSError("the disk is full")
+
+
+@contextmanager
+def appending(path: Path | None, warn: Callable[[str], None]) -> Iterator[Callable[[Record], None]]:
+    """For a server's --out, which is checked at once."""
+    if path is None:
+        yield lambda record: None
+        return
+    try:
+        append(path, [])
+    except OSError as error:
+        raise InputError(f"Can't write {path}: {error.strerror}.") from None
+    outbox = Outbox(partial(append, path), lambda error: warn(f"Can't write {path}: {error}."))
+    try:
+        yield outbox.put
+    finally:
+        outbox.close()
+        if outbox.dropped:
+            warn(f"{outbox.dropped:,} records could not be written to {path}.")
