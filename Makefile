@@ -4,12 +4,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Builds libllama alone, in a third of the time. CMAKE_ARGS of your own (CUDA, Metal) are kept.
 LIBRARY_ONLY := -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/libllama-only.cmake'
 
-.PHONY: install demo test lint wheel-check
+.PHONY: install demo example test lint wheel-check
 
 install: .venv/engine-installed
 
 demo: install
 	$(BIN)/ttft doctor
+
+example: install
+	@$(INSTALL) --editable '.[example]'
+	$(BIN)/python -m examples.rag_chat
 
 test: lint
 	$(BIN)/pytest
@@ -43,5 +47,5 @@ $(BIN)/python:
 
 .venv/dev-installed: .venv/engine-installed
 	@echo "Installing the test tools."
-	@$(INSTALL) --editable '.[tokenizer,dev]'
+	@$(INSTALL) --editable '.[example,otel,tokenizer,dev]'
 	@touch $@

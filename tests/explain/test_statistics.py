@@ -8,7 +8,8 @@ from ttft.record.file import RecordWriter
 from ttft.record.percentiles import Series, t_quantile
 from ttft.record.record import Failure, FailureKind, Record
 from ttft.record.run import RunInfo, ServerFacts
-from ttft.record.table import MAX_GAPS, to_table
+from ttft.record.table import Table
+from ttft.record.tabulate import MAX_GAPS, tabulate
 
 
 def write_run(path, ttfts_ms, failed_every=None, **workload):
@@ -102,6 +103,8 @@ def test_compare_gates_and_warns_of_another_workload(cli, tmp_path):
 
 
 def test_gaps_are_thinned_evenly_in_a_long_run():
-    table = to_table(Record(id="", due_at=n, token_gaps_ms=[float(n)] * 200) for n in range(5000))
+    table = Table.of(
+        tabulate(Record(id="", due_at=n, token_gaps_ms=[float(n)] * 200) for n in range(5000))
+    )
     gaps_ms = table.token_gaps_ms()
     assert len(gaps_ms) <= MAX_GAPS and np.median(gaps_ms) == pytest.approx(2500, rel=0.01)

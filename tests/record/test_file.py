@@ -13,7 +13,7 @@ from ttft.record.record import Failure, FailureKind, Record, ServerTimings
 
 RECORDS = [
     Record(
-        id="a", due_at=1.5, ttft_ms=0.0, cached_tokens=0, token_gaps_ms=[10, 30], output_tokens=5
+        id="a", due_at=1.5, ttft_ms=0.5, cached_tokens=0, token_gaps_ms=[10, 30], output_tokens=5
     ),
     Record(id="b", due_at=2.0, model="=cmd()\n", server=ServerTimings(queue_ms=3.0)),
     Record(id="c", due_at=3.0, failure=Failure(FailureKind.CUT, "@cut, é")),
@@ -74,7 +74,7 @@ def test_an_earlier_run_is_moved_aside_not_lost(path):
 
 def test_every_format_exports_the_same_rows(cli, rows, path):
     found = rows(path)
-    assert (found[0]["ttft_ms"], found[0]["cached_tokens"], found[0]["itl_ms"]) == (0, 0, 10)
+    assert (found[0]["ttft_ms"], found[0]["cached_tokens"], found[0]["itl_ms"]) == (0.5, 0, 10)
     assert (found[1]["cached_tokens"], found[1]["server_queue_ms"], found[2]["ok"]) == (
         None,
         3,

@@ -65,8 +65,7 @@ def bench(
     swept, levels, workload = _levels(load_flags, sweep)
     endpoint = endpoint_flags.endpoint(url)
     out = out or default_path("bench", ".jsonl")
-    for source in filter(None, (load_flags.trace, load_flags.prompts)):
-        refuse_to_overwrite(source, out)
+    refuse_to_overwrite(filter(None, (load_flags.trace, load_flags.prompts)), out)
     if html and html.resolve() == out.resolve():
         raise InputError("--html and --out name the same file.")
     manner = sending.manner(
@@ -84,7 +83,7 @@ def bench(
                 run(runs.search_rate(session, levels[0].load, slo, out, progress.on_level))
             else:
                 run(runs.run_levels(session, levels, progress.on_level))
-    show_summary(out, None, html, as_json)
+    show_summary([out], None, None, html, as_json)
 
 
 def _levels(

@@ -13,7 +13,9 @@ from ttft.errors import InputError
 
 
 def compare(
-    before: Annotated[str, typer.Argument(metavar="BEFORE", help="Records, or a URL.")],
+    before: Annotated[
+        str, typer.Argument(metavar="BEFORE", help="A file or folder of requests, or a URL.")
+    ],
     after: Annotated[str, typer.Argument(metavar="AFTER", help="The same kind of thing.")],
     *,
     fail_if_worse: Annotated[
@@ -23,6 +25,7 @@ def compare(
         ),
     ] = None,
     as_json: options.AsJson = False,
+    column_names: options.ColumnNames = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="For the records of two URLs. Default: under ttft-runs/."),
@@ -48,7 +51,9 @@ def compare(
     from ttft.explain.summary import summarise
     from ttft.render.compare_terminal import print_comparison
 
-    comparison = comparing.compare(*map(summarise, paths))
+    comparison = comparing.compare(
+        *(summarise(options.load_files([path], column_names)) for path in paths)
+    )
     violations = [] if tolerated_share is None else comparison.violations(tolerated_share)
     if as_json:
         print_json(

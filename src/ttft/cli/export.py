@@ -17,34 +17,27 @@ class Format(StrEnum):
 
 
 def export(
-    file: options.RecordsFile,
+    files: options.RequestFiles,
     to: Annotated[Format, typer.Option(help="The format.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: standard output.")
     ] = None,
+    column_names: options.ColumnNames = None,
 ) -> None:
-    """Write a run as a table, one row a request."""
+    """Write requests as a table, one row each."""
     from ttft.explain.cold import mark_cold
-    from ttft.record import export as tables
-    from ttft.record.file import read_run
-    from ttft.record.table import to_table
+    from ttft.record.export import to_csv, to_jsonl, to_parquet
 
-    refuse_to_overwrite(file, out)
-    run = read_run(file)
-    for warning in run.warnings:
+    refuse_to_overwrite(files, out)
+    if to is Format.PARQUET and out is None and sys.stdout.isatty():
+        raise InputError("Parquet is not text. Name a file with --out.")
+    loaded = options.load_files(files, column_names, is_wide=True)
+    for warning in loaded.warnings:
         say(f"Warning: {warning}")
-    table = to_table(run.records)
-    mark_cold(table)
-    for record, is_cold in zip(run.records, table.flag("cold"), strict=True):
-        record.cold = bool(is_cold)
-    records = [record for record in run.records if not record.warmup]
-    if to is Format.PARQUET:
-        if out is None and sys.stdout.isatty():
-            raise InputError("Parquet is not text. Name a file with --out.")
-        data = tables.to_parquet(records)
-    else:
-        data = tables.to_csv(records) if to is Format.CSV else tables.to_jsonl(records)
+    mark_cold(loaded.table)
+    write = {Format.JSONL: to_jsonl, Format.CSV: to_csv, Format.PARQUET: to_parquet}[to]
+    data = write(loaded.table.where(~loaded.table.flag("warmup")))
     if out is None:
-        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.writelines(data)
     else:
         write_file(out, data)

@@ -13,6 +13,7 @@ from ttft.wire.api import Api, Transport
 
 if TYPE_CHECKING:
     from ttft.measure.endpoint import Endpoint
+    from ttft.record.imports.sources import Loaded
 
 
 def number_option(metavar: str, help: str, allows_zero: bool = False, at_most: float = 1e9) -> Any:
@@ -50,7 +51,20 @@ def count_option(
 
 
 URL_HELP = "The endpoint: bare, with /v1, or the full path."
-RecordsFile = Annotated[Path, typer.Argument(metavar="FILE", help="Records, or a doctor's folder.")]
+FILES_HELP = "Records, tables, OTLP JSON or other load testers' results; or folders of them."
+RequestFiles = Annotated[list[Path], typer.Argument(metavar="FILE...", help=FILES_HELP)]
+ColumnNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="OURS=THEIRS",
+        help="Name a table's column, e.g. ttft_s=wait. Repeatable.",
+    ),
+]
+ProfileFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A doctor's profile of the server, or its folder."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 HtmlFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a page that opens offline.")
@@ -63,6 +77,17 @@ SloText = Annotated[
         help="Exit 1 unless met, e.g. 'ttft.p95<500ms,itl.p95<50ms,errors<1%'.",
     ),
 ]
+
+
+def load_files(
+    paths: list[Path], column_names: list[str] | None, is_wide: bool = False
+) -> "Loaded":
+    from ttft.record.imports.sources import load
+
+    pairs = [text.partition("=") for text in column_names or ()]
+    if not all(all(pair) for pair in pairs):
+        raise InputError("--column takes OURS=THEIRS, such as ttft_ms=first_token_latency.")
+    return load(paths, {ours.strip(): theirs for ours, _, theirs in pairs}, is_wide)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,15 +41,21 @@ def open_records(path: Path) -> "RecordWriter":
     return writer
 
 
-def write_file(path: Path, content: str | bytes) -> None:
+def write_file(path: Path, content: str | Iterable[bytes]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        with path.open("wb") as file:
+            file.writelines(
+                [content.encode(errors="replace")] if isinstance(content, str) else content
+            )
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}.") from None
 
 
-def refuse_to_overwrite(source: Path, target: Path | None) -> None:
-    source = source / "records.jsonl" if source.is_dir() else source
-    if target is not None and target.exists() and source.exists() and target.samefile(source):
-        raise InputError(f"{target} is the file being read. Write to another.")
+def refuse_to_overwrite(sources: Iterable[Path], target: Path | None) -> None:
+    if target is None or not target.exists():
+        return
+    for source in filter(Path.exists, sources):
+        is_inside = source.resolve() in target.resolve().parents and target.suffix != ".html"
+        if is_inside or target.samefile(source):
+            raise InputError(f"{target} is a file being read. Write to another.")

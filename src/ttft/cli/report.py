@@ -7,23 +7,31 @@ from ttft.cli.output import print_json, refuse_to_overwrite, say, write_file
 
 
 def report(
-    file: options.RecordsFile,
+    files: options.RequestFiles,
+    column_names: options.ColumnNames = None,
     html: options.HtmlFile = None,
     slo_text: options.SloText = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Report on a saved run, without the server."""
-    refuse_to_overwrite(file, html)
-    show_summary(file, slo_text, html, as_json)
+    """Report on saved requests, without the server."""
+    refuse_to_overwrite(files, html)
+    show_summary(files, column_names, slo_text, html, as_json)
 
 
-def show_summary(path: Path, slo_text: str | None, html: Path | None, as_json: bool) -> None:
+def show_summary(
+    paths: list[Path],
+    column_names: list[str] | None,
+    slo_text: str | None,
+    html: Path | None,
+    as_json: bool,
+) -> None:
     from ttft.explain.summary import summarise
     from ttft.record.slo import Slo
 
-    summary = summarise(path, Slo.parse(slo_text) if slo_text is not None else None)
+    slo, path = Slo.parse(slo_text) if slo_text is not None else None, paths[0]
+    summary = summarise(options.load_files(paths, column_names), slo)
     if summary.info and summary.info.examination and slo_text is None:
-        _show_diagnosis(path, summary.figures.to_json(), html, as_json)
+        show_examination(path, summary.figures.to_json(), html, as_json)
         return
     if html:
         from ttft.render.bench_page import bench_page
@@ -40,12 +48,12 @@ def show_summary(path: Path, slo_text: str | None, html: Path | None, as_json: b
     elif not error:
         from ttft.render.bench_terminal import print_summary
 
-        print_summary(summary, {"Records": path, "Page": html})
+        print_summary(summary, {"Records": None if paths[1:] else path, "Page": html})
     if not summary.has_passed:
         raise typer.Exit(1)
 
 
-def _show_diagnosis(
+def show_examination(
     path: Path, figures: dict[str, object], html: Path | None, as_json: bool
 ) -> None:
     from ttft.explain.doctor.diagnosis import diagnose

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ttft.engine.engine import Engine
-from ttft.record.record import Record
-
-_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
+from ttft.record.record import LATENCY_BUCKETS_S, Record
 
 
 class Metrics:
@@ -22,7 +20,9 @@ class Metrics:
             return Counter(f"ttft_{name}", meaning, labels, registry=registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"ttft_{name}_seconds", meaning, buckets=_BUCKETS_S, registry=registry)
+            return Histogram(
+                f"ttft_{name}_seconds", meaning, buckets=LATENCY_BUCKETS_S, registry=registry
+            )
 
         gauge("requests_running", "Requests that hold a slot.", lambda: scheduler.running)
         gauge("requests_waiting", "The others.", lambda: max(in_flight() - scheduler.running, 0))

@@ -6,7 +6,7 @@ from enum import StrEnum
 import numpy as np
 from msgspec import Struct
 
-from ttft.record.table import Column, Table
+from ttft.record.table import STAGE, Column, Table
 
 
 class Source(StrEnum):
@@ -35,6 +35,8 @@ def balance(total_ms: float, claims: Sequence[tuple[str, float | None, Source]])
 
 
 _PHASE_COLUMNS = (
+    ("application", "application_ms", Source.MEASURED),
+    ("retries", "retry_ms", Source.MEASURED),
     ("DNS", "dns_ms", Source.MEASURED),
     ("connect", "connect_ms", Source.MEASURED),
     ("TLS", "tls_ms", Source.MEASURED),
@@ -43,6 +45,9 @@ _PHASE_COLUMNS = (
     ("tokenise", "tokenize_ms", Source.REPORTED),
     ("queue", "queue_ms", Source.REPORTED),
     ("prefill", "prefill_ms", Source.REPORTED),
+    ("network", "network_ms", Source.MEASURED),
+    ("held back", "held_ms", Source.MEASURED),
+    ("to the screen", "paint_ms", Source.MEASURED),
 )
 
 
@@ -59,5 +64,6 @@ def mean_phases(table: Table) -> list[Phase]:
         )
 
     claims = [("client lag", mean_ms(table["send_lag_ms"] - table.handshake_ms), Source.MEASURED)]
+    claims += [(n, mean_ms(table[STAGE + n]), Source.MEASURED) for n in table.names_after(STAGE)]
     claims += [(name, mean_ms(table[column]), source) for name, column, source in _PHASE_COLUMNS]
     return balance(mean_ms(table["ttft_ms"]) or 0.0, claims)

@@ -20,8 +20,9 @@ def mark_cold(table: Table) -> None:
     if len(answered):
         answered.set_cold(loads_ms > _LOAD_MS + (loads_ms.min() if len(answered) > 1 else 0))
     # A doctor's or a sweep's later steps are slow for reasons of their own.
-    answered = answered.where(answered["step"] <= answered["step"][:1].sum() + 1)
-    if len(answered) < 3:
+    steps = answered.labels("step").codes
+    answered = answered.where(steps <= steps[:1].sum() + 1)
+    if len(answered) < 3 or np.isnan(answered.due_at[0]):
         return
     waits_ms = answered["ttft_ms"] - np.nan_to_num(answered["send_lag_ms"])
     overlaps_first = answered.due_at < answered.due_at[0] + answered["ttft_ms"][0] / 1000 - 1e-3

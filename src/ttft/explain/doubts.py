@@ -29,7 +29,7 @@ def _failures(table: Table, figures: Figures) -> Iterator[str]:
     for kind, count in figures.failures.items():
         yield (
             f"{count:,} of {counted(len(table), 'request')} failed ({kind}). "
-            f"{table.failure_messages[kind]}"
+            f"{table.failure_message(kind)}"
         )
     if 0 < figures.failed < len(table):
         median_ms = float(np.median(np.nan_to_num(table["ttft_ms"][table.ok])))

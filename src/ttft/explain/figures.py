@@ -36,7 +36,9 @@ def series_of(table: Table, metric: str) -> Series:
             return Series(np.full(1, np.inf))
         return Series(np.insert(gaps_ms, np.linspace(0, len(gaps_ms), lost).astype(int), np.inf))
     values = table[COLUMNS[metric]]
-    if metric == "ttfv":  # It thought until the cap, so the wait was longer than anyone knows.
+    if (
+        metric == "ttfv" and "ttfv_ms" in table.columns.numbers
+    ):  # It thought until the cap, so the wait was longer than anyone knows.
         values[np.isnan(values) & ~np.isnan(table["ttft_ms"])] = np.inf
     values[~ok] = np.inf
     return Series(values)
@@ -91,7 +93,8 @@ def warm(table: Table) -> Table:
 
 def duration_s(table: Table) -> float:
     """The steps' own spans, without the pauses between them."""
-    total_s, steps = 0.0, table["step"]
+    table = table.where(~np.isnan(table.due_at))
+    total_s, steps = 0.0, table.labels("step").codes
     ends_at = table.due_at + np.nan_to_num(table["e2e_ms"]) / 1000
     for step in np.unique(steps):
         total_s += float(ends_at[steps == step].max() - table.due_at[steps == step].min())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -12,6 +13,9 @@ class Cause(StrEnum):
     NETWORK = "network"
     BUFFERING = "buffering"
     REASONING = "reasoning"
+    RETRIES = "retries"
+    ORCHESTRATION = "orchestration"
+    RETRIEVAL = "retrieval"
     QUEUEING = "queueing"
     BATCH_WAIT = "batch-wait"
     HEAD_OF_LINE = "head-of-line"
@@ -22,6 +26,7 @@ class Cause(StrEnum):
     CONTEXT_TRUNCATED = "context-truncated"
     NO_PREFIX_CACHE = "no-prefix-cache"
     CACHE_ROUTING = "cache-routing"
+    UNSTABLE_PREFIX = "unstable-prefix"
 
 
 class Finding(Struct):
@@ -31,6 +36,9 @@ class Finding(Struct):
     fix: str
 
 
-def ranked(findings: Iterable[Finding]) -> list[Finding]:
+AnyFinding = TypeVar("AnyFinding", bound=Finding)
+
+
+def ranked(findings: Iterable[AnyFinding]) -> list[AnyFinding]:
     """Largest gain first; those whose gain can't be known come last."""
     return sorted(findings, key=lambda finding: -(finding.gain_ms or 0.0))

@@ -46,6 +46,23 @@ _FIXES: dict[Cause, dict[Kind, str]] = {
         "lowest thinkingLevel.",
         Kind.UNKNOWN: 'lower "reasoning_effort", or use a model that does not think.',
     },
+    Cause.RETRIES: {
+        Kind.HOSTED: "Stay under the rate limit or have it raised, and fail over to another region "
+        "or model at once rather than back off (the SDKs' max_retries=0).",
+        Kind.UNKNOWN: "Find why the server refuses or drops these calls, and fail over to another "
+        "replica at once rather than back off (the SDKs' max_retries=0).",
+    },
+    Cause.ORCHESTRATION: {
+        Kind.UNKNOWN: "Run checks and rewriting beside retrieval or the model call, rather than "
+        "before them; cache what repeats; and put off whatever the prompt does not need.",
+    },
+    Cause.RETRIEVAL: {
+        Kind.UNKNOWN: "Run the sources in parallel under one deadline, cache their results, and "
+        "rerank only if time remains.",
+    },
+    Cause.UNSTABLE_PREFIX: {
+        Kind.UNKNOWN: "Keep timestamps, ids and retrieved text after all that repeats in a prompt.",
+    },
     Cause.QUEUEING: {
         Kind.LLAMA_SERVER: "Start llama-server with -np {slots} -kvu.",
         Kind.OLLAMA: "Start Ollama with OLLAMA_NUM_PARALLEL={slots}.",
@@ -152,8 +169,17 @@ def buffering_fix(server: Kind, server_header: str | None, by_compressor: bool) 
     return fix_for(Cause.BUFFERING, server)
 
 
-def capacity_fix(server: Kind, concurrency: int) -> str:
-    """For a queue that more slots would not shorten."""
+def reasoning_fix(server: Kind) -> str:
+    opening = "This is a choice: thinking buys better answers. Where a quick start matters more, "
+    return opening + fix_for(Cause.REASONING, server)
+
+
+def capacity_fix(server: Kind, concurrency: int | None) -> str:
+    """For a queue that more slots would not shorten. `concurrency` is what each should take."""
+    if concurrency is None:
+        if server.is_hosted:
+            return "Spread requests over more deployments or regions, or buy reserved capacity."
+        return "Add a replica, or send this one less."
     if server.is_hosted:
         return (
             f"Send at most {concurrency} at once, or spread them over two deployments or regions."

@@ -1,7 +1,6 @@
 """What a load run showed, as a function of its file."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -10,9 +9,10 @@ from ttft.explain.cold import mark_cold
 from ttft.explain.doubts import client_limit, doubts
 from ttft.explain.figures import Figures, figures_of, finite, warm
 from ttft.explain.gate import Gate, judge
+from ttft.record.imports.sources import Loaded
 from ttft.record.run import SEARCHED, LoadStep, RunInfo
 from ttft.record.slo import Slo
-from ttft.record.table import Table, read_table
+from ttft.record.table import Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,7 @@ class Summary:
     slo: Slo | None
     gate: Gate | None
     warnings: list[str]
+    skipped: dict[str, int]
 
     @property
     def is_search(self) -> bool:
@@ -52,6 +53,7 @@ class Summary:
         info, best = self.info, self.highest_passing
         return {
             **self.figures.to_json(),
+            "skipped": self.skipped,
             "cold": {
                 "requests": len(self.cold_ttfts_ms),
                 "max_ttft_ms": max(self.cold_ttfts_ms, default=None),
@@ -74,10 +76,9 @@ class Summary:
         }
 
 
-def summarise(path: Path, slo: Slo | None = None) -> Summary:
+def summarise(loaded: Loaded, slo: Slo | None = None) -> Summary:
     """Judged by the SLO that the run was made with, unless another is given."""
-    run, everything = read_table(path)
-    info = run.info
+    everything, info = loaded.table, loaded.info
     mark_cold(everything)
     table = everything.where(~everything.flag("warmup"))
     slo = slo or (Slo.parse(info.slo) if info and info.slo else None)
@@ -86,7 +87,7 @@ def summarise(path: Path, slo: Slo | None = None) -> Summary:
     steps = [
         _step(table, step, slo, figures if len(load_steps) == 1 else None) for step in load_steps
     ]
-    warnings = [*run.warnings, *(info.warnings if info else [])]
+    warnings = [*loaded.warnings, *(info.warnings if info else [])]
     if info and not info.is_complete and not info.warnings:
         warnings.append("The run did not finish. Requests in flight at its end are missing.")
     warnings += doubts(table, figures, [step.client for step in load_steps if step.client])
@@ -101,6 +102,7 @@ def summarise(path: Path, slo: Slo | None = None) -> Summary:
         slo=slo,
         gate=_gate(info, table, steps, slo) if slo else None,
         warnings=warnings,
+        skipped=loaded.skipped,
     )
 
 

@@ -6,16 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
 from ttft.errors import InputError
-from ttft.wire.api import Api
+from ttft.wire.api import GEMINI_PATH, PATH_ENDINGS, Api
 
-_PATHS = {
-    Api.OLLAMA: "/api/chat",
-    Api.OPENAI_CHAT: "/chat/completions",
-    Api.OPENAI_COMPLETIONS: "/completions",
-    Api.OPENAI_RESPONSES: "/responses",
-    Api.ANTHROPIC: "/messages",
-}
-_GEMINI_PATH = re.compile(r"/models/([^/:]+):(?:streamG|g)enerateContent$")
 _VERSION = re.compile(r"/v\d+(?:(?:alpha|beta)\d*)?(?=/|$)")
 _URL_SAFE = "%/:=&?~+!$,;'@()*[]"
 
@@ -52,10 +44,12 @@ class Address:
         local = is_loopback(host) or port not in (None, 443)
         scheme = parts.scheme or ("http" if local else "https")
         path, api, model = quote(parts.path, _URL_SAFE).rstrip("/"), None, None
-        if gemini := _GEMINI_PATH.search(path):
+        if gemini := GEMINI_PATH.search(path):
             path, api, model = path[: gemini.start()], Api.GEMINI, unquote(gemini[1])
-        elif api := next((api for api, ending in _PATHS.items() if path.endswith(ending)), None):
-            path = path.removesuffix(_PATHS[api])
+        elif api := next(
+            (api for api, ending in PATH_ENDINGS.items() if path.endswith(ending)), None
+        ):
+            path = path.removesuffix(PATH_ENDINGS[api])
         elif _VERSION.search(path):
             path = path.removesuffix("/models")
         user_info = unquote(parts.netloc.rpartition("@")[0]) or None
@@ -89,9 +83,9 @@ class Address:
 
     def generation_path(self, api: Api, model: str) -> str:
         if api is Api.OLLAMA:
-            return self.root_path(_PATHS[api])
+            return self.root_path(PATH_ENDINGS[api])
         if api is not Api.GEMINI:
-            return self.versioned_path(_PATHS[api])
+            return self.versioned_path(PATH_ENDINGS[api])
         name = quote(model.removeprefix("models/"), safe="")
         path = self.versioned_path(f"/models/{name}:streamGenerateContent", "/v1beta")
         return path if "alt=sse" in self.query else path + ("&" if self.query else "?") + "alt=sse"

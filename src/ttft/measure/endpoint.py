@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl
 
 from ttft.errors import InputError
 from ttft.measure.address import Address, is_loopback
-from ttft.measure.providers import Provider, provider_at
 from ttft.wire.api import Api, Transport
+from ttft.wire.providers import Provider, provider_at
 from ttft.wire.request import Body
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")

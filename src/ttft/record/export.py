@@ -1,16 +1,19 @@
-"""Records as a flat table, one row a request."""
+"""Requests as a flat table, one row each."""
 
 import csv
 import io
+import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from ttft.record.record import Record, ServerTimings
+from ttft.record.record import MARKS, ServerTimings
+from ttft.record.table import STAGE, TAG, Table
 
-_RECORD_COLUMNS = {
+_ALWAYS = {
     "id": "VARCHAR",
     "ok": "BOOLEAN",
     **dict.fromkeys(["ttft_ms", "ttfv_ms", "send_lag_ms", "itl_ms", "e2e_ms"], "DOUBLE"),
@@ -21,36 +24,59 @@ _RECORD_COLUMNS = {
     ),
     "reasoning_tokens": "BIGINT",
     **dict.fromkeys(["model", "step"], "VARCHAR"),
-}
-_SERVER_FIELDS = ServerTimings.__struct_fields__
-COLUMN_TYPES = {
-    **_RECORD_COLUMNS,
-    **{f"server_{name}": "DOUBLE" for name in _SERVER_FIELDS},
+    **{f"server_{name}": "DOUBLE" for name in ServerTimings.__struct_fields__},
     **dict.fromkeys(["failure", "failure_message"], "VARCHAR"),
 }
+_IF_KNOWN = {
+    **dict.fromkeys(MARKS, "DOUBLE"),
+    **dict.fromkeys(["application_ms", "retry_ms", "network_ms", "held_ms", "paint_ms"], "DOUBLE"),
+    **dict.fromkeys(["retries", "reasoning_events", "retrieved_tokens", "queue_depth"], "BIGINT"),
+    **dict.fromkeys(["host", "server_kind", "region", "request_type", "tools"], "VARCHAR"),
+}
+_BATCH_ROWS = 4096
 
 
-def to_row(record: Record) -> dict[str, object]:
-    row = {name: getattr(record, name) for name in _RECORD_COLUMNS}
-    if row["itl_ms"] is not None:
-        row["itl_ms"] = round(row["itl_ms"], 3)
-    for name in _SERVER_FIELDS:
-        row[f"server_{name}"] = getattr(record.server, name, None)
-    row["failure"] = record.failure.kind.value if record.failure else None
-    row["failure_message"] = record.failure.message if record.failure else None
-    return row
+def _column_types(table: Table) -> dict[str, str]:
+    known = table.columns.numbers.keys() | table.columns.labels.keys()
+    return {
+        **_ALWAYS,
+        **{name: kind for name, kind in _IF_KNOWN.items() if name in known},
+        **{STAGE + name: "DOUBLE" for name in table.names_after(STAGE)},
+        **{TAG + name: "VARCHAR" for name in table.names_after(TAG)},
+    }
 
 
-def to_jsonl(records: Iterable[Record]) -> bytes:
-    return b"".join(msgspec.json.encode(to_row(record)) + b"\n" for record in records)
+def _rows(table: Table) -> Iterator[tuple[object, ...]]:
+    types = _column_types(table)
+    for start in range(0, len(table), _BATCH_ROWS):
+        batch = replace(table, rows=table.rows[start : start + _BATCH_ROWS])
+        yield from zip(*(_cells(batch, name, kind) for name, kind in types.items()), strict=True)
 
 
-def to_csv(records: Iterable[Record]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMN_TYPES)
-    writer.writerows(map(_spreadsheet_cell, to_row(record).values()) for record in records)
-    return text.getvalue().encode()
+def _cells(table: Table, name: str, kind: str) -> list[object]:
+    if name == "id":
+        return list(table.columns.ids[table.rows].tolist())
+    if kind == "VARCHAR":
+        return list(table.labels(name).tolist())
+    if kind == "BOOLEAN":
+        return list((table.ok if name == "ok" else table.flag(name)).tolist())
+    digits = None if kind == "BIGINT" else 6 if name.endswith("_at") else 3
+    values = table[name.removeprefix("server_")].tolist()
+    return [round(value, digits) if math.isfinite(value) else None for value in values]
+
+
+def to_jsonl(table: Table) -> Iterator[bytes]:
+    names = list(_column_types(table))
+    for row in _rows(table):
+        yield msgspec.json.encode(dict(zip(names, row, strict=True))) + b"\n"
+
+
+def to_csv(table: Table) -> Iterator[bytes]:
+    for rows in ([_column_types(table)], _rows(table)):
+        for row in rows:
+            text = io.StringIO()
+            csv.writer(text, lineterminator="\n").writerow(map(_spreadsheet_cell, row))
+            yield text.getvalue().encode()
 
 
 def _spreadsheet_cell(value: object) -> object:
@@ -63,12 +89,15 @@ def _spreadsheet_cell(value: object) -> object:
     return value
 
 
-def to_parquet(records: Iterable[Record]) -> bytes:
+def to_parquet(table: Table) -> Iterator[bytes]:
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
-        rows, table = Path(folder) / "rows.jsonl", Path(folder) / "table.parquet"
-        rows.write_bytes(to_jsonl(records))
-        relation = database.read_json(str(rows), columns=COLUMN_TYPES, format="newline_delimited")
-        relation.write_parquet(str(table))
-        return table.read_bytes()
+        rows, result = Path(folder) / "rows.jsonl", Path(folder) / "table.parquet"
+        with rows.open("wb") as file:
+            file.writelines(to_jsonl(table))
+        types = _column_types(table)
+        database.read_json(str(rows), columns=types, format="newline_delimited").write_parquet(
+            str(result)
+        )
+        yield result.read_bytes()

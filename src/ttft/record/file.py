@@ -1,11 +1,13 @@
 """The records file: versioned JSON Lines, appended as requests finish."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import itertools
 import zlib
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from types import TracebackType
 from typing import IO, Self
@@ -13,15 +15,18 @@ from typing import IO, Self
 import msgspec
 
 from ttft.errors import InputError
-from ttft.record.record import FORMAT_VERSION, Line, Record
+from ttft.record.record import FORMAT_VERSION, Line, Paint, Record
 from ttft.record.run import Run, RunInfo
 
 MAX_LINE_CHARS = 1 << 24
-_LINE_OPENING = '{"type":"r'
+_BLOCK_CHARS = 1 << 18
+_LINE_OPENING = '{"type":"'
 _AS_WINDOWS_TEXT = "ttft.cp1252"
 
+_version = attrgetter("version")
 _encoder = msgspec.json.Encoder()
-_decoder: msgspec.json.Decoder[Record | RunInfo] = msgspec.json.Decoder(Record | RunInfo)
+_AnyLine = Record | RunInfo | Paint
+_decoder: msgspec.json.Decoder[_AnyLine] = msgspec.json.Decoder(_AnyLine)
 
 
 class RecordWriter:
@@ -86,20 +91,22 @@ def _read_as_windows_text(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_AS_WINDOWS_TEXT, _read_as_windows_text)
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield each line that isn't blank, with its number."""
+def line_blocks(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield whole lines, many at a time, with the number of the first."""
     with open_text(path) as file:
-        for number in itertools.count(1):
+        number = 1
+        while True:
             try:
-                line = file.readline(MAX_LINE_CHARS + 1)
+                block, rest = file.read(_BLOCK_CHARS), file.readline(MAX_LINE_CHARS + 1)
             except (OSError, EOFError, zlib.error) as error:
                 raise InputError(f"{path}, line {number}: the file is damaged ({error}).") from None
-            if not line:
+            if not block:
                 return
-            if len(line) > MAX_LINE_CHARS:
+            if len(rest) > MAX_LINE_CHARS:
+                number += block.count("\n")
                 raise InputError(f"{path}, line {number}: longer than the limit of 16 MiB.")
-            if text := line.lstrip("\ufeff").strip():
-                yield number, text
+            yield number, block + rest
+            number += block.count("\n") + 1
 
 
 def read_run(path: Path) -> Run:
@@ -113,22 +120,17 @@ def stream_records(path: Path, run: Run) -> Iterator[Record]:
     """Yield records in the file's order, noting its other lines and its faults in `run`."""
     if path.is_dir():
         path /= "records.jsonl"
-    run_ids, is_empty, torn_lines, stray_line = set(), True, [], None
-    for number, text in numbered_lines(path):
-        if stray_line is not None:
-            raise InputError(f"{path}, line {stray_line}: not valid JSON, so not a ttft record.")
-        line = _decode(text, path, number)
-        if line is None:
-            # A server that was killed goes on, once restarted, after its torn line.
-            torn_lines.append(number)
-            stray_line = None if _LINE_OPENING.startswith(text[: len(_LINE_OPENING)]) else number
-            continue
-        is_empty = False
-        if isinstance(line, Record):
-            yield line
-        else:
-            run.info = line
-            run_ids.add(line.id)
+    run_ids, is_empty, torn_lines = set(), True, list[int]()
+    for lines in _decoded_blocks(path, torn_lines):
+        is_empty = is_empty and not lines
+        for line in lines:
+            if isinstance(line, Record):
+                yield line
+            elif isinstance(line, Paint):
+                run.painted_ms.setdefault(line.id, line.ms)
+            else:
+                run.info = line
+                run_ids.add(line.id)
     if is_empty:
         raise InputError(f"{path} holds no ttft records.")
     if torn_lines:
@@ -138,7 +140,32 @@ def stream_records(path: Path, run: Run) -> Iterator[Record]:
         run.warnings.append(f"This file holds {len(run_ids)} runs; their requests are pooled.")
 
 
-def _decode(text: str, path: Path, number: int) -> Record | RunInfo | None:
+def _decoded_blocks(path: Path, torn_lines: list[int]) -> Iterator[list[_AnyLine]]:
+    """A line that begins as ours do may be torn anywhere, as a restarted writer goes on after it."""
+    stray_line = None
+    for first, block in line_blocks(path):
+        with contextlib.suppress(ValueError, RecursionError):
+            lines = _decoder.decode_lines(block)
+            if not stray_line and max(map(_version, lines), default=0) <= FORMAT_VERSION:
+                yield lines
+                continue
+        for number, text in enumerate(block.split("\n"), first):
+            if not (text := text.lstrip("\ufeff").strip()):
+                continue
+            if stray_line:
+                raise InputError(
+                    f"{path}, line {stray_line}: not valid JSON, so not a ttft record."
+                )
+            if line := _decode(text, path, number):
+                yield [line]
+            else:
+                torn_lines.append(number)
+                stray_line = (
+                    None if _LINE_OPENING.startswith(text[: len(_LINE_OPENING)]) else number
+                )
+
+
+def _decode(text: str, path: Path, number: int) -> _AnyLine | None:
     """Return None for broken JSON."""
     try:
         line = _decoder.decode(text)

@@ -2,30 +2,36 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import msgspec
 
 from ttft.errors import InputError
-from ttft.record.record import Record
+from ttft.record.record import Line, Record
 
-Sink = Callable[[Sequence[Record]], object]
+Item = TypeVar("Item")
 
 MAX_WAITING_RECORDS = 20_000
 _SEND_EVERY_S = 0.1
-_BATCH_RECORDS = 128  # A large batch would hold the interpreter from the requests' threads.
-_CLOSE_WITHIN_S = 3.0
+_BATCH_RECORDS = 16  # A large batch would hold the interpreter from the requests' threads.
+_FLUSH_WITHIN_S = 3.0
 _encoder = msgspec.json.Encoder()
 
 
-class Outbox:
+class Outbox(Generic[Item]):
     """Records that the sink refuses, or that find the outbox full, are dropped and counted."""
 
-    def __init__(self, sink: Sink, on_first_error: Callable[[Exception], object]) -> None:
+    def __init__(
+        self,
+        sink: Callable[[Sequence[Item]], object],
+        on_first_error: Callable[[Exception], object],
+    ) -> None:
         self._sink = sink
         self._on_first_error = on_first_error
         self.restart()
@@ -33,30 +39,41 @@ class Outbox:
     def restart(self) -> None:
         """Also for a forked child, which has no thread, and whose parent sends what was waiting."""
         self._overflowed = self._refused = 0
-        self._waiting: deque[Record] = deque()
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="ttft-outbox", daemon=True)
-        self._thread.start()
+        self._waiting: deque[Item] = deque()
+        self._wake = threading.Event()
+        self._flushes: deque[threading.Event] = deque()
+        self._is_open = True
+        threading.Thread(target=self._run, name="ttft-outbox", daemon=True).start()
 
     @property
     def dropped(self) -> int:
         return self._overflowed + self._refused
 
-    def put(self, record: Record) -> None:
+    def put(self, record: Item) -> None:
         if len(self._waiting) < MAX_WAITING_RECORDS:
             self._waiting.append(record)
         else:
             self._overflowed += 1
 
+    def flush(self) -> None:
+        """Wait until all is sent, unless the sink hangs."""
+        if self._is_open:
+            self._flushes.append(done := threading.Event())
+            self._wake.set()
+            done.wait(_FLUSH_WITHIN_S)
+
     def close(self) -> None:
-        """Sends what waits, unless the sink hangs."""
-        self._closed.set()
-        self._thread.join(_CLOSE_WITHIN_S)
+        self.flush()
+        self._is_open = False
 
     def _run(self) -> None:
-        while not self._closed.wait(_SEND_EVERY_S):
+        while self._is_open or self._waiting:
+            self._wake.wait(_SEND_EVERY_S)
+            self._wake.clear()
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             self._send()
-        self._send()
+            for done in flushes:
+                done.set()
 
     def _send(self) -> None:
         while count := min(len(self._waiting), _BATCH_RECORDS):
@@ -66,9 +83,10 @@ class Outbox:
                 if not self._refused:
                     self._on_first_error(error)
                 self._refused += count
+            time.sleep(0)  # Lets a request's thread have the interpreter.
 
 
-def append(path: Path, records: Sequence[Record]) -> None:
+def append(path: Path, records: Sequence[Line]) -> None:
     """Safe beside other processes, as it is one write to a file opened for appending.
 
     The file is opened each time, so it may be rotated or deleted meanwhile.
@@ -94,7 +112,9 @@ def appending(path: Path | None, warn: Callable[[str], None]) -> Iterator[Callab
         append(path, [])
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}.") from None
-    outbox = Outbox(partial(append, path), lambda error: warn(f"Can't write {path}: {error}."))
+    outbox: Outbox[Record] = Outbox(
+        partial(append, path), lambda error: warn(f"Can't write {path}: {error}.")
+    )
     try:
         yield outbox.put
     finally:

@@ -1,10 +1,15 @@
 """The record of one request, which every measurement produces and every report reads."""
 
+import re
 from enum import StrEnum
+from functools import lru_cache
+from typing import Any
 
 from msgspec import Struct, field
 
 FORMAT_VERSION = 1
+# For Prometheus histograms of a record's times.
+LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 
 
 class Line(Struct, tag_field="type", kw_only=True, omit_defaults=True):
@@ -34,6 +39,7 @@ class FailureKind(StrEnum):
     FIRST_TOKEN_TIMEOUT = "first-token-timeout"
     STALL = "stall"
     CLIENT_LIMIT = "client-limit"
+    ERROR = "error"  # In an application, or of a kind that another tool did not tell.
 
 
 class Failure(Struct, omit_defaults=True, gc=False):
@@ -53,6 +59,46 @@ class ServerTimings(Struct, omit_defaults=True, gc=False):
     decode_ms: float | None = None
     total_ms: float | None = None
     before_headers_ms: float | None = None
+
+
+class Marks(Struct, omit_defaults=True, gc=False):
+    """Unix seconds, in the order in which they happen."""
+
+    request_received_at: float | None = None
+    retrieval_started_at: float | None = None
+    retrieval_completed_at: float | None = None
+    prompt_ready_at: float | None = None
+    inference_queued_at: float | None = None
+    inference_started_at: float | None = None
+    first_token_sent_at: float | None = None
+    first_token_received_at: float | None = None
+    response_completed_at: float | None = None
+
+
+MARKS = Marks.__struct_fields__
+
+
+class Stage(Struct, omit_defaults=True, gc=False):
+    """A named part of an application's work. One inside another is named `outer/inner`."""
+
+    name: str
+    start_ms: float
+    end_ms: float
+    charged_ms: float = 0.0  # Its time on the critical path, without that of stages inside it.
+    # Of that, what would remain without it, as work of the other kind ran beside it.
+    shadowed_ms: float = 0.0
+
+
+@lru_cache(1024)
+def is_retrieval(stage_name: str) -> bool:
+    return bool(re.search(r"(?i)retriev|search|rerank|embed|vector|bm25", stage_name))
+
+
+class Paint(Line, tag="paint", kw_only=True):
+    """A front end's report. It has a line of its own, as it may reach another process."""
+
+    id: str
+    ms: float  # From sending the request to showing its first token, by the front end's clock.
 
 
 class Record(Line, tag="request", kw_only=True, gc=False):
@@ -76,6 +122,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     tls_ms: float | None = None
     send_ms: float | None = None
     token_gaps_ms: list[float] = []
+    mean_gap_ms: float | None = None  # In place of the gaps.
     server: ServerTimings | None = None
 
     input_tokens: int | None = None
@@ -90,6 +137,25 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     cold: bool = False
     ttft_is_upper_bound: bool = False
     hung_up: bool = False
+
+    # An application's own part.
+    marks: Marks | None = None
+    stages: list[Stage] = []
+    application_ms: float | None = None  # Before the model call, and in no stage.
+    retries: int = 0
+    retry_ms: float | None = None
+    network_ms: float | None = None
+    held_ms: float | None = None  # From getting the first visible token to passing it on.
+
+    host: str | None = None
+    server_kind: str | None = None
+    region: str | None = None
+    request_type: str | None = None
+    tools: list[str] = []
+    retrieved_tokens: int | None = None
+    tags: dict[str, str] = {}
+    trace_parent: str | None = None
+    body: dict[str, Any] | None = None  # Only if prompts are kept.
 
     # What the sender intended.
     warmup: bool = False
@@ -115,7 +181,9 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     @property
     def itl_ms(self) -> float | None:
         """Mean time per token after the first. An event may hold several, so usage counts them."""
-        if not self.token_gaps_ms or self.buffered:
+        if self.buffered:
             return None
+        if not self.token_gaps_ms:
+            return self.mean_gap_ms
         streamed_tokens = (self.output_tokens or 0) - self.hidden_reasoning_tokens
         return sum(self.token_gaps_ms) / max(streamed_tokens - 1, len(self.token_gaps_ms))

@@ -113,6 +113,12 @@ class ReplicaMetrics(Struct, omit_defaults=True):
     mean_running: float | None = None
     mean_queue_ms: float | None = None
     cache_hit_share: float | None = None
+    requests: float | None = None
+    mean_ttft_ms: float | None = None
+    mean_prefill_ms: float | None = None
+    mean_prompt_tokens: float | None = None
+    prefill_tokens_per_s: float | None = None
+    server: ServerKind = ServerKind.UNKNOWN
 
 
 class ClientHealth(Struct):
@@ -156,3 +162,4 @@ class Run(Struct):
     info: RunInfo | None
     records: list[Record]
     warnings: list[str] = []
+    painted_ms: dict[str, float] = {}  # By record id.

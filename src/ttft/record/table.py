@@ -1,130 +1,157 @@
-"""Records as columns: a hundred bytes a request, so that a long run fits in little memory."""
+"""Requests as columns, so that millions fit in memory. Every source of requests ends up here."""
 
-import math
-from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from operator import attrgetter
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ttft.record.file import stream_records
-from ttft.record.record import FailureKind, Record, ServerTimings
-from ttft.record.run import Run
+from ttft.record.record import MARKS, FailureKind
 
 Mask = NDArray[np.bool_]
 Column = NDArray[np.float32]
 
-# Past this, the gaps of only every second request are kept, then every fourth, and so on.
-MAX_GAPS = 1 << 18
+# Prefixes of the columns that an application names.
+STAGE, SHADOWED, TAG = "stage:", "shadowed:", "tag:"
+TEXT = np.dtypes.StringDType()
 
-_OWN = (
-    *("ttft_ms", "ttfv_ms", "e2e_ms", "itl_ms", "send_lag_ms"),
-    *("dns_ms", "connect_ms", "tls_ms", "send_ms"),
-    *(
-        "input_tokens",
-        "output_tokens",
-        "cached_tokens",
-        "planned_input_tokens",
-        "planned_cached_tokens",
-    ),
-    *("planned_output_tokens", "warmup", "cold", "buffered", "ttft_is_upper_bound"),
-)
-_SERVERS = ("load_ms", "tokenize_ms", "queue_ms", "prefill_ms")
-_NAMES = {name: index for index, name in enumerate((*_OWN, *_SERVERS, "step", "failure"))}
-_KINDS = list(FailureKind)
+
+class Labels(NamedTuple):
+    """A column of text, as numbers into its distinct values in the order first seen."""
+
+    codes: NDArray[np.int32]
+    names: list[str | None]
+
+    @classmethod
+    def of(cls, values: Sequence[str | None]) -> "Labels":
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(values))}
+        return cls(np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)), [*numbers])
+
+    def among(self, names: Iterable[str | None]) -> Mask:
+        wanted = set(names)
+        return np.array([name in wanted for name in self.names], np.bool_)[self.codes]
+
+    def tolist(self) -> list[str | None]:
+        return [self.names[code] for code in self.codes.tolist()]
+
+
+@dataclass(slots=True)
+class Columns:
+    """Unknown is NaN or None, and a column that is absent is unknown throughout."""
+
+    ids: NDArray[Any]
+    numbers: dict[str, NDArray[Any]]
+    labels: dict[str, Labels] = field(default_factory=dict)
+    gap_rows: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    gaps_ms: Column = field(default_factory=lambda: np.zeros(0, np.float32))
+
+    def compact(self) -> "Columns":
+        """Without the marks, and with seven digits, which is enough for all but a time of day."""
+        self.numbers = {
+            name: values if name == "due_at" else values.astype(np.float32, copy=False)
+            for name, values in self.numbers.items()
+            if name not in MARKS
+        }
+        return self
+
+
+def joined(parts: list[Columns]) -> Columns:
+    """Empties the parts as it goes, so that memory is not needed twice."""
+    if len(parts) == 1:
+        return parts[0]
+    sizes = [len(part.ids) for part in parts]
+    starts = np.cumsum([0, *sizes]).tolist()
+    whole = Columns(np.concatenate([np.zeros(0, TEXT), *(part.ids for part in parts)]), {})
+    for name, kind in {n: v.dtype for part in parts for n, v in part.numbers.items()}.items():
+        whole.numbers[name] = values = np.full(len(whole.ids), np.nan, kind)
+        for part, start, size in zip(parts, starts, sizes, strict=False):
+            values[start : start + size] = part.numbers.pop(name, np.nan)
+    for name in dict.fromkeys(name for part in parts for name in part.labels):
+        numbers: dict[str | None, int] = {}
+        codes = np.zeros(len(whole.ids), np.int32)
+        for part, start, size in zip(parts, starts, sizes, strict=False):
+            own = part.labels.pop(name, None) or Labels(np.zeros(size, np.int32), [None])
+            renumbered = [numbers.setdefault(text, len(numbers)) for text in own.names]
+            codes[start : start + size] = np.array(renumbered, np.int32)[own.codes]
+        whole.labels[name] = Labels(codes, [*numbers])
+    rows = (part.gap_rows + start for part, start in zip(parts, starts, strict=False))
+    whole.gap_rows = np.concatenate([whole.gap_rows, *rows])
+    whole.gaps_ms = np.concatenate([whole.gaps_ms, *(part.gaps_ms for part in parts)])
+    return whole
 
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """Rows are in the order sent. Unknown is NaN. Selecting rows copies no column."""
+    """Rows are in the order sent. Selecting rows copies no column."""
 
+    columns: Columns
     rows: NDArray[np.intp]
-    _due_at: NDArray[np.float64]
-    _values: Column
-    _gap_rows: NDArray[np.int32]
-    _gaps_ms: Column
-    steps: list[str | None]
-    failure_messages: dict[FailureKind, str]
+
+    @classmethod
+    def of(cls, columns: Columns) -> "Table":
+        due_at = columns.numbers.setdefault("due_at", np.full(len(columns.ids), np.nan))
+        return cls(columns, np.argsort(due_at, kind="stable"))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, name: str) -> Column:
-        return np.asarray(self._values[self.rows, _NAMES[name]])
+        values = self.columns.numbers.get(name)
+        return np.full(len(self), np.nan, np.float32) if values is None else values[self.rows]
+
+    def known(self, name: str) -> Column:
+        """With 0 for unknown, as a sum of phases needs."""
+        values = self[name]
+        values[np.isnan(values)] = 0
+        return values
 
     def flag(self, name: str) -> Mask:
         return self[name] > 0
 
+    def labels(self, name: str) -> Labels:
+        found = self.columns.labels.get(name)
+        if found is None:
+            return Labels(np.zeros(len(self), np.int32), [None])
+        return Labels(found.codes[self.rows], found.names)
+
+    def names_after(self, prefix: str) -> list[str]:
+        names = (*self.columns.numbers, *self.columns.labels)
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
     def set_cold(self, mask: Mask) -> None:
-        self._values[self.rows[mask], _NAMES["cold"]] = 1
+        cold = self.columns.numbers.setdefault("cold", np.zeros(len(self.columns.ids), np.float32))
+        cold[self.rows[mask]] = 1
 
     def where(self, mask: Mask) -> "Table":
         return replace(self, rows=self.rows[mask])
 
     def in_step(self, label: str) -> "Table":
-        return self.where(self["step"] == (self.steps.index(label) if label in self.steps else -1))
+        return self.where(self.labels("step").among([label]))
 
     @property
     def due_at(self) -> NDArray[np.float64]:
-        return self._due_at[self.rows]
+        """NaN where a file does not tell when."""
+        return self.columns.numbers["due_at"][self.rows]
 
     @property
     def ok(self) -> Mask:
-        return np.isnan(self["failure"])
+        return self.labels("failure").among([None])
 
     @property
     def handshake_ms(self) -> Column:
-        return np.asarray(
-            sum(np.nan_to_num(self[name]) for name in ("dns_ms", "connect_ms", "tls_ms"))
-        )
+        return self.known("dns_ms") + self.known("connect_ms") + self.known("tls_ms")
 
     def failures(self) -> dict[FailureKind, int]:
-        kinds, counts = np.unique(self["failure"][~self.ok], return_counts=True)
-        return {_KINDS[int(kind)]: int(count) for kind, count in zip(kinds, counts, strict=True)}
+        codes, names = self.labels("failure")
+        counts = np.bincount(codes, minlength=len(names)).tolist()
+        return {FailureKind(name): n for name, n in zip(names, counts, strict=True) if name and n}
+
+    def failure_message(self, kind: FailureKind) -> str:
+        codes, names = self.labels("failure_message")
+        return names[codes[self.labels("failure").among([kind.value]).argmax()]] or ""
 
     def token_gaps_ms(self) -> Column:
-        is_selected = np.zeros(len(self._due_at), np.bool_)
+        is_selected = np.zeros(len(self.columns.ids), np.bool_)
         is_selected[self.rows] = True
-        return self._gaps_ms[is_selected[self._gap_rows]]
-
-
-def to_table(records: Iterable[Record]) -> Table:
-    own, servers, no_timings = attrgetter(*_OWN), attrgetter(*_SERVERS), ServerTimings()
-    due_at, values, gap_rows, gaps_ms, stride = array("d"), array("f"), array("i"), array("f"), 1
-    steps: dict[str | None, int] = {}
-    messages: dict[FailureKind, str] = {}
-    for row, record in enumerate(records):
-        failure = None
-        if record.failure:
-            failure = _KINDS.index(record.failure.kind)
-            messages.setdefault(record.failure.kind, record.failure.message)
-        step = steps.setdefault(record.step, len(steps))
-        fields = (*own(record), *servers(record.server or no_timings), step, failure)
-        due_at.append(record.due_at)
-        values.extend([math.nan if value is None else value for value in fields])
-        if row % stride == 0 and not record.buffered:
-            gaps_ms.extend(record.token_gaps_ms)
-            gap_rows.extend([row] * len(record.token_gaps_ms))
-            if len(gaps_ms) > MAX_GAPS:
-                stride *= 2
-                kept = np.array(gap_rows) % stride == 0
-                gap_rows = array("i", np.array(gap_rows, np.int32)[kept].tobytes())
-                gaps_ms = array("f", np.array(gaps_ms, np.float32)[kept].tobytes())
-    return Table(
-        np.argsort(due_at, kind="stable"),
-        np.asarray(due_at, np.float64),
-        np.asarray(values, np.float32).reshape(-1, len(_NAMES)),
-        np.asarray(gap_rows, np.int32),
-        np.asarray(gaps_ms, np.float32),
-        list(steps),
-        messages,
-    )
-
-
-def read_table(path: Path) -> tuple[Run, Table]:
-    """The run comes without its records."""
-    run = Run(None, [])
-    return run, to_table(stream_records(path, run))
+        return self.columns.gaps_ms[is_selected[self.columns.gap_rows]]

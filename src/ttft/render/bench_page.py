@@ -5,13 +5,11 @@ import numpy as np
 from ttft.explain.figures import finite, series_of, warm
 from ttft.explain.summary import Summary
 from ttft.record.run import SEARCHED
-from ttft.record.stats import Floats
-from ttft.record.table import Column, Table
+from ttft.record.table import Table
 from ttft.render import bench_text
-from ttft.render.page import BLUE, GREY, ORANGE, RED, Chart, Trace, curve, points, render_page
+from ttft.render.page import BLUE, GREY, ORANGE, RED, Chart, curve, dots, render_page
 from ttft.render.terminal import describe_endpoint
 
-_MAX_POINTS = 4000
 _LOAD_BANDS = 12
 _TTFT = "TTFT (ms)"
 # About where people notice, for a run that states no target of its own.
@@ -53,20 +51,6 @@ def bench_page(summary: Summary) -> str:
     )
 
 
-def _dots(name: str, xs: Column | Floats, ys: Column | Floats, colour: str) -> list[Trace]:
-    """Thinned evenly past a few thousand, keeping the slowest, which are what one looks for."""
-    known = np.flatnonzero(np.isfinite(xs) & np.isfinite(ys))
-    if len(known) > _MAX_POINTS:
-        slowest = known[np.argsort(ys[known])[-_MAX_POINTS // 20 :]]
-        known = np.union1d(known[:: -(-len(known) // _MAX_POINTS)], slowest)
-    rounded = (values[known].astype(float).round(3).tolist() for values in (xs, ys))
-    return (
-        [points(name, next(rounded), next(rounded), colour, 4 if len(known) > 200 else 7)]
-        if len(known)
-        else []
-    )
-
-
 def _distribution(table: Table) -> Chart:
     series = series_of(warm(table), "ttft")
     shares = np.linspace(0, 1, 201)
@@ -90,9 +74,9 @@ def _over_time(table: Table) -> Chart:
         table["ttft_ms"],
         table.flag("cold"),
     )
-    traces = _dots("answered", seconds[table.ok & ~cold], ttft_ms[table.ok & ~cold], BLUE)
-    traces += _dots("cold", seconds[cold], ttft_ms[cold], GREY)
-    traces += _dots("failed", seconds[~table.ok], np.zeros((~table.ok).sum()), RED)
+    traces = dots("answered", seconds[table.ok & ~cold], ttft_ms[table.ok & ~cold], BLUE)
+    traces += dots("cold", seconds[cold], ttft_ms[cold], GREY)
+    traces += dots("failed", seconds[~table.ok], np.zeros((~table.ok).sum()), RED)
     return Chart(
         "Over time",
         "Each request, at the moment it was due.",
@@ -108,8 +92,8 @@ def _by_length(table: Table) -> Chart:
         np.isnan(done["input_tokens"]), done["planned_input_tokens"], done["input_tokens"]
     )
     cached = done["cached_tokens"] > tokens / 2
-    traces = _dots("uncached", tokens[~cached], done["ttft_ms"][~cached], BLUE)
-    traces += _dots("mostly cached", tokens[cached], done["ttft_ms"][cached], ORANGE)
+    traces = dots("uncached", tokens[~cached], done["ttft_ms"][~cached], BLUE)
+    traces += dots("mostly cached", tokens[cached], done["ttft_ms"][cached], ORANGE)
     return Chart(
         "Prompt length", "Each request.", "prompt tokens", _TTFT, traces, {"rangemode": "tozero"}
     )

@@ -6,6 +6,7 @@ from ttft.explain.figures import METRICS, Figures, Percentile
 from ttft.explain.summary import Summary
 from ttft.explain.units import counted, duration
 from ttft.record.percentiles import PERCENTILES
+from ttft.render.fleet import describe_replica
 
 Rows = list[list[str]]
 
@@ -75,17 +76,8 @@ def replica_lines(summary: Summary) -> list[str]:
     lines = []
     for each in summary.steps:
         for replica in each.step.replicas:
-            parts = []
-            if replica.mean_waiting is not None:
-                parts.append(f"{replica.mean_waiting:g} waiting (at most {replica.max_waiting:g})")
-            if replica.mean_running is not None:
-                parts.append(f"{replica.mean_running:g} running")
-            if replica.mean_queue_ms is not None:
-                parts.append(f"{duration(replica.mean_queue_ms)} in the queue")
-            if replica.cache_hit_share is not None:
-                parts.append(f"{replica.cache_hit_share:.0%} of prompt tokens cached")
             step = f", {each.step.label}" if len(summary.steps) > 1 else ""
-            lines.append(f"{replica.url}{step}: {', '.join(parts) or 'no answer'}")
+            lines.append(f"{replica.url}{step}: {describe_replica(replica)}")
     return lines
 
 

@@ -5,7 +5,7 @@ import statistics
 from ttft.explain.doctor.diagnosis import Diagnosis
 from ttft.explain.doctor.evidence import Evidence
 from ttft.record.run import Step
-from ttft.render.doctor_terminal import describe_gain, describe_reference
+from ttft.render.doctor_terminal import describe_reference
 from ttft.render.page import BLUE, GREEN, GREY, ORANGE, Chart, curve, points, render_page
 from ttft.render.terminal import describe_endpoint
 
@@ -23,7 +23,6 @@ def doctor_page(diagnosis: Diagnosis) -> str:
         charts=[_by_length(evidence), _by_concurrency(evidence), _by_cache(evidence)],
         diagnosis=diagnosis,
         reference=describe_reference(evidence.reference),
-        describe_gain=describe_gain,
     )
 
 

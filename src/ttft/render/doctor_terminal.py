@@ -8,7 +8,6 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from ttft.explain.doctor.diagnosis import Diagnosis
 from ttft.explain.doctor.results import Status
-from ttft.explain.finding import Finding
 from ttft.explain.units import duration
 from ttft.record.record import Record
 from ttft.record.run import Probe, Reference
@@ -17,7 +16,8 @@ from ttft.render.terminal import (
     hanging,
     heading,
     new_console,
-    print_warnings,
+    print_ending,
+    print_findings,
     waterfall,
 )
 
@@ -28,10 +28,6 @@ def describe_reference(reference: Reference) -> str:
         f"{reference.input_tokens:,} tokens in ({reference.shared_tokens:,} shared), "
         f"{reference.output_tokens:,} out, {together}"
     )
-
-
-def describe_gain(finding: Finding) -> str:
-    return "gain unknown" if finding.gain_ms is None else f"saves {duration(finding.gain_ms)}"
 
 
 class DoctorProgress:
@@ -87,22 +83,9 @@ def print_diagnosis(diagnosis: Diagnosis, page: Path | None) -> None:
         heading(console, f"Where it goes: {describe_reference(diagnosis.evidence.reference)}")
         console.print(waterfall(diagnosis.waterfall))
 
-    heading(console, "Findings" if diagnosis.findings else "No findings.")
-    for rank, finding in enumerate(diagnosis.findings, 1):
-        hanging(
-            console,
-            f"  {rank}. ",
-            f"{finding.cause}: {describe_gain(finding)}",
-            style="bold yellow",
-        )
-        hanging(console, "     ", finding.evidence)
-        hanging(console, "     Fix: ", finding.fix, "green")
-
+    print_findings(console, diagnosis.findings)
     heading(console, "Probes")
     for result in diagnosis.probes:
         style = "" if result.status is Status.DONE else "yellow"
         hanging(console, f"  {result.probe:<15}", result.summary, style=style)
-    print_warnings(console, diagnosis.warnings)
-    if page:
-        console.print()
-        hanging(console, "Page: ", str(page))
+    print_ending(console, diagnosis.warnings, page)

@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from ttft.explain.units import duration
+from ttft.record.stats import Floats
+from ttft.record.table import Column
+from ttft.render.terminal import describe_gain
 
 Trace = dict[str, Any]
+_MAX_POINTS = 4000
 
 BLUE, ORANGE, GREEN, GREY, RED = "#2f6fde", "#e8822a", "#1f9d6b", "#8a93a3", "#d64545"
 
@@ -60,6 +65,20 @@ def points(
     return {"type": "scatter", "mode": "markers", "name": name, "x": xs, "y": ys, "marker": marker}
 
 
+def dots(name: str, xs: Column | Floats, ys: Column | Floats, colour: str) -> list[Trace]:
+    """Thinned evenly past a few thousand, keeping the slowest, which are what one looks for."""
+    known = np.flatnonzero(np.isfinite(xs) & np.isfinite(ys))
+    if len(known) > _MAX_POINTS:
+        slowest = known[np.argsort(ys[known])[-_MAX_POINTS // 20 :]]
+        known = np.union1d(known[:: -(-len(known) // _MAX_POINTS)], slowest)
+    rounded = (values[known].astype(float).round(3).tolist() for values in (xs, ys))
+    return (
+        [points(name, next(rounded), next(rounded), colour, 4 if len(known) > 200 else 7)]
+        if len(known)
+        else []
+    )
+
+
 def curve(
     name: str, xs: Sequence[object], ys: Sequence[object], colour: str, dash: str = "solid"
 ) -> Trace:
@@ -73,5 +92,6 @@ def render_page(template: str, **values: object) -> str:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
+    environment.globals["describe_gain"] = describe_gain
     environment.filters["duration"] = duration
     return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)

@@ -1,17 +1,20 @@
 """Pieces that all terminal views share. Text from a server is never markup or an escape code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ttft.explain.breakdown import UNEXPLAINED, Phase
+from ttft.explain.finding import AnyFinding, Finding
 from ttft.explain.units import duration
 from ttft.record.run import RunInfo
 
 WIDTH = 80
 _BAR_CELLS = 32
+_NAME_CELLS = 26
 
 
 def new_console(stderr: bool = False) -> Console:
@@ -44,6 +47,33 @@ def print_warnings(console: Console, warnings: Sequence[str]) -> None:
         hanging(console, "Warning: ", warning, "yellow")
 
 
+def print_ending(console: Console, warnings: Sequence[str], page: Path | None) -> None:
+    print_warnings(console, warnings)
+    if page:
+        console.print()
+        hanging(console, "Page: ", str(page))
+
+
+def describe_gain(finding: Finding, at: str = "") -> str:
+    return "gain unknown" if finding.gain_ms is None else f"saves {duration(finding.gain_ms)}{at}"
+
+
+def print_findings(
+    console: Console,
+    findings: Sequence[AnyFinding],
+    at: str = "",
+    details: Callable[[AnyFinding], str] = lambda finding: "",
+) -> None:
+    heading(console, "Findings" if findings else "No findings.")
+    for rank, finding in enumerate(findings, 1):
+        title = f"{finding.cause}: {describe_gain(finding, at)}"
+        hanging(console, f"{rank:>3}. ", title, style="bold yellow")
+        if text := details(finding):
+            hanging(console, "     ", text, style="dim")
+        hanging(console, "     ", finding.evidence)
+        hanging(console, "     Fix: ", finding.fix, "green")
+
+
 def describe_endpoint(info: RunInfo) -> str:
     server = " ".join(filter(None, (info.server.kind, info.server.version)))
     return f"{info.model} on {server} at {info.url} ({info.api})"
@@ -72,5 +102,6 @@ def waterfall(phases: Sequence[Phase]) -> Table:
         cells = round(_BAR_CELLS * start_ms / total_ms) - first if phase.ms > total_ms / 100 else 0
         bar = " " * first + ("█" * cells or "▏")
         source = "" if phase.name == UNEXPLAINED else phase.source
-        table.add_row(f"  {phase.name}", duration(phase.ms), bar.ljust(_BAR_CELLS), source)
+        name = phase.name if len(phase.name) <= _NAME_CELLS else "…" + phase.name[1 - _NAME_CELLS :]
+        table.add_row(plain(f"  {name}"), duration(phase.ms), bar.ljust(_BAR_CELLS), source)
     return table

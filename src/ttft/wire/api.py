@@ -1,6 +1,8 @@
 """The APIs that ttft speaks, and the protocols that carry them."""
 
+import re
 from enum import StrEnum
+from functools import lru_cache
 
 
 class Api(StrEnum):
@@ -10,6 +12,33 @@ class Api(StrEnum):
     ANTHROPIC = "anthropic"
     GEMINI = "gemini"
     OLLAMA = "ollama"
+
+
+PATH_ENDINGS = {
+    Api.OLLAMA: "/api/chat",
+    Api.OPENAI_CHAT: "/chat/completions",
+    Api.OPENAI_COMPLETIONS: "/completions",
+    Api.OPENAI_RESPONSES: "/responses",
+    Api.ANTHROPIC: "/messages",
+}
+GEMINI_PATH = re.compile(r"/models/([^/:]+):(?:streamG|g)enerateContent$")
+
+
+@lru_cache(256)
+def api_of_path(path: str) -> Api | None:
+    """Which API a request to this path would generate with."""
+    if GEMINI_PATH.search(path):
+        return Api.GEMINI
+    if path.endswith("/api/generate"):
+        return Api.OLLAMA
+    if path.endswith("/messages") and not path.endswith("/v1/messages"):  # Many APIs have those.
+        return None
+    return next((api for api, ending in PATH_ENDINGS.items() if path.endswith(ending)), None)
+
+
+def model_of_path(path: str) -> str | None:
+    match = GEMINI_PATH.search(path)
+    return match[1] if match else None
 
 
 class Transport(StrEnum):

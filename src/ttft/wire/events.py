@@ -183,8 +183,8 @@ def read_gemini(event: Event, reading: Reading) -> None:
 
 
 def read_ollama(event: Event, reading: Reading) -> None:
-    message = event.get("message") or {}
-    if message.get("thinking"):
+    message = event.get("message") or {"content": event.get("response")}  # Or /api/generate's.
+    if message.get("thinking") or event.get("thinking"):
         reading.on_reasoning()
     if text := message.get("content"):
         reading.on_text(text)

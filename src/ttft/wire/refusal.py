@@ -36,7 +36,7 @@ def status_failure(status: int, headers: Mapping[str, str], body: bytes, path: s
         message = f"The server redirects to {location} (HTTP {status}). Use that URL instead."
         return Failure(FailureKind.PATH, message, status)
     detail = _detail(body)
-    kind = _kind(status, detail)
+    kind = kind_of_status(status, detail)
     problem, advice = _ADVICE[kind]
     problem = problem.replace("this path", path)
     retry_after_s = _retry_after_s(headers)
@@ -61,7 +61,7 @@ def _retry_after_s(headers: Mapping[str, str]) -> float | None:
 
 def stream_failure(message: str, status: int | None) -> Failure:
     """Explain an error inside a stream whose status was 200."""
-    kind = _kind(status or 500, message)
+    kind = kind_of_status(status or 500, message)
     if kind not in (FailureKind.RATE_LIMIT, FailureKind.OVERLOADED, FailureKind.TOO_LONG):
         kind = FailureKind.STREAM_ERROR
     return Failure(kind, f"The stream ended in an error: {_one_line(message)}", status)
@@ -84,7 +84,7 @@ def not_a_stream(body: bytes) -> Failure:
     return Failure(FailureKind.NOT_STREAMING, message, 200)
 
 
-def _kind(status: int, detail: str) -> FailureKind:
+def kind_of_status(status: int, detail: str) -> FailureKind:
     if status == 429:
         return FailureKind.RATE_LIMIT
     if status in (503, 529):

@@ -11,7 +11,7 @@ from ttft.wire.api import Api
 from ttft.wire.framing import EventTooLargeError, JsonLines, ServerSentEvents
 from ttft.wire.reading import Reading
 
-_READERS: dict[Api, Callable[[events.Event, Reading], None]] = {
+READERS: dict[Api, Callable[[events.Event, Reading], None]] = {
     Api.OPENAI_CHAT: events.read_openai,
     Api.OPENAI_COMPLETIONS: events.read_openai,
     Api.OPENAI_RESPONSES: events.read_responses,
@@ -42,7 +42,7 @@ class StreamParser:
         self.event_count = 0
         self.malformed: str | None = None
         self._api = api
-        self._read = _READERS[api]
+        self._read = READERS[api]
         self._framing = JsonLines() if api is Api.OLLAMA else ServerSentEvents()
         # What stood before and after the text in the last read, if that was one event of text.
         self._head = self._tail = b""

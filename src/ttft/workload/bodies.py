@@ -1,16 +1,11 @@
 """Reading a user's own request bodies: JSON Lines or a JSON array, of any of the APIs."""
 
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from ttft.errors import InputError
-from ttft.record.file import open_text
+from ttft.record.documents import MAX_NESTING, json_values, read_text
 from ttft.wire.request import Body
-
-MAX_FILE_CHARS = 1 << 28
-MAX_NESTING = 64
 
 # In the order in which a server lays them out, which is what a prefix cache sees.
 _PROMPT_FIELDS = (
@@ -27,48 +22,6 @@ _MEDIA_FIELDS = (
     "source",
     "file",
 )
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-
-
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
-        try:
-            text = file.read(MAX_FILE_CHARS + 1)
-        except (OSError, EOFError) as error:
-            raise InputError(f"{path} is damaged ({error}).") from None
-    if len(text) > MAX_FILE_CHARS:
-        raise InputError(f"{path} is larger than the limit of 256 MiB. Use a sample of it.")
-    return text
-
-
-def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """Yield each value with the line on which it starts, from JSON Lines or from one array."""
-    decoder, line, counted_to = json.JSONDecoder(), 1, 0
-    position = _skip(text, 0)
-    in_array = text.startswith("[", position)
-    position += in_array
-    while (position := _skip(text, position)) < len(text):
-        line += text.count("\n", counted_to, position)
-        counted_to = position
-        if in_array and text[position] == "]":
-            if _skip(text, position + 1) < len(text):
-                raise InputError(f"{path}, line {line}: expected an object a line, not a list.")
-            return
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            # A value cut short is noticed only on the next line, so name where it began.
-            raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
-        except (RecursionError, ValueError):
-            raise InputError(f"{path}, line {line}: nested too deeply, or a huge number.") from None
-        yield line, value
-    if in_array:
-        raise InputError(f"{path}, line {line}: the JSON array is never closed.")
-
-
-def _skip(text: str, position: int) -> int:
-    match = _BETWEEN_VALUES.match(text, position)
-    return match.end() if match else position
 
 
 def as_body(value: object, place: str) -> Body:

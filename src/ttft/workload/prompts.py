@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ttft.errors import InputError
+from ttft.record.documents import json_values, read_text
 from ttft.wire.request import Body
 from ttft.workload.bodies import (
     as_body,
     estimate_tokens,
-    json_values,
     output_limit,
     prompt_text,
-    read_text,
 )
 from ttft.workload.lengths import MAX_TOKENS, Length
 from ttft.workload.sheets import plain_name, sheet_rows, whole_number

@@ -43,8 +43,9 @@ def sheet_rows(
                     f"Quote a value that holds {delimiter!r}."
                 )
             cells = [delimiter.join(cells)] if len(header) == 1 else cells
-            is_header = [plain_name(cell) for cell in cells] == header
-            if any(cell.strip(delimiter + " \t\xa0") for cell in cells) and not is_header:
+            is_no_row = [plain_name(cell) for cell in cells] == header
+            is_no_row |= [cell.strip() for cell in cells] == ["```"]  # As copied from Markdown.
+            if any(cell.strip(delimiter + " \t\xa0") for cell in cells) and not is_no_row:
                 yield (
                     line,
                     {

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ttft.errors import InputError
+from ttft.record.documents import from_first_value, json_values, read_text
 from ttft.record.file import read_run
-from ttft.workload.bodies import json_values, read_text
+from ttft.record.moments import offsets_s
 from ttft.workload.lengths import MAX_TOKENS
-from ttft.workload.moments import offsets_s
 from ttft.workload.sheets import plain_name, sheet_rows, whole_number
 from ttft.workload.turns import Job, Turn
 
@@ -44,7 +44,7 @@ def read_trace(path: Path, time_scale: float, length_scale: float) -> tuple[Job,
     text = "" if path.is_dir() else read_text(path)
     if path.is_dir() or '"version"' in text[:64]:
         entries = _own_records(path)
-    elif text.lstrip().startswith(("{", "[")):
+    elif from_first_value(text[:4096]).startswith(("{", "[")):
         entries = _mooncake(text, path)
     else:
         entries = (

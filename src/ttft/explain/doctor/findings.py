@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ttft.explain.doctor.pricing import Price
 from ttft.explain.doctor.samples import Estimate
 from ttft.explain.finding import Cause, Finding, ranked
-from ttft.explain.remedies import buffering_fix, capacity_fix, fix_for
+from ttft.explain.remedies import buffering_fix, capacity_fix, fix_for, reasoning_fix
 from ttft.explain.units import counted, duration
 from ttft.record.run import ServerKind, Step
 
@@ -125,10 +125,7 @@ def _reasoning(price: Price) -> Finding | None:
         f"{'at least' if seen.is_lower_bound else 'about'} {counted(seen.tokens, 'token')} before "
         "it answers a simple question; a hard one takes longer."
     )
-    fix = "This is a choice: thinking buys better answers. Where a quick start matters more, "
-    return _priced(
-        price, Cause.REASONING, price.thinking, text, fix + fix_for(Cause.REASONING, _kind(price))
-    )
+    return _priced(price, Cause.REASONING, price.thinking, text, reasoning_fix(_kind(price)))
 
 
 def _has_spare_compute(price: Price) -> bool:

@@ -39,7 +39,7 @@ async def search_rate(
     """Double or halve the rate until one passes and one fails, then close in to within 5%."""
     from ttft.explain.doubts import client_limit
     from ttft.explain.gate import judge
-    from ttft.record.table import read_table
+    from ttft.record.imports.sources import load as load_files
 
     async with session:
         await session.begin(load)
@@ -48,7 +48,7 @@ async def search_rate(
             level = Level(replace(load, rate_per_s=rate), f"rate={rate:g}", rate)
             on_level(level)
             step = await session.step(level.load, level.label, rate)
-            table = read_table(path)[1].in_step(level.label)
+            table = load_files([path]).table.in_step(level.label)
             if judge(table, slo).met:
                 passed = rate
             else:

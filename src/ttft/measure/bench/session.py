@@ -9,12 +9,12 @@ from typing import Self
 
 from ttft.errors import InputError, TtftError
 from ttft.measure.bench.driver import Assignment, Driver
-from ttft.measure.bench.replicas import Replica, watching
 from ttft.measure.bench.workers import run_in_workers
 from ttft.measure.client import Client
 from ttft.measure.contact import first_contact
 from ttft.measure.detect import Detected, detect
 from ttft.measure.endpoint import Endpoint
+from ttft.measure.replicas import Replica, watching
 from ttft.record.file import RecordWriter
 from ttft.record.record import FailureKind, Record
 from ttft.record.run import LoadStep, RunInfo, ServerFacts

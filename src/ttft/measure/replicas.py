@@ -1,4 +1,4 @@
-"""Watching servers' Prometheus pages during a step."""
+"""Watching servers' Prometheus pages for a while."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,9 @@ from ttft.measure.address import Address
 from ttft.measure.client import Client
 from ttft.measure.dial import FailureError
 from ttft.measure.endpoint import Endpoint, EndpointOptions
-from ttft.record.run import ReplicaMetrics
+from ttft.record.run import ReplicaMetrics, ServerKind
 from ttft.wire.api import Transport
-from ttft.wire.prometheus import read_page
+from ttft.wire.prometheus import read_page, server_of
 
 _SCRAPE_EVERY_S = 0.5
 
@@ -31,10 +31,13 @@ class Replica:
         is_bare = not address.base_path or address.is_versioned
         self._path = address.root_path("/metrics" if is_bare else "")
         self.url = f"{address.scheme}://{address.authority}{self._path.partition('?')[0]}"
+        self.server = ServerKind.UNKNOWN
 
     async def scrape(self) -> dict[str, float]:
         async with Client(self._endpoint) as client:
             page = await client.get(self._path)
+        if self.server is ServerKind.UNKNOWN:
+            self.server = server_of(page.body)
         return read_page(page.body) if page.status == 200 else {}
 
     async def check(self) -> None:
@@ -74,11 +77,11 @@ async def watching(
         for task in tasks:
             task.cancel()
         results += (
-            _figures(replica.url, seen) for replica, seen in zip(replicas, scrapes, strict=True)
+            _figures(replica, seen) for replica, seen in zip(replicas, scrapes, strict=True)
         )
 
 
-def _figures(url: str, scrapes: list[dict[str, float]]) -> ReplicaMetrics:
+def _figures(replica: Replica, scrapes: list[dict[str, float]]) -> ReplicaMetrics:
     def gauge(name: str) -> list[float]:
         # The first and last scrapes fall outside the load.
         return [scrape[name] for scrape in scrapes[1:-1] or scrapes if name in scrape]
@@ -94,12 +97,29 @@ def _figures(url: str, scrapes: list[dict[str, float]]) -> ReplicaMetrics:
         above, below = increase(part), increase(whole)
         return round(factor * above / below, 3) if above is not None and below else None
 
+    looked_up = "prompt_tokens" if increase("looked_up_tokens") is None else "looked_up_tokens"
     waiting, running = gauge("waiting"), gauge("running")
     return ReplicaMetrics(
-        url,
+        replica.url,
         mean_waiting=round(statistics.fmean(waiting), 2) if waiting else None,
         max_waiting=max(waiting, default=None),
         mean_running=round(statistics.fmean(running), 2) if running else None,
-        mean_queue_ms=ratio("queued_s", "queued_requests", 1000),
-        cache_hit_share=ratio("cached_tokens", "prompt_tokens"),
+        mean_queue_ms=ratio("queue_sum", "queue_count", 1000),
+        cache_hit_share=ratio("cached_tokens", looked_up),
+        requests=increase("ttft_count"),
+        mean_ttft_ms=ratio("ttft_sum", "ttft_count", 1000),
+        mean_prefill_ms=ratio("prefill_sum", "prefill_count", 1000),
+        mean_prompt_tokens=ratio("prompt_tokens", "ttft_count") or ratio(looked_up, "ttft_count"),
+        prefill_tokens_per_s=ratio("prefilled_tokens", "prefilling_s"),
+        server=replica.server,
     )
+
+
+async def watch(replicas: Sequence[Replica], duration_s: float) -> list[ReplicaMetrics]:
+    """If cancelled, returns what had been seen."""
+    await asyncio.gather(*(replica.check() for replica in replicas))
+    results: list[ReplicaMetrics] = []
+    with contextlib.suppress(asyncio.CancelledError):
+        async with watching(replicas, results):
+            await asyncio.sleep(duration_s)
+    return results

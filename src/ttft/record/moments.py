@@ -25,7 +25,7 @@ def offsets_s(
     readings, first_error = [], None
     for day_first in (False, True):
         try:
-            moments = [_moment(text, day_first, f"{path}, line {line}") for line, text in cells]
+            moments = [read_moment(text, day_first, f"{path}, line {line}") for line, text in cells]
         except InputError as error:
             first_error = first_error or error
             continue
@@ -62,7 +62,7 @@ def _numbers(cells: Sequence[tuple[int, str]], path: Path, plain_units_per_s: fl
     return [(value - earliest) / per_s for value in values]
 
 
-def _moment(text: str, day_first: bool, place: str) -> datetime:
+def read_moment(text: str, day_first: bool, place: str) -> datetime:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:

@@ -1,0 +1,1 @@
+"""Diagnosing traffic that was recorded, rather than provoked."""

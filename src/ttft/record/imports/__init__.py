@@ -1,0 +1,1 @@
+"""Reading requests from whatever files people already have."""

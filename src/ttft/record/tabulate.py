@@ -1,0 +1,110 @@
+"""Turning records into columns, a batch at a time."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from ttft.record.record import MARKS, Marks, Record, ServerTimings
+from ttft.record.table import SHADOWED, STAGE, TAG, TEXT, Columns, Labels, joined
+
+# Past this, the gaps of only every second request are kept, then every fourth, and so on.
+MAX_GAPS = 1 << 18
+# An application that puts an id into a name would otherwise get a column for each request.
+MAX_OWN_NAMES = 32
+_BATCH_RECORDS = 1024
+
+_NUMBERS = (
+    *("due_at", "ttft_ms", "ttfv_ms", "e2e_ms", "itl_ms", "send_lag_ms", "headers_ms"),
+    *("dns_ms", "connect_ms", "tls_ms", "send_ms"),
+    *("application_ms", "retry_ms", "network_ms", "held_ms", "queue_depth"),
+    *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "retrieved_tokens"),
+    *("planned_input_tokens", "planned_cached_tokens", "planned_output_tokens"),
+)
+COUNTS = ("retries", "reasoning_events")  # Absent is 0.
+FLAGS = ("warmup", "cold", "buffered", "ttft_is_upper_bound", "hung_up")  # Absent is false.
+_LABELS = ("model", "step", "host", "server_kind", "region", "request_type")
+
+
+def tabulate(records: Iterable[Record], is_wide: bool = False) -> Columns:
+    """A wide table keeps the marks and every digit."""
+    parts: list[Columns] = []
+    stride, records = 1, iter(records)
+    own_names: dict[str, set[str]] = {STAGE: set(), TAG: set()}
+    kept_gaps = 0
+    while batch := list(islice(records, _BATCH_RECORDS)):
+        part = _columns(batch, own_names, is_wide)
+        if stride <= _BATCH_RECORDS or len(parts) % (stride // _BATCH_RECORDS) == 0:
+            kept_gaps += _add_gaps(part, batch, stride)
+        parts.append(part if is_wide else part.compact())
+        while kept_gaps > MAX_GAPS:
+            stride *= 2
+            kept_gaps = sum(_thin_gaps(each, number, stride) for number, each in enumerate(parts))
+    return joined(parts)
+
+
+def _columns(batch: list[Record], own_names: dict[str, set[str]], is_wide: bool) -> Columns:
+    columns = Columns(np.array([record.id for record in batch], TEXT), {})
+    _add_numbers(columns, batch, _NUMBERS)
+    for name in (*COUNTS, *FLAGS):
+        if any(map(attrgetter(name), batch)):
+            _add_numbers(columns, batch, [name])
+    for name, nothing in (("server", ServerTimings()), ("marks", Marks())):
+        if any(nested := list(map(attrgetter(name), batch))) and (is_wide or name == "server"):
+            fields = MARKS if name == "marks" else ServerTimings.__struct_fields__
+            _add_numbers(columns, [each or nothing for each in nested], fields)
+
+    texts = {name: list(map(attrgetter(name), batch)) for name in _LABELS}
+    if any(failures := [record.failure for record in batch]):
+        texts["failure"] = [failure and failure.kind.value for failure in failures]
+        texts["failure_message"] = [failure and failure.message for failure in failures]
+    if any(tools := [record.tools for record in batch]):
+        texts["tools"] = [",".join(names) or None for names in tools]
+    for name in dict.fromkeys(chain.from_iterable(record.tags for record in batch)):
+        if _has_room(own_names[TAG], name):
+            texts[TAG + name] = [record.tags.get(name) for record in batch]
+    columns.labels = {name: Labels.of(values) for name, values in texts.items() if any(values)}
+    _add_stages(columns, batch, own_names[STAGE])
+    return columns
+
+
+def _add_numbers(columns: Columns, items: Sequence[Any], names: Iterable[str]) -> None:
+    for name in names:
+        values = list(map(attrgetter(name), items))
+        if values[0] is not None or values.count(None) < len(values):
+            columns.numbers[name] = np.array(values, np.float64)
+
+
+def _has_room(names: set[str], name: str) -> bool:
+    if len(names) < MAX_OWN_NAMES:
+        names.add(name)
+    return name in names
+
+
+def _add_stages(columns: Columns, batch: list[Record], names: set[str]) -> None:
+    sums: dict[str, list[float]] = {}
+    for row, record in enumerate(batch):
+        for stage in record.stages:
+            name = stage.name if stage.name in names or _has_room(names, stage.name) else "others"
+            for prefix, ms in ((STAGE, stage.charged_ms), (SHADOWED, stage.shadowed_ms)):
+                if ms:
+                    if (column := sums.get(prefix + name)) is None:
+                        column = sums[prefix + name] = [0.0] * len(batch)
+                    column[row] += ms
+    columns.numbers |= {name: np.array(values) for name, values in sums.items()}
+
+
+def _add_gaps(columns: Columns, batch: list[Record], stride: int) -> int:
+    gaps_ms = [[] if record.buffered else record.token_gaps_ms for record in batch[::stride]]
+    rows = np.arange(0, len(batch), stride, dtype=np.int32)
+    columns.gap_rows = np.repeat(rows, list(map(len, gaps_ms)))
+    columns.gaps_ms = np.fromiter(chain.from_iterable(gaps_ms), np.float32, len(columns.gap_rows))
+    return len(columns.gaps_ms)
+
+
+def _thin_gaps(columns: Columns, batch_number: int, stride: int) -> int:
+    kept = (columns.gap_rows.astype(np.int64) + batch_number * _BATCH_RECORDS) % stride == 0
+    columns.gap_rows, columns.gaps_ms = columns.gap_rows[kept], columns.gaps_ms[kept]
+    return len(columns.gaps_ms)

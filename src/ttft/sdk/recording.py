@@ -1,0 +1,256 @@
+"""From a finished trace to its record. This runs off the request's path."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ttft.record.critical_path import Span, charge, retrieval_window
+from ttft.record.record import MARKS, Failure, FailureKind, Marks, Record, ServerTimings
+from ttft.record.run import ServerKind
+from ttft.sdk.call import Call
+from ttft.sdk.request import Request
+from ttft.sdk.scopes import Scope
+from ttft.sdk.tracing import FORWARDED
+from ttft.wire.api import Api, model_of_path
+from ttft.wire.providers import provider_at
+from ttft.wire.refusal import kind_of_status
+from ttft.wire.stream import decode_json
+from ttft.wire.whole import read_whole
+
+_TEXTS = ("id", "model", "region", "request_type")
+_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "retrieved_tokens", "queue_depth")
+_MAX_TEXT_CHARS = 200
+
+Clock = Callable[[int], float]
+
+
+def to_record(request: Request) -> Record:
+    marks_ns = request.marks_ns
+    start_ns = marks_ns.get("request_received_at", request.root.start_ns)
+
+    def since_ms(at_ns: int) -> float:
+        return (at_ns - start_ns) // 1000 / 1000
+
+    due_at = request.received_at + (start_ns - request.root.start_ns) / 1e9
+    record = Record(
+        id=os.urandom(8).hex(), due_at=round(due_at, 6), trace_parent=request.trace_parent
+    )
+    attempts = _attempts_at_the_answer(request)
+    marks_ms = _read_call(record, attempts, since_ms) if attempts else {}
+    marks_ms |= {name: since_ms(at_ns) for name, at_ns in marks_ns.items()}
+    if request.forwarded:
+        marks_ms.setdefault(FORWARDED, since_ms(request.forwarded[0]))
+    end_ms = since_ms(request.root.end_ns or start_ns)
+    _read_stages(record, request, attempts, marks_ms, since_ms, end_ms)
+    if marks_ns or not attempts:
+        _read_marks(record, marks_ms, end_ms)
+    if (forwarded_ms := marks_ms.pop(FORWARDED, None)) is not None:
+        _add_delivery(record, forwarded_ms)
+    marks_ms["request_received_at"] = 0.0
+    record.marks = Marks(**{name: round(due_at + ms / 1000, 6) for name, ms in marks_ms.items()})
+
+    if request.error and record.ttft_ms is None and not record.failure:
+        if issubclass(request.error, Exception):  # Its message may hold anything, so only its name.
+            record.failure = Failure(FailureKind.ERROR, f"It raised {request.error.__name__}.")
+        else:
+            record.hung_up = True
+    _read_dimensions(record, request.dimensions)
+    tokens, first_ms = record.output_tokens or 0, marks_ms.get("first_token_received_at")
+    if not attempts and tokens > 1 and first_ms is not None and record.e2e_ms:
+        record.mean_gap_ms = round(max(record.e2e_ms - first_ms, 0) / (tokens - 1), 3)
+    return record
+
+
+def _attempts_at_the_answer(request: Request) -> list[Call]:
+    """The answer is the call that reached the user, or else the last that streamed."""
+    calls = request.calls
+    if len(calls) < 2:
+        return calls[:]
+    answer = request.forwarded and request.forwarded[1]
+    answer = answer or next((call for call in reversed(calls) if call.is_stream), calls[-1])
+    earlier = (
+        call for call in reversed(calls[: calls.index(answer)]) if call.scope is answer.scope
+    )
+    return [*[*itertools.takewhile(lambda call: call.has_failed, earlier)][::-1], answer]
+
+
+def _read_call(record: Record, attempts: list[Call], since_ms: Clock) -> dict[str, float]:
+    """Returns the marks that the call tells."""
+    call, reading = attempts[-1], attempts[-1].parser.reading
+    end_ns = call.end_ns or call.started_ns
+    if call.is_complete:
+        call.parser.finish()
+    if call.whole:
+        read_whole(bytes(call.whole), call.api, reading)
+    times_ns, visible_ns = reading.token_times_ns, reading.first_visible_ns
+    unread_ns = call.instants_ns.get("first_byte") if call.is_stream else end_ns
+    if not times_ns and call.status == 200 and unread_ns and (call.is_stream or call.is_complete):
+        times_ns, visible_ns = [unread_ns], unread_ns
+    record.failure = _failure(call)
+    record.hung_up = not (record.failure or call.is_complete or reading.ended)
+    record.model = call.asked.model or model_of_path(call.path)
+    record.host, record.server_kind = call.host, _server_kind(call)
+    tools = (tool.function or tool for tool in call.asked.tools or ())
+    record.tools = [tool.name[:_MAX_TEXT_CHARS] for tool in tools if tool.name]
+    if call.body and isinstance(body := decode_json(call.body), dict):
+        record.body = body
+
+    marks_ms = {"prompt_ready_at": since_ms(attempts[0].started_ns)}
+    if attempts[1:]:
+        record.retries = len(attempts) - 1
+        record.retry_ms = round(since_ms(call.started_ns) - marks_ms["prompt_ready_at"], 3)
+    steps_ms = {name.partition(".")[2]: since_ms(at) for name, at in call.instants_ns.items()}
+    for field, step in (("connect_ms", "connect_tcp"), ("tls_ms", "start_tls")):
+        if f"{step}.complete" in steps_ms:
+            setattr(
+                record, field, round(steps_ms[f"{step}.complete"] - steps_ms[f"{step}.started"], 3)
+            )
+    sent_ms = steps_ms.get("send_request_headers.started", since_ms(call.started_ns))
+    # Mostly a wait for a free connection.
+    record.send_ms = round(max(sent_ms - since_ms(call.started_ns) - record.handshake_ms, 0), 3)
+    record.headers_ms = call.headers_ns and since_ms(call.headers_ns)
+    marks_ms["inference_queued_at"] = sent_ms
+    if times_ns:
+        record.ttft_ms = marks_ms["first_token_received_at"] = since_ms(times_ns[0])
+        record.ttfv_ms = visible_ns and since_ms(visible_ns)
+    if not record.hung_up:
+        record.e2e_ms = marks_ms["response_completed_at"] = since_ms(end_ns)
+
+    record.input_tokens, record.cached_tokens = reading.input_tokens, reading.cached_tokens
+    record.output_tokens, record.reasoning_tokens = reading.output_tokens, reading.reasoning_tokens
+    record.reasoning_events, record.server = reading.reasoning_events, reading.server
+    record.buffered = bool(times_ns) and (reading.buffered or not call.is_stream)
+    if len(times_ns) > 1:
+        gaps = max((record.output_tokens or 0) - record.hidden_reasoning_tokens, len(times_ns)) - 1
+        record.mean_gap_ms = round((times_ns[-1] - times_ns[0]) / 1e6 / gaps, 3)
+    if (server := reading.server) and server.queue_ms is not None and record.ttft_ms:
+        started_ms = min(sent_ms + (server.tokenize_ms or 0) + server.queue_ms, record.ttft_ms)
+        marks_ms["inference_started_at"] = started_ms
+        if server.prefill_ms is not None:
+            marks_ms["first_token_sent_at"] = min(started_ms + server.prefill_ms, record.ttft_ms)
+    return marks_ms
+
+
+def _failure(call: Call) -> Failure | None:
+    """A server's own words may quote a key or a prompt, so they are not kept."""
+    reading = call.parser.reading
+    if call.status >= 400:
+        return Failure(kind_of_status(call.status, ""), f"HTTP {call.status}.", call.status)
+    if call.failure:
+        return Failure(call.failure, "The call did not get through to its end.")
+    if reading.error:
+        return Failure(
+            FailureKind.STREAM_ERROR, "The stream ended in an error.", reading.error_status
+        )
+    if call.is_complete and call.parser.event_count and not reading.ended:
+        return Failure(FailureKind.CUT, "The stream stopped before the API's own ending.")
+    return None
+
+
+def _server_kind(call: Call) -> str | None:
+    timings = call.parser.reading.server
+    if provider := provider_at(call.host.partition(":")[0]):
+        return provider.kind.value
+    if call.api is Api.OLLAMA or call.host.endswith(":11434"):
+        return ServerKind.OLLAMA.value
+    if timings and timings.tokenize_ms is not None:
+        return ServerKind.TTFT.value
+    if "llama.cpp" in call.server_header:
+        return ServerKind.LLAMA_SERVER.value
+    return ServerKind.VLLM.value if timings and timings.queue_ms is not None else None
+
+
+def _read_stages(
+    record: Record,
+    request: Request,
+    attempts: list[Call],
+    marks_ms: dict[str, float],
+    since_ms: Clock,
+    end_ms: float,
+) -> None:
+    first_ms = marks_ms.get("first_token_received_at", marks_ms.get(FORWARDED, end_ms))
+    holders, scope = set(), attempts[0].scope if attempts else None
+    while scope and scope.name is not None:
+        holders.add(scope)
+        scope = scope.outer
+
+    def spans_in(outer: Scope) -> list[Span]:
+        spans = []
+        for scope in outer.children:
+            span = Span((scope.name or "")[:_MAX_TEXT_CHARS], since_ms(scope.start_ns))
+            span.end_ms = span.end_ms if scope.end_ns is None else since_ms(scope.end_ns)
+            is_around_token = not attempts and span.start_ms <= first_ms < span.end_ms
+            span.holds_call = scope in holders or is_around_token
+            span.children = spans_in(scope) if scope.children else []
+            spans.append(span)
+        return spans
+
+    spans = spans_in(request.root)
+    for call in request.calls:
+        if call.scope is request.root and call not in attempts and call.end_ns:
+            spans.append(Span("model call", since_ms(call.started_ns), since_ms(call.end_ns)))
+    if "retrieval_started_at" in marks_ms and "retrieval_completed_at" in marks_ms:
+        spans.append(
+            Span("retrieval", marks_ms["retrieval_started_at"], marks_ms["retrieval_completed_at"])
+        )
+    ready_ms = marks_ms.get("prompt_ready_at", marks_ms.get("inference_queued_at"))
+    if (
+        ready_ms is None
+    ):  # With no call in sight, it began when the last stage before it did or ended.
+        instants_ms = (span.start_ms if span.holds_call else span.end_ms for span in spans)
+        ready_ms = max((ms for ms in instants_ms if ms <= first_ms), default=0.0)
+    marks_ms["prompt_ready_at"] = ready_ms
+    record.stages, application_ms = charge(spans, ready_ms, max(end_ms, ready_ms))
+    record.application_ms = round(application_ms, 3)
+    if window := retrieval_window(record.stages, ready_ms):
+        marks_ms["retrieval_started_at"], marks_ms["retrieval_completed_at"] = window
+
+
+def _read_marks(record: Record, marks_ms: dict[str, float], end_ms: float) -> None:
+    """What the application marked itself fills in what no instrumented call told."""
+    *_, ready_ms, queued_ms, started_ms, sent_ms, first_ms, completed_ms = map(marks_ms.get, MARKS)
+    if record.ttft_ms is None and first_ms is not None:
+        record.ttft_ms = record.ttfv_ms = first_ms
+    if record.e2e_ms is None and not record.hung_up:
+        record.e2e_ms = marks_ms["response_completed_at"] = completed_ms or end_ms
+    if record.server is None and started_ms is not None and first_ms is not None:
+        ready_ms = (ready_ms or 0.0) + (record.retry_ms or 0) + record.handshake_ms
+        queued_ms, sent_ms = ready_ms if queued_ms is None else queued_ms, sent_ms or first_ms
+        queue_ms, prefill_ms = (
+            round(max(ms, 0), 3) for ms in (started_ms - queued_ms, sent_ms - started_ms)
+        )
+        record.server = ServerTimings(queue_ms=queue_ms, prefill_ms=prefill_ms)
+        record.network_ms = round(max(queued_ms - ready_ms + first_ms - sent_ms, 0), 3)
+
+
+def _add_delivery(record: Record, forwarded_ms: float) -> None:
+    if record.ttft_ms is None:
+        if not record.failure:
+            record.ttft_ms = record.ttfv_ms = forwarded_ms
+    elif record.ttfv_ms is not None:
+        record.held_ms = round(max(forwarded_ms - record.ttfv_ms, 0), 3)
+        record.ttft_ms = round(record.ttft_ms + record.held_ms, 3)
+        record.ttfv_ms = round(record.ttfv_ms + record.held_ms, 3)
+    record.e2e_ms = record.e2e_ms and max(record.e2e_ms, forwarded_ms)
+
+
+def _read_dimensions(record: Record, dimensions: dict[str, Any]) -> None:
+    tags = dimensions.get("tags")
+    for name, value in [*(tags.items() if isinstance(tags, dict) else ()), *dimensions.items()]:
+        if value is None or value is tags:
+            continue
+        with contextlib.suppress(Exception):  # One odd value is no reason to lose the record.
+            if name in _COUNTS:
+                setattr(record, name, max(min(int(value), 1 << 40), 0))
+            elif name == "tools":
+                record.tools = [_text(value)] if isinstance(value, str) else list(map(_text, value))
+            elif name in _TEXTS:
+                setattr(record, name, _text(value))
+            else:
+                record.tags[_text(name)] = _text(value)
+
+
+def _text(value: object) -> str:
+    return str(value)[:_MAX_TEXT_CHARS].encode(errors="replace").decode()

@@ -1,0 +1,173 @@
+"""`trace` and `stage`, as context managers and as decorators."""
+
+import functools
+import inspect
+import sys
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from types import FrameType
+from typing import Any, ParamSpec, Self, TypeVar, cast
+
+from ttft.record.record import MARKS
+from ttft.sdk import scopes
+from ttft.sdk.request import Request
+from ttft.sdk.scopes import Scope
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FORWARDED = "first_token_forwarded_at"
+_MAX_STAGES = 256  # In one stage or trace, so that a loop can't grow without bound.
+
+
+class _Block:
+    """Use a new one for each `with`. As a decorator it makes its own for each call."""
+
+    __slots__ = ("_dimensions", "_key", "_name", "_scope")
+
+    def __init__(self, name: str | None, dimensions: dict[str, Any]) -> None:
+        self._name = name
+        self._dimensions = dimensions
+        self._scope: Scope | None = None
+        self._key: int | None = None
+
+    def _enter(self, frame: FrameType | None) -> Self:
+        outer = scopes.current()
+        if self._name is not None:
+            if outer is None or len(outer.children) >= _MAX_STAGES:
+                return self
+            outer.request.is_wanted = True
+            outer.children.append(scope := Scope(outer.request, self._name, outer))
+        elif outer and outer.request.is_served:  # The middleware began this request's trace.
+            outer.request.is_wanted = True
+            outer.request.dimensions |= self._dimensions
+            return self
+        else:
+            scope = Request(outer, dict(self._dimensions)).root
+        self._scope, self._key = scope, scopes.enter(scope, frame)
+        return self
+
+    def __enter__(self) -> Self:
+        return self._enter(sys._getframe(1))
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if scope := self._scope:
+            self._scope = None
+            scopes.leave(scope, self._key)
+            if scope.name is None:
+                scope.request.error = kind
+                scope.request.release(scope)
+
+    async def __aenter__(self) -> Self:
+        return self._enter(sys._getframe(1))
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.__exit__(kind)
+
+    def __call__(self, function: Function) -> Function:
+        block = functools.partial(_Block, self._name, self._dimensions)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with block():
+                return function(*args, **kwargs)
+
+        async def await_(*args: Any, **kwargs: Any) -> Any:
+            with block():
+                return await function(*args, **kwargs)
+
+        def iterate(*args: Any, **kwargs: Any) -> Any:
+            with block():
+                return (yield from function(*args, **kwargs))
+
+        async def iterate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            with block():
+                async with aclosing(function(*args, **kwargs)) as items:
+                    step = items.asend(None)
+                    while True:
+                        try:
+                            item = await step
+                        except StopAsyncIteration:
+                            return
+                        try:
+                            step = items.asend((yield item))
+                        except Exception as error:
+                            step = items.athrow(error)
+
+        kinds = (
+            (inspect.iscoroutinefunction, await_),
+            (inspect.isgeneratorfunction, iterate),
+            (inspect.isasyncgenfunction, iterate_async),
+        )
+        wrapper = next((each for is_kind, each in kinds if is_kind(function)), call)
+        return cast(Function, functools.wraps(function)(wrapper))
+
+
+def trace(
+    *,
+    id: str | None = None,
+    model: str | None = None,
+    region: str | None = None,
+    request_type: str | None = None,
+    tools: Sequence[str] | None = None,
+    **others: object,
+) -> _Block:
+    """Record one request, from now to its first token. Takes what `annotate` does.
+
+    Under `TraceMiddleware`, which has begun the trace already, it adds to that one.
+    """
+    others |= {"id": id, "model": model, "region": region}
+    others |= {"request_type": request_type, "tools": tools}
+    return _Block(None, {name: value for name, value in others.items() if value is not None})
+
+
+def stage(name: str) -> _Block:
+    """Time a part of the current request. Outside a trace it does nothing."""
+    if not isinstance(name, str):
+        raise TypeError("ttft.stage takes a name, as in @ttft.stage('retrieval').")
+    return _Block(name, _NONE)
+
+
+_NONE: dict[str, Any] = {}
+
+
+def annotate(**dimensions: object) -> None:
+    """Describe the current request.
+
+    Known names are `id`, `model`, `region`, `request_type`, `tools`, `queue_depth`, and
+    `input_`, `output_`, `cached_` and `retrieved_tokens`. Any other is a tag.
+    """
+    if scope := scopes.current():
+        scope.request.dimensions |= dimensions
+
+
+def mark(name: str, at: float | None = None) -> None:
+    """Note a moment that ttft can't see for itself: now, or `at` in Unix seconds.
+
+    The first mark of a name holds, so one may stand in a loop over tokens.
+    """
+    if name not in MARKS and name != FORWARDED:
+        raise ValueError(f"ttft.mark takes one of: {', '.join(MARKS)}, {FORWARDED}.")
+    if scope := scopes.current():
+        request = scope.request
+        request.is_wanted = True
+        at_ns = time.monotonic_ns()
+        if at is not None:
+            at_ns = request.root.start_ns + round((at - request.received_at) * 1e9)
+        request.marks_ns.setdefault(name, at_ns)
+
+
+def carry(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep a function in the current trace when another thread runs it."""
+    scope = scopes.current()
+
+    @functools.wraps(function)
+    def carried(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        token = scopes.innermost.set(scope)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            scopes.innermost.reset(token)
+
+    return carried
