@@ -1,13 +1,14 @@
 """ttft serve beside llama-server, on the same GGUF, threads and requests.
 
-    python -m benchmarks.serve_against_llama [--seeds 3]
+    python -m benchmarks.serve_against_llama [--seeds 3] [--only WORKLOAD...]
     python -m benchmarks.serve_against_llama --search    # one seed of each candidate set of flags
 
-Servers take turns within each seed, so that the machine's drift falls on all of them.
+Servers take turns at each workload, so that the machine's drift falls on all of them.
 """
 
 import argparse
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 
 from benchmarks import servers
@@ -22,6 +23,10 @@ from benchmarks.serve_workloads import (
     mixed,
 )
 
+WORKLOADS = {
+    **{f"idle-{n}": partial(idle, tokens=n, count=c) for n, c in ((32, 7), (512, 3), (2048, 1))},
+    **{workload.__name__: workload for workload in (decoding, mixed, burst, conversations)},
+}
 TUNED = "-np 1"
 # Flash attention and BLAS stay on: llama-bench shows prefill to be slower without either.
 CANDIDATES = (
@@ -40,9 +45,23 @@ def figures_of(start_server, seed, workloads):
     return figures
 
 
-def one_seed(start_server, seed):
-    figures = figures_of(start_server, seed, (idle, decoding, mixed, burst, conversations))
-    return figures | after_restart(start_server, seed)
+def one_seed(gguf, seed, names):
+    """Each server's figures. All stay up and take turns, as idle ones use no CPU."""
+    figures = [{}, {}, {}]
+    with tempfile.TemporaryDirectory() as folder:
+        starters = (
+            partial(servers.ttft_serve, gguf, f"--cache-dir {folder}"),
+            partial(servers.llama_server, gguf),
+            partial(servers.llama_server, gguf, TUNED),
+        )
+        with ExitStack() as stack:
+            urls = [stack.enter_context(start()) for start in starters]
+            for workload in (WORKLOADS[name] for name in names if name != "restart"):
+                for own, url in zip(figures, urls, strict=True):
+                    own |= measure(workload, url, seed)
+        for own, start in zip(figures, starters, strict=True) if "restart" in names else ():
+            own |= after_restart(start, seed)
+    return figures
 
 
 def show(name, figures):
@@ -52,6 +71,7 @@ def show(name, figures):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", default=[*WORKLOADS, "restart"])
     parser.add_argument("--search", action="store_true")
     arguments, gguf = parser.parse_args(), servers.demo_gguf()
     if arguments.search:
@@ -59,18 +79,8 @@ def main():
             start = partial(servers.llama_server, gguf, flags)
             show(flags, figures_of(start, 0, (decoding, mixed, burst)))
         return
-    runs = {"ttft serve": [], "defaults": [], "tuned": []}
-    for seed in range(arguments.seeds):
-        with tempfile.TemporaryDirectory() as folder:
-            starters = (
-                partial(servers.ttft_serve, gguf, f"--cache-dir {folder}"),
-                partial(servers.llama_server, gguf),
-                partial(servers.llama_server, gguf, TUNED),
-            )
-            for name, start in zip(runs, starters, strict=True):
-                runs[name].append(one_seed(start, seed))
-                show(f"seed {seed}, {name}", runs[name][-1])
-    ours, defaults, tuned = map(medians, runs.values())
+    runs = [one_seed(gguf, seed, arguments.only) for seed in range(arguments.seeds)]
+    ours, defaults, tuned = map(medians, zip(*runs, strict=True))
     print(f"| Figure | ttft serve | Defaults | `{TUNED}` | The better of those, over ours |")
     for name, value in ours.items():
         ratio = min(defaults[name], tuned[name]) / value

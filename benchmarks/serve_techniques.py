@@ -30,8 +30,7 @@ def run_each(all_flags, workloads, quantization="q8_0"):
 
 
 def scheduling():
-    policies = [f"--policy {name}" for name in ("first-token", "decode-first", "prefill-first")]
-    run_each([*policies, "--policy fcfs", "--itl-target 100s", "--itl-target 100ms"], [mixed])
+    run_each(["", "--policy fcfs", "--itl-target 100s", "--itl-target 100ms"], [mixed])
 
 
 def cache():
@@ -47,11 +46,8 @@ def cache():
 
 
 def weights():
-    async def prefill(visitor):
-        return await idle(visitor, [(512, 3)])
-
     for quantization in QUANTIZATIONS:
-        run_each([""], [prefill, decoding], quantization)
+        run_each([""], [partial(idle, tokens=512, count=3), decoding], quantization)
 
 
 def kv():

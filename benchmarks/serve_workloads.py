@@ -41,7 +41,9 @@ class Visitor:
 def measure(workload, url, seed, **extra):
     async def visit():
         async with Client(Endpoint(EndpointOptions(url))) as client:
-            visitor = Visitor(client, f"{workload.__name__}{seed}", extra)
+            visitor = Visitor(
+                client, f"{getattr(workload, '__name__', None) or workload.keywords}{seed}", extra
+            )
             return await workload(visitor)
 
     return run(visit())
@@ -89,12 +91,9 @@ async def conversations(visitor):
     return {"conversations, p95 ms": ttft_ms(records, 95)}
 
 
-async def idle(visitor, lengths=((32, 7), (512, 3), (2048, 1))):
-    figures = {}
-    for tokens, count in lengths:
-        records = [await visitor.ask(visitor.fresh(tokens, 2)) for _ in range(count)]
-        figures[f"idle, {tokens:,} tokens ms"] = ttft_ms(records, 50)
-    return figures
+async def idle(visitor, tokens, count):
+    records = [await visitor.ask(visitor.fresh(tokens, 2)) for _ in range(count)]
+    return {f"idle, {tokens:,} tokens ms": ttft_ms(records, 50)}
 
 
 async def decoding(visitor):

@@ -1,7 +1,8 @@
-"""Run the engine and the application, send it some conversations, and diagnose them.
+"""Run the engine and the application, send it some conversations, and diagnose and lint them.
 
-python -m examples.rag_chat           # or: make example
-python -m examples.rag_chat --serve   # chat in a browser instead; Ctrl-C diagnoses that
+python -m examples.rag_chat                # or: make example
+python -m examples.rag_chat --mode tuned
+python -m examples.rag_chat --serve        # chat in a browser instead; Ctrl-C diagnoses that
 """
 
 import argparse
@@ -22,6 +23,7 @@ from fastapi import FastAPI
 
 import ttft
 from examples.rag_chat.app import create_app
+from examples.rag_chat.prompts import MODES
 from examples.rag_chat.questions import QUESTIONS
 from ttft.engine.process import engine_process
 
@@ -61,11 +63,12 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--serve", action="store_true", help="Keep the chat page open.")
+    parser.add_argument("--mode", choices=MODES, default="naive", help="Default: naive.")
     arguments = parser.parse_args()
     records = Path("ttft-runs") / time.strftime("rag-%Y%m%d-%H%M%S.jsonl")
-    ttft.configure(records)
+    ttft.configure(records, keep_prompts=True)  # For the lint.
     print("Starting the engine.", flush=True)
-    with engine_process() as engine_url, serving(create_app(engine_url)) as url:
+    with engine_process() as engine_url, serving(create_app(engine_url, arguments.mode)) as url:
         print(f"The chat page is at {url}/", flush=True)
         if arguments.serve:
             with contextlib.suppress(KeyboardInterrupt):
@@ -80,8 +83,9 @@ def main() -> int:
     ttft.flush()
     if not records.exists():
         return 0
-    page = records.with_suffix(".html")
-    return subprocess.call([sys.executable, "-m", "ttft", "diagnose", records, "--html", page])
+    command, page = [sys.executable, "-m", "ttft"], records.with_suffix(".html")
+    diagnosed = subprocess.call([*command, "diagnose", records, "--html", page])
+    return diagnosed or subprocess.call([*command, "lint", records])
 
 
 if __name__ == "__main__":

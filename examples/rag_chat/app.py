@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import openai
 from fastapi import FastAPI
@@ -14,9 +14,8 @@ from pydantic import BaseModel, Field
 
 import ttft
 from examples.rag_chat.index import Index, read_passages
+from examples.rag_chat.prompts import MODES
 
-INSTRUCTIONS = "You answer questions about ttft, a tool for time to first token. Be brief."
-PASSAGES = 3
 ANSWER_TOKENS = 48
 
 
@@ -34,8 +33,8 @@ def _event(name: str, value: object) -> str:
     return f"event: {name}\ndata: {json.dumps(value)}\n\n"
 
 
-def create_app(engine_url: str) -> FastAPI:
-    index = Index(read_passages())
+def create_app(engine_url: str, mode: str) -> FastAPI:
+    prompter = MODES[mode](Index(read_passages()))
     client = ttft.instrument(openai.AsyncOpenAI(base_url=engine_url, api_key="none"))
 
     @asynccontextmanager
@@ -48,22 +47,17 @@ def create_app(engine_url: str) -> FastAPI:
     app.add_middleware(ttft.TraceMiddleware, paint_path="/painted")
 
     async def answer(ask: Ask) -> AsyncIterator[str]:
-        yield _event("progress", "Searching the manual")
-        with ttft.stage("retrieval"):
-            found = await asyncio.to_thread(index.search, ask.question, PASSAGES)
-        with ttft.stage("prompt"):
-            evidence = "\n\n".join(passage.text for _, passage in found)
-            messages: list[Any] = [
-                {"role": "system", "content": INSTRUCTIONS},
-                *(turn.model_dump() for turn in ask.history),
-                {"role": "user", "content": f"{evidence}\n\nQuestion: {ask.question}"},
-            ]
         ttft.annotate(request_type="follow-up" if ask.history else "first question")
-        yield _event("sources", sorted({passage.source for _, passage in found}))
+        news: asyncio.Queue[str] = asyncio.Queue()
+        history = [turn.model_dump() for turn in ask.history]
+        request = asyncio.create_task(prompter.request(ask.question, history, news.put_nowait))
+        request.add_done_callback(lambda _: news.put_nowait(""))
+        while label := await news.get():
+            yield _event("progress", label)
         try:
             async with await client.chat.completions.create(
                 model="demo",
-                messages=messages,
+                **await request,
                 max_tokens=ANSWER_TOKENS,
                 temperature=0,
                 stream=True,
@@ -72,7 +66,7 @@ def create_app(engine_url: str) -> FastAPI:
                 async for chunk in stream:
                     if chunk.choices and (text := chunk.choices[0].delta.content):
                         yield _event("token", text)
-        except openai.OpenAIError as error:
+        except (openai.OpenAIError, ttft.RetrievalError, ttft.BudgetError) as error:
             yield _event("error", str(error))
 
     @app.post("/chat")

@@ -7,6 +7,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "BudgetError",
+    "Evidence",
+    "Limits",
+    "Progress",
+    "Prompt",
+    "PromptBudget",
+    "RetrievalError",
+    "Retrieved",
+    "Retriever",
+    "Source",
     "TraceMiddleware",
     "annotate",
     "carry",
@@ -20,21 +30,20 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ttft.sdk.budget import BudgetError, Limits, Prompt, PromptBudget
+    from ttft.sdk.evidence import Evidence
     from ttft.sdk.middleware import TraceMiddleware
+    from ttft.sdk.retrieval import Progress, RetrievalError, Retrieved, Retriever, Source
     from ttft.sdk.sinks import configure, dropped_records, flush
     from ttft.sdk.tracing import annotate, carry, mark, stage, trace
     from ttft.sdk.transport import instrument
 else:
-    # Loaded on first use, so that the command line does not pay for them.
-    _MODULES = {
-        "TraceMiddleware": "middleware",
-        **dict.fromkeys(("configure", "dropped_records", "flush"), "sinks"),
-        **dict.fromkeys(("annotate", "carry", "mark", "stage", "trace"), "tracing"),
-        "instrument": "transport",
-    }
+    _MODULES = ("sinks", "tracing", "transport", "middleware", "evidence", "budget", "retrieval")
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module 'ttft' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"ttft.sdk.{_MODULES[name]}"), name)
-        return globals()[name]
+        """Loads on first use, lightest module first, so that nobody pays for what they don't use."""
+        for module in _MODULES if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"ttft.sdk.{module}"), name, None):
+                globals()[name] = found
+                return found
+        raise AttributeError(f"module 'ttft' has no attribute {name!r}")

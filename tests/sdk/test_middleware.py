@@ -139,7 +139,7 @@ def test_the_examples_chat_page_in_a_browser(recorded, truth, rows):
         "--disable-background-networking",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     ]
-    with serving(create_app(f"{truth.url}/v1")) as url, sync_playwright() as playwright:
+    with serving(create_app(f"{truth.url}/v1", "tuned")) as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=flags, env=dict(os.environ)
         )
@@ -152,7 +152,7 @@ def test_the_examples_chat_page_in_a_browser(recorded, truth, rows):
         assert page.inner_text(".question").startswith("<b>") and "the the" in page.inner_text(
             ".answer"
         )
-        assert "serve.md" in page.inner_text("main .note")
+        assert "First token after" in page.inner_text("main .note")
         browser.close()
     assert len(recorded()) == 1
     (row,) = rows("traces.jsonl")

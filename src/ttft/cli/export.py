@@ -34,7 +34,7 @@ def export(
     loaded = options.load_files(files, column_names, is_wide=True)
     for warning in loaded.warnings:
         say(f"Warning: {warning}")
-    mark_cold(loaded.table)
+    mark_cold(loaded)
     write = {Format.JSONL: to_jsonl, Format.CSV: to_csv, Format.PARQUET: to_parquet}[to]
     data = write(loaded.table.where(~loaded.table.flag("warmup")))
     if out is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ttft.cli.extras import require_tokenizers
-from ttft.cli.options import count_option, number_option
+from ttft.cli.options import TokenizerName, count_option, number_option
 from ttft.cli.output import say
 from ttft.errors import InputError
 from ttft.workload.arrivals import Arrivals
@@ -213,12 +213,7 @@ class SendingFlags:
         int,
         count_option("Requests first, to load the model and learn its token counts.", 0, 10_000),
     ] = 2
-    tokenizer: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="Set lengths by this tokenizer.json or Hugging Face model."
-        ),
-    ] = None
+    tokenizer: TokenizerName = None
     workers: Annotated[int, count_option("Processes that share the schedule.", 1, 256)] = 1
     yes: Annotated[
         bool, typer.Option("--yes", help="Allow more than a million tokens off loopback.")

@@ -65,6 +65,10 @@ ProfileFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="A doctor's profile of the server, or its folder."),
 ]
+TokenizerName = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Count by this tokenizer.json or Hugging Face model."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 HtmlFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a page that opens offline.")

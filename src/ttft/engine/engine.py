@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +47,11 @@ class Engine:
         threads = settings.threads or default_threads()
         self._runner = Runner(model, self.cells, slots, threads, settings.kv_type)
         self._runner.on_saved = self._keep
-        self._learner = warm_up(self._runner, self.context_tokens, model.vocabulary_size)
+        # On a thread that then ends. A second thread that has run the kernels keeps an OpenMP team
+        # of its own, and with more threads than cores they all sleep at each barrier, not spin.
+        with ThreadPoolExecutor(1) as once:
+            sizes = (self.context_tokens, model.vocabulary_size)
+            self._learner = once.submit(warm_up, self._runner, *sizes).result()
         self._memory, cost = KvMemory(self.cells, slots, self.host), self._learner.model
         self.scheduler = Scheduler(
             self._memory, cost, choose_limits(settings, cost), settings.policy

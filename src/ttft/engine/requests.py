@@ -11,7 +11,7 @@ MAX_BODY_BYTES = 1 << 23
 MAX_NESTING = 64
 
 Json = dict[str, Any]
-_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+_Stop = Annotated[str, Meta(max_length=256)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Factor = Annotated[float, Meta(gt=0, le=10)]
@@ -91,7 +91,7 @@ class Common(Struct, kw_only=True):
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 
     @property
     def token_limit(self) -> int | None:

@@ -64,10 +64,11 @@ def _stages(asked: Common) -> "list[llama.llama_sampler_p]":
     if temperature < _GREEDY_BELOW:
         return [llama.llama_sampler_init_greedy()]
     random = llama.LLAMA_DEFAULT_SEED  # The largest value asks llama.cpp for a random seed.
+    seed = random if asked.seed is None or asked.seed == -1 else asked.seed % random
     return [
         llama.llama_sampler_init_temp(temperature),
         llama.llama_sampler_init_top_k(asked.top_k or 0),
         llama.llama_sampler_init_top_p(1.0 if asked.top_p is None else asked.top_p, 1),
         llama.llama_sampler_init_min_p(asked.min_p or 0.0, 1),
-        llama.llama_sampler_init_dist(random if asked.seed is None else asked.seed % random),
+        llama.llama_sampler_init_dist(seed),
     ]

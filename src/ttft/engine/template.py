@@ -1,16 +1,14 @@
 """From messages to tokens, by the model's own chat template, run in a sandbox."""
 
-import json
 import re
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ttft.engine.answer import CALL_CLOSE, CALL_OPEN
 from ttft.engine.model import Model
 from ttft.engine.requests import Json
+from ttft.wire.templates import compile_template, to_json
 
 # A non-character, set inside any control token that a user's text spells out. The prompt is
 # tokenised piece by piece between them, so that such text stays text.
@@ -21,35 +19,16 @@ class TemplateError(ValueError):
     """The messages don't suit this model."""
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
 class ChatTemplate:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._template: jinja2.Template | None = None
         self._problem = "This model has no chat template. Use /v1/completions."
         self.source = model.chat_template or ""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            raise_exception=_refuse,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
-            bos_token=self._spelling(model.first_token),
-            eos_token=self._spelling(model.last_token),
-        )
         try:
-            if self.source:  # `generation` blocks only mark spans for training.
-                source = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.source)
-                self._template = environment.from_string(source)
+            if self.source:
+                marks = (self._spelling(token) for token in (model.first_token, model.last_token))
+                self._template = compile_template(self.source, *marks)
         except jinja2.TemplateError as error:
             self._problem = f"This model's chat template can't be read: {error}"
         spellings = [text for text in map(self._spelling, model.control_tokens) if len(text) > 1]
@@ -92,7 +71,7 @@ class ChatTemplate:
 
 def _with_tool_instructions(messages: list[Json], tools: list[Json]) -> list[Json]:
     """For a template that knows no tools, in the format that most small models have seen."""
-    listing = "\n".join(_to_json(tool["function"]) for tool in tools)
+    listing = "\n".join(to_json(tool["function"]) for tool in tools)
     text = (
         f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, answer with:\n"
         f'{CALL_OPEN}\n{{"name": NAME, "arguments": OBJECT}}\n{CALL_CLOSE}'
@@ -109,7 +88,7 @@ def _with_calls_as_text(message: Json) -> Json:
             "content": f"<tool_response>\n{message['content']}\n</tool_response>",
         }
     calls = [
-        f"{CALL_OPEN}\n{_to_json(call['function'])}\n{CALL_CLOSE}"
+        f"{CALL_OPEN}\n{to_json(call['function'])}\n{CALL_CLOSE}"
         for call in message.get("tool_calls", ())
     ]
     return {**message, "content": "\n".join(filter(None, (message["content"], *calls)))}

@@ -5,7 +5,7 @@ It takes later requests to tell, so this is worked out when a file is read.
 
 import numpy as np
 
-from ttft.record.table import Table
+from ttft.record.imports.sources import Loaded
 
 # A warm Ollama reports up to a few hundred milliseconds of "loading" on every request.
 _LOAD_MS = 500.0
@@ -13,8 +13,9 @@ _SLOWER_BY = 2.0
 _SLOWER_BY_MS = 100.0
 
 
-def mark_cold(table: Table) -> None:
+def mark_cold(loaded: Loaded) -> None:
     """Cold are those for which the server reports loading, and a start far slower than the rest."""
+    table = loaded.table
     answered = table.where(table.ok & ~np.isnan(table["ttft_ms"]))
     loads_ms = np.nan_to_num(answered["load_ms"])
     if len(answered):
@@ -22,7 +23,7 @@ def mark_cold(table: Table) -> None:
     # A doctor's or a sweep's later steps are slow for reasons of their own.
     steps = answered.labels("step").codes
     answered = answered.where(steps <= steps[:1].sum() + 1)
-    if len(answered) < 3 or np.isnan(answered.due_at[0]):
+    if len(answered) < 3 or loaded.info is None:  # Only a run's first request began anything.
         return
     waits_ms = answered["ttft_ms"] - np.nan_to_num(answered["send_lag_ms"])
     overlaps_first = answered.due_at < answered.due_at[0] + answered["ttft_ms"][0] / 1000 - 1e-3

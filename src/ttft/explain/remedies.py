@@ -58,10 +58,11 @@ _FIXES: dict[Cause, dict[Kind, str]] = {
     },
     Cause.RETRIEVAL: {
         Kind.UNKNOWN: "Run the sources in parallel under one deadline, cache their results, and "
-        "rerank only if time remains.",
+        "rerank only if time remains (ttft.Retriever does).",
     },
     Cause.UNSTABLE_PREFIX: {
-        Kind.UNKNOWN: "Keep timestamps, ids and retrieved text after all that repeats in a prompt.",
+        Kind.UNKNOWN: "Keep timestamps, ids and retrieved text after all that repeats in a prompt; "
+        "`ttft lint` shows where prompts part.",
     },
     Cause.QUEUEING: {
         Kind.LLAMA_SERVER: "Start llama-server with -np {slots} -kvu.",

@@ -79,7 +79,7 @@ class Summary:
 def summarise(loaded: Loaded, slo: Slo | None = None) -> Summary:
     """Judged by the SLO that the run was made with, unless another is given."""
     everything, info = loaded.table, loaded.info
-    mark_cold(everything)
+    mark_cold(loaded)
     table = everything.where(~everything.flag("warmup"))
     slo = slo or (Slo.parse(info.slo) if info and info.slo else None)
     figures = figures_of(table)

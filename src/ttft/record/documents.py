@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ttft.errors import InputError
-from ttft.record.file import open_text
+from ttft.record.file import MAX_LINE_CHARS, open_text
 
 MAX_FILE_CHARS = 1 << 28
 MAX_NESTING = 64
+_BLOCK_CHARS = 1 << 20
 # With comment lines, and the fences of a block copied from Markdown.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```).*)*+")
 
@@ -27,27 +29,57 @@ def read_text(path: Path) -> str:
 
 def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
     """Yield each value with the line on which it starts, from JSON Lines or from one array."""
+    return _values(text, lambda: "", path)
+
+
+def streamed_values(path: Path) -> Iterator[tuple[int, object]]:
+    """The same from a file of any size, whose values are of up to 16 MiB each."""
+    with open_text(path) as file:
+
+        def read_more() -> str:
+            try:
+                return file.read(_BLOCK_CHARS) + file.readline(_BLOCK_CHARS)
+            except (OSError, EOFError, zlib.error) as error:
+                raise InputError(f"{path} is damaged ({error}).") from None
+
+        yield from _values(read_more(), read_more, path)
+
+
+def _values(text: str, read_more: Callable[[], str], path: Path) -> Iterator[tuple[int, object]]:
     decoder, line, counted_to = json.JSONDecoder(), 1, 0
     position = _skip(text, 0)
-    in_array = text.startswith("[", position)
+    in_array = was_in_array = text.startswith("[", position)
     position += in_array
-    while (position := _skip(text, position)) < len(text):
+    while True:
+        position = _skip(text, position)
         line += text.count("\n", counted_to, position)
         counted_to = position
-        if in_array and text[position] == "]":
-            if _skip(text, position + 1) < len(text):
-                raise InputError(f"{path}, line {line}: expected an object a line, not a list.")
-            return
+        if position < len(text) and was_in_array and not in_array:
+            raise InputError(f"{path}, line {line}: expected an object a line, not a list.")
+        if in_array and text.startswith("]", position):
+            in_array, position = False, position + 1
+            continue
         try:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
+            rest = text[position:]
+            # A fault lies on some line; only one in the last can be mended by reading on.
+            may_be_cut = "\n" not in text[error.pos :].rstrip()
+            if may_be_cut and (more := read_more()):
+                if len(rest) > MAX_LINE_CHARS:
+                    raise InputError(
+                        f"{path}, line {line}: longer than the limit of 16 MiB."
+                    ) from None
+                text, position, counted_to = rest + more, 0, 0
+                continue
+            if not rest and not in_array:
+                return
             # A value cut short is noticed only on the next line, so name where it began.
-            raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
+            fault = f"not valid JSON ({error.msg})" if rest else "the JSON array is never closed"
+            raise InputError(f"{path}, line {line}: {fault}.") from None
         except (RecursionError, ValueError):
             raise InputError(f"{path}, line {line}: nested too deeply, or a huge number.") from None
         yield line, value
-    if in_array:
-        raise InputError(f"{path}, line {line}: the JSON array is never closed.")
 
 
 def from_first_value(text: str) -> str:

@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?")
 _YEAR_FIRST = re.compile(r"\d{4}\D")
 _SOME_DAY = datetime(2000, 1, 1)
 # Unix times of this century in ns, µs and ms each start above these.
-_EPOCH_UNITS_PER_S = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (1e8, 1.0))
+EPOCH_UNITS_PER_S = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (1e8, 1.0))
 
 
 def offsets_s(
@@ -52,7 +52,7 @@ def _numbers(cells: Sequence[tuple[int, str]], path: Path, plain_units_per_s: fl
             )
     earliest = min(values)
     per_s = next(
-        (per_s for least, per_s in _EPOCH_UNITS_PER_S if earliest > least), plain_units_per_s
+        (per_s for least, per_s in EPOCH_UNITS_PER_S if earliest > least), plain_units_per_s
     )
     if plain_units_per_s == 1 and 36_526 < earliest < 73_051 and max(values) - earliest < 31:
         raise InputError(

@@ -62,13 +62,13 @@ def print_findings(
     console: Console,
     findings: Sequence[AnyFinding],
     at: str = "",
-    details: Callable[[AnyFinding], str] = lambda finding: "",
+    details: Callable[[AnyFinding], Sequence[str]] = lambda finding: (),
 ) -> None:
     heading(console, "Findings" if findings else "No findings.")
     for rank, finding in enumerate(findings, 1):
         title = f"{finding.cause}: {describe_gain(finding, at)}"
         hanging(console, f"{rank:>3}. ", title, style="bold yellow")
-        if text := details(finding):
+        for text in filter(None, details(finding)):
             hanging(console, "     ", text, style="dim")
         hanging(console, "     ", finding.evidence)
         hanging(console, "     Fix: ", finding.fix, "green")

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from ttft.explain.traffic.diagnosis import TrafficDiagnosis
+from ttft.explain.traffic.findings import TrafficFinding
 from ttft.explain.units import duration
 from ttft.render import traffic_text
 from ttft.render.terminal import (
@@ -18,6 +19,10 @@ from ttft.render.terminal import (
 _SLOWEST_SHOWN = 5
 
 
+def _details(percentile: str, finding: TrafficFinding) -> list[str]:
+    return [traffic_text.gains(finding, percentile)]
+
+
 def print_traffic(diagnosis: TrafficDiagnosis, page: Path | None) -> None:
     console = new_console()
     for group, ledger in zip(diagnosis.groups, diagnosis.ledgers, strict=True):
@@ -29,7 +34,7 @@ def print_traffic(diagnosis: TrafficDiagnosis, page: Path | None) -> None:
         for title, phases in zip(traffic_text.band_titles(group), bands, strict=True):
             heading(console, title)
             console.print(waterfall(phases))
-        details = partial(traffic_text.gains, percentile=group.percentile)
+        details = partial(_details, group.percentile)
         print_findings(console, group.findings, f" at {group.percentile}", details)
         if lines := traffic_text.patterns(group, float(ledger.table.due_at[0])):
             heading(console, "Who and when")

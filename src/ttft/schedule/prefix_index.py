@@ -1,9 +1,10 @@
 """Which of many token sequences shares the longest prefix with a new one."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
+Tokens = Any  # Lists of token ids, or texts: one kind throughout an index.
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -23,10 +24,10 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
 class _Node(Generic[Key]):
     __slots__ = ("children", "keys", "parent", "tokens")
 
-    def __init__(self, tokens: list[int], parent: "_Node[Key] | None") -> None:
+    def __init__(self, tokens: Tokens, parent: "_Node[Key] | None") -> None:
         self.tokens = tokens
         self.parent = parent
-        self.children: dict[int, _Node[Key]] = {}
+        self.children: dict[object, _Node[Key]] = {}
         self.keys: dict[Key, None] = {}  # Those that end here, in a repeatable order.
 
 
@@ -43,10 +44,10 @@ class PrefixIndex(Generic[Key]):
     def __contains__(self, key: Key) -> bool:
         return key in self._ends
 
-    def extend(self, key: Key, tokens: Sequence[int]) -> None:
+    def extend(self, key: Key, tokens: Tokens) -> None:
         """Append tokens to the sequence under `key`, which starts empty."""
         start = node = self._ends.get(key, self._root)
-        rest = list(tokens)
+        rest = tokens[:]
         start.keys.pop(key, None)
         while rest:
             child = node.children.get(rest[0])
@@ -64,7 +65,7 @@ class PrefixIndex(Generic[Key]):
             del node.keys[key]
             self._tidy(node)
 
-    def longest(self, tokens: list[int]) -> tuple[int, Key] | None:
+    def longest(self, tokens: Tokens) -> tuple[int, Key] | None:
         """The most leading tokens that any sequence shares with these, and one such sequence."""
         node, length = self._walk(tokens, lambda node, length: None)
         if not length:
@@ -73,14 +74,14 @@ class PrefixIndex(Generic[Key]):
             node = next(iter(node.children.values()))
         return length, next(iter(node.keys))
 
-    def longest_whole(self, tokens: list[int]) -> tuple[int, Key] | None:
+    def longest_whole(self, tokens: Tokens) -> tuple[int, Key] | None:
         """The longest sequence that these tokens begin with, all of it."""
         found: list[tuple[int, Key]] = []
         self._walk(tokens, lambda node, length: found.extend((length, key) for key in node.keys))
         return found[-1] if found else None
 
     def _walk(
-        self, tokens: list[int], on_whole_node: Callable[[_Node[Key], int], None]
+        self, tokens: Tokens, on_whole_node: Callable[[_Node[Key], int], None]
     ) -> tuple[_Node[Key], int]:
         node, length = self._root, 0
         while length < len(tokens) and (child := node.children.get(tokens[length])):

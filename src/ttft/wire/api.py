@@ -45,3 +45,16 @@ class Transport(StrEnum):
     HTTP1 = "http1"
     HTTP2 = "http2"
     WEBSOCKET = "websocket"
+
+
+class Caching(StrEnum):
+    """Whose rules for caching a prefix apply."""
+
+    OPENAI = "openai"
+    ANTHROPIC = "anthropic"
+    GEMINI = "gemini"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    LLAMA_SERVER = "llama-server"
+    OLLAMA = "ollama"
+    TTFT = "ttft"

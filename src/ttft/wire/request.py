@@ -99,19 +99,21 @@ class Dialect:
         if not prompt.system:
             return _turns(prompt)
         content: str | list[Body] = prompt.system
-        if prompt.cache_key and self._takes_cache_breakpoints:
+        if (
+            prompt.cache_key
+            and self.server is ServerKind.OPENAI
+            and takes_cache_breakpoints(self.model)
+        ):
             kind = "input_text" if self.api is Api.OPENAI_RESPONSES else "text"
             marker = {"mode": "explicit"}
             content = [{"type": kind, "text": prompt.system, "prompt_cache_breakpoint": marker}]
         return [{"role": "system", "content": content}, *_turns(prompt)]
 
-    @property
-    def _takes_cache_breakpoints(self) -> bool:
-        """From gpt-5.6 on, OpenAI caches at breakpoints rather than at any prefix."""
-        version = re.match(r"gpt-(\d+)(?:\.(\d+))?", self.model)
-        if self.server is not ServerKind.OPENAI or version is None:
-            return False
-        return (int(version[1]), int(version[2] or 0)) >= (5, 6)
+
+def takes_cache_breakpoints(openai_model: str) -> bool:
+    """From gpt-5.6 on, OpenAI caches at breakpoints rather than at any prefix."""
+    version = re.match(r"gpt-(\d+)(?:\.(\d+))?", openai_model)
+    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
 
 
 def _turns(prompt: Prompt) -> list[Body]:

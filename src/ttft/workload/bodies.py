@@ -24,11 +24,17 @@ _MEDIA_FIELDS = (
 )
 
 
+def unwrapped(entry: Body) -> Body:
+    """The body inside a batch file's entry or a record."""
+    return next(
+        (entry[name] for name in _BATCH_WRAPPERS if isinstance(entry.get(name), dict)), entry
+    )
+
+
 def as_body(value: object, place: str) -> Body:
-    """Unwrap a batch file's entry, and check that it holds a prompt."""
+    """Checks that it holds a prompt."""
     if isinstance(value, dict):
-        wrapped = (value[name] for name in _BATCH_WRAPPERS if isinstance(value.get(name), dict))
-        body: Body = next(wrapped, value)
+        body = unwrapped(value)
         try:
             if prompt_text(body):
                 return body

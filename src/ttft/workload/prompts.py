@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ttft.errors import InputError
 from ttft.record.documents import json_values, read_text
+from ttft.record.imports.names import plain_name
 from ttft.wire.request import Body
 from ttft.workload.bodies import (
     as_body,
@@ -15,7 +16,7 @@ from ttft.workload.bodies import (
     prompt_text,
 )
 from ttft.workload.lengths import MAX_TOKENS, Length
-from ttft.workload.sheets import plain_name, sheet_rows, whole_number
+from ttft.workload.sheets import sheet_rows, whole_number
 from ttft.workload.turns import Job, Turn
 
 _PROMPT = (

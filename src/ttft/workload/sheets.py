@@ -8,16 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ttft.errors import InputError
+from ttft.record.imports.names import plain_name
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")  # noqa: RUF001
 
 Columns = Mapping[str, Sequence[str]]
-
-
-def plain_name(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
 def sheet_rows(

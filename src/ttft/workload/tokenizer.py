@@ -1,6 +1,7 @@
 """Setting prompt lengths by a model's own tokenizer, for servers that report no counts."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenizers import CompiledTokenizer, Tokenizer
@@ -13,17 +14,18 @@ _ENOUGH_WORDS = 64
 
 def calibrate(name: str) -> tuple[list[str], TokenScale]:
     """Words that are one token each where there are enough, so that lengths are exact."""
-    tokenizer = _load(name)
-
-    def count(text: str) -> int:
-        return len(tokenizer.encode(text, add_special_tokens=False, padding=None).ids)
-
+    count = token_counter(name)
     tokens = {word: count(f"the {word}") - count("the") for word in WORDS}
     words = [word for word in WORDS if tokens[word] == 1]
     words = words if len(words) >= _ENOUGH_WORDS else WORDS
     scale = TokenScale()
     scale.tokens_per_word = max(sum(tokens[word] for word in words) / len(words), 0.1)
     return words, scale
+
+
+def token_counter(name: str) -> Callable[[str], int]:
+    tokenizer = _load(name)
+    return lambda text: len(tokenizer.encode(text, add_special_tokens=False, padding=None).ids)
 
 
 def _load(name: str) -> CompiledTokenizer:

@@ -6,9 +6,10 @@ from pathlib import Path
 from ttft.errors import InputError
 from ttft.record.documents import from_first_value, json_values, read_text
 from ttft.record.file import read_run
+from ttft.record.imports.names import plain_name
 from ttft.record.moments import offsets_s
 from ttft.workload.lengths import MAX_TOKENS
-from ttft.workload.sheets import plain_name, sheet_rows, whole_number
+from ttft.workload.sheets import sheet_rows, whole_number
 from ttft.workload.turns import Job, Turn
 
 _MOONCAKE_BLOCK_TOKENS = 512

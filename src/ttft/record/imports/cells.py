@@ -16,7 +16,7 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(\1\d{3})*")
 def numbers(texts: Sequence[str], has_decimal_commas: bool, unit_ms: float = 1.0) -> list[float]:
     """NaN for what is no number. A lone comma groups thousands only if it can in every cell."""
     matches = [
-        _NUMBER.fullmatch(re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", text).lower()))
+        _NUMBER.fullmatch(re.sub(r"[\s'\u2019]", "", unicodedata.normalize("NFKC", text).lower()))
         for text in texts
     ]
     digits = [match[1] for match in matches if match]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ttft.record.moments import EPOCH_UNITS_PER_S
 from ttft.record.record import MARKS
 from ttft.record.stats import Floats
 from ttft.record.table import STAGE, Columns, Labels, Mask
@@ -9,8 +10,6 @@ from ttft.record.table import STAGE, Columns, Labels, Mask
 # Marks come from several machines, whose clocks differ a little.
 _SKEW_S = 0.002
 _UNIX_DAY, _DAYS, _MOST_DAYS = 25_569, (44_000, 50_000), 32
-# Unix times of this century in ns, µs and ms each start above these.
-_EPOCH_UNITS_PER_S = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (1e8, 1.0))
 
 
 def to_unix_seconds(values: Floats, unit_ms: float | None) -> Floats:
@@ -21,8 +20,8 @@ def to_unix_seconds(values: Floats, unit_ms: float | None) -> Floats:
     if is_dated and np.ptp(known) < _MOST_DAYS:
         return np.round((values - _UNIX_DAY) * 86_400, 3)
     per_s = np.select(
-        [values > least for least, _ in _EPOCH_UNITS_PER_S],
-        [per_s for _, per_s in _EPOCH_UNITS_PER_S],
+        [values > least for least, _ in EPOCH_UNITS_PER_S],
+        [per_s for _, per_s in EPOCH_UNITS_PER_S],
         1000 / (unit_ms or 1000),
     )
     if (values > 1e8).any():  # Among real times, a 0 stands for none.

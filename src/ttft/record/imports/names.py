@@ -72,7 +72,7 @@ _UNITS_MS = {
 }
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower().replace("µ", "u"))
 
 
@@ -80,7 +80,7 @@ def _meanings() -> dict[str, Meaning]:
     found: dict[str, Meaning] = {}
     for kind, names in _ALIASES.items():
         for name, aliases in names.items():
-            for stem in (_plain(re.sub("_(ms|at)$", "", name)), *aliases.split()):
+            for stem in (plain_name(re.sub("_(ms|at)$", "", name)), *aliases.split()):
                 stems = [stem]
                 if kind is Kind.MOMENT:
                     stems += [stem + ending for ending in ("at", "time", "ts")]
@@ -101,18 +101,20 @@ def meaning_of(heading: str) -> Meaning | None:
         return Meaning(heading, Kind.DURATION, 1.0)
     if heading.startswith((TAG, "tags.")):
         return Meaning(TAG + re.split("[:.]", heading, maxsplit=1)[1], Kind.TEXT)
-    return _MEANINGS.get(_plain(heading)) or _MEANINGS.get(_plain(heading.rpartition(".")[2]))
+    return _MEANINGS.get(plain_name(heading)) or _MEANINGS.get(
+        plain_name(heading.rpartition(".")[2])
+    )
 
 
 def meanings_of(headings: Sequence[str], renames: Mapping[str, str]) -> dict[int, Meaning]:
     """By position. Of two columns with one meaning, a renamed one holds, and then the first."""
     found: dict[int, Meaning] = {}
-    plain = [_plain(heading) for heading in headings]
+    plain = [plain_name(heading) for heading in headings]
     for ours, theirs in renames.items():
         if (meaning := meaning_of(ours)) is None:
             raise InputError(f"--column knows no {ours!r}. Choose from: {', '.join(OUR_NAMES)}.")
-        if _plain(theirs) in plain:
-            found[plain.index(_plain(theirs))] = meaning
+        if plain_name(theirs) in plain:
+            found[plain.index(plain_name(theirs))] = meaning
     for place, heading in enumerate(headings):
         meaning = meaning_of(heading)
         if meaning and place not in found and all(m.name != meaning.name for m in found.values()):

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from ttft.errors import InputError
 from ttft.record.imports import cells
 from ttft.record.imports.marks import derive_from_marks, mark_impossible, to_unix_seconds
-from ttft.record.imports.names import Kind, Meaning, meanings_of, tells_ttft
+from ttft.record.imports.names import Kind, Meaning, meanings_of, plain_name, tells_ttft
 from ttft.record.imports.outcomes import add_failures
 from ttft.record.imports.scans import Scan, scan
+from ttft.record.record import MARKS
 from ttft.record.stats import Floats
 from ttft.record.table import TAG, TEXT, Columns, Labels
 from ttft.record.tabulate import MAX_OWN_NAMES
@@ -61,10 +62,8 @@ def read(
 def _meanings(path: Path, table: Scan, renames: Mapping[str, str]) -> dict[int, Meaning]:
     seen = table.headings[: len(table.headings) - table.assumed_headings]
     listed = ", ".join(name[:40] for name in seen[:24] if name) or "none"
-    for ours, theirs in renames.items():
-        if not meanings_of(seen, {ours: theirs}).keys() - meanings_of(seen, {}).keys() and not any(
-            theirs.strip().lower() == name.lower() for name in seen
-        ):
+    for theirs in renames.values():
+        if plain_name(theirs) not in map(plain_name, seen):
             raise InputError(f"{path} has no column {theirs!r}. Its columns are: {listed}.")
     if not tells_ttft(meanings_of(seen, renames)):
         raise InputError(
@@ -190,6 +189,10 @@ class _Reader:
             values[rows] = self._read_cells(texts.tolist(), meaning, has_points)
             is_unread = np.zeros(len(values), np.bool_)
             is_unread[rows] = np.isnan(values[rows])
+            if is_unread.mean() > 0.9 and meaning.name not in ("ttft_ms", *MARKS):
+                heading = self._table.headings[place][:40]
+                self._warnings.append(f"The column {heading!r} is not read as {meaning.name}.")
+                return
             mark_impossible(columns, is_unread, f"an unreadable {self._table.headings[place][:40]}")
         values[np.isinf(values)] = np.nan
         if meaning.kind is Kind.MOMENT:

@@ -1,0 +1,79 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ttft.cli import options
+from ttft.cli.options import count_option
+from ttft.cli.output import print_json, say
+from ttft.wire.api import Caching
+
+_DEFAULT_TOKENS_PER_S = 5000
+
+
+def lint(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="Request bodies as JSON Lines or an array, or records that keep them.",
+        ),
+    ],
+    *,
+    provider: Annotated[
+        Caching | None,
+        typer.Option(
+            metavar="NAME",
+            help=(
+                f"Whose caching rules: {', '.join(Caching)}. Default: any shared prefix is cached."
+            ),
+        ),
+    ] = None,
+    min_prefix: Annotated[
+        int | None, count_option("The shortest prefix that your model caches.", 0, metavar="TOKENS")
+    ] = None,
+    profile: options.ProfileFile = None,
+    tokenizer: options.TokenizerName = None,
+    max_tokens: Annotated[
+        int | None, count_option("Also report what takes a prompt over this.", metavar="TOKENS")
+    ] = None,
+    fail_over: Annotated[
+        float | None,
+        options.number_option("MS", "Exit 1 if a finding is worth this much; 0 for any.", True),
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Find what keeps prompts from being cached, and what they could do without."""
+    from ttft.explain.lint.replay import Terms, replay
+    from ttft.explain.lint.report import report
+    from ttft.record.profile import PrefillFit, read_profile
+    from ttft.workload.logged import read_logged
+
+    fit = read_profile(profile).prefill_fit if profile else None
+    basis = (
+        f"by {profile}"
+        if fit
+        else f"at {_DEFAULT_TOKENS_PER_S:,} tokens a second; --profile sets yours"
+    )
+    count_tokens = None
+    if tokenizer:
+        from ttft.cli.extras import require_tokenizers
+
+        require_tokenizers()
+        from ttft.workload.tokenizer import token_counter
+
+        count_tokens = token_counter(tokenizer)
+    fit = fit or PrefillFit(0.0, 1000 / _DEFAULT_TOKENS_PER_S, 0.0, 0)
+    terms = Terms(fit, provider, min_prefix, max_tokens, count_tokens)
+    result = report(replay(read_logged(file), terms), terms)
+    if as_json:
+        import msgspec
+
+        print_json({**msgspec.structs.asdict(result), "priced": basis})
+    else:
+        from ttft.render.lint_terminal import print_lint
+
+        print_lint(result, basis)
+    if fail_over is not None and any((f.gain_ms or 0) >= fail_over for f in result.findings):
+        say(f"Failed: a finding is worth {fail_over:g} ms or more.")
+        raise typer.Exit(1)

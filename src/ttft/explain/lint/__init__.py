@@ -1,0 +1,1 @@
+"""Replaying request bodies to see what a prefix cache makes of them."""
