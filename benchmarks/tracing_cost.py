@@ -29,7 +29,7 @@ class Canned(httpx.BaseTransport, httpx.SyncByteStream):
         def event(number):
             choice = {
                 "index": 0,
-                "delta": {"content": f" {WORDS[number % 300]}"},
+                "delta": {"content": f" {WORDS[number % len(WORDS)]}"},
                 "finish_reason": None,
             }
             fields = {

@@ -49,7 +49,7 @@ class Tuned:
         self._budget = ttft.PromptBudget(
             INSTRUCTIONS,
             max_tokens=1100,
-            limits=ttft.Limits(summary=80, turns=600, evidence=240),
+            limits=ttft.Limits(summary=80, turns=600, evidence=320),
             tokenizer=_tokenizer(),
             summarize=_summarize,
         )

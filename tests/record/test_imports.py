@@ -1,11 +1,15 @@
 import gzip
 import json
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
 
 import duckdb
+import numpy as np
 import pytest
 
 from tests.support import traffic
+from ttft.record.imports import own
 from ttft.record.record import MARKS
 
 START_S = 1_780_000_000
@@ -214,3 +218,19 @@ def test_a_tables_text_stays_text(cli, tmp_path):
     assert "=<img src=x>" in terminal and "\x1b" not in terminal
     assert "<img src=x>" not in (tmp_path / "page.html").read_text()
     assert ",'=<img" in cli("export", "a.jsonl", "--to", "csv").out
+
+
+def test_large_files_take_quicker_paths_to_the_same_rows(cli, tmp_path, monkeypatch):
+    columns = traffic.simulate(traffic.World(requests=4000), 0)
+    path = traffic.write_jsonl(tmp_path / "large.jsonl", columns)
+    path.write_text(path.read_text() + json.dumps(marks_rows()[0] | {"error": "timeout"}))
+    result = cli("report", path, "--json").json
+    assert (result["requests"], result["failed"]) == (4001, 1)
+    assert result["ttft_ms"]["p50"] == pytest.approx(np.median(traffic.ttft_ms(columns)), abs=0.1)
+
+    lines = (Path(__file__).with_name("format-1") / "bench.jsonl").read_text().splitlines(True)
+    (tmp_path / "own.jsonl").write_text("".join([*lines[:3], *lines[3:-1] * 200, lines[-1]]))
+    alone = cli("report", "own.jsonl", "--json").json
+    monkeypatch.setattr(own, "BYTES_A_PROCESS", 1000)
+    monkeypatch.setattr(own, "ProcessPoolExecutor", ThreadPoolExecutor)  # pytest has threads.
+    assert cli("report", "own.jsonl", "--json").json == alone and alone["requests"] > 3000

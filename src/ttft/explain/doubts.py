@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ttft.explain.figures import Figures
+from ttft.explain.figures import Figures, showed_nothing
 from ttft.explain.units import counted, duration
 from ttft.record.percentiles import PERCENTILES, samples_needed
 from ttft.record.run import ClientHealth
@@ -73,13 +73,13 @@ def _sample(done: Table, figures: Figures) -> Iterator[str]:
         needs = ", ".join(
             f"{name} needs {samples_needed(PERCENTILES[name])}" for name in unsupported
         )
-        yield f"Too few requests to support every percentile: {needs}. Raise --requests."
+        yield f"Too few requests to support every percentile: {needs}. Measure more."
     has_token = ~np.isnan(done["ttft_ms"])
     if silent := int((~has_token).sum()):
         yield (
             f"{counted(silent, 'answer')} held no token, and so had no TTFT. Raise --output-tokens."
         )
-    if unseen := int((has_token & np.isnan(done["ttfv_ms"])).sum()):
+    if unseen := int(showed_nothing(done).sum()):
         yield f"{counted(unseen, 'answer')} ended before any visible token. Raise --output-tokens."
     if buffered := int(done.flag("buffered").sum()):
         yield (

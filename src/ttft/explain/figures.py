@@ -7,7 +7,7 @@ import numpy as np
 
 from ttft.record.percentiles import PERCENTILES, Series
 from ttft.record.record import FailureKind
-from ttft.record.table import Table
+from ttft.record.table import Mask, Table
 
 # The name in an SLO and in JSON, and the name in a report.
 METRICS = {
@@ -24,6 +24,12 @@ def finite(value: float, digits: int = 3) -> float | None:
     return round(float(value), digits) if math.isfinite(value) else None
 
 
+def showed_nothing(table: Table) -> Mask:
+    """Answers seen to have tokens but no visible one. Another tool may simply not tell."""
+    was_watched = table.flag("reasoning_events") | ~np.isnan(table["headers_ms"])
+    return was_watched & np.isnan(table["ttfv_ms"]) & ~np.isnan(table["ttft_ms"])
+
+
 def series_of(table: Table, metric: str) -> Series:
     ok = table.ok
     if metric == "itl":
@@ -36,10 +42,8 @@ def series_of(table: Table, metric: str) -> Series:
             return Series(np.full(1, np.inf))
         return Series(np.insert(gaps_ms, np.linspace(0, len(gaps_ms), lost).astype(int), np.inf))
     values = table[COLUMNS[metric]]
-    if (
-        metric == "ttfv" and "ttfv_ms" in table.columns.numbers
-    ):  # It thought until the cap, so the wait was longer than anyone knows.
-        values[np.isnan(values) & ~np.isnan(table["ttft_ms"])] = np.inf
+    if metric == "ttfv":  # It thought until the cap, so the wait was longer than anyone knows.
+        values[showed_nothing(table)] = np.inf
     values[~ok] = np.inf
     return Series(values)
 

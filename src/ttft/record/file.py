@@ -116,12 +116,15 @@ def read_run(path: Path) -> Run:
     return run
 
 
-def stream_records(path: Path, run: Run) -> Iterator[Record]:
-    """Yield records in the file's order, noting its other lines and its faults in `run`."""
+def stream_records(path: Path, run: Run, blocks: slice = slice(None)) -> Iterator[Record]:
+    """Yield records in the file's order, noting its other lines and its faults in `run`.
+
+    `blocks` picks a share of the file, for one of several readers.
+    """
     if path.is_dir():
         path /= "records.jsonl"
     run_ids, is_empty, torn_lines = set(), True, list[int]()
-    for lines in _decoded_blocks(path, torn_lines):
+    for lines in _decoded_blocks(path, blocks, torn_lines):
         is_empty = is_empty and not lines
         for line in lines:
             if isinstance(line, Record):
@@ -140,10 +143,10 @@ def stream_records(path: Path, run: Run) -> Iterator[Record]:
         run.warnings.append(f"This file holds {len(run_ids)} runs; their requests are pooled.")
 
 
-def _decoded_blocks(path: Path, torn_lines: list[int]) -> Iterator[list[_AnyLine]]:
+def _decoded_blocks(path: Path, blocks: slice, torn_lines: list[int]) -> Iterator[list[_AnyLine]]:
     """A line that begins as ours do may be torn anywhere, as a restarted writer goes on after it."""
     stray_line = None
-    for first, block in line_blocks(path):
+    for first, block in itertools.islice(line_blocks(path), blocks.start, None, blocks.step):
         with contextlib.suppress(ValueError, RecursionError):
             lines = _decoder.decode_lines(block)
             if not stray_line and max(map(_version, lines), default=0) <= FORMAT_VERSION:

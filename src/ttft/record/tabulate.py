@@ -84,16 +84,17 @@ def _has_room(names: set[str], name: str) -> bool:
 
 
 def _add_stages(columns: Columns, batch: list[Record], names: set[str]) -> None:
-    sums: dict[str, list[float]] = {}
-    for row, record in enumerate(batch):
-        for stage in record.stages:
-            name = stage.name if stage.name in names or _has_room(names, stage.name) else "others"
-            for prefix, ms in ((STAGE, stage.charged_ms), (SHADOWED, stage.shadowed_ms)):
-                if ms:
-                    if (column := sums.get(prefix + name)) is None:
-                        column = sums[prefix + name] = [0.0] * len(batch)
-                    column[row] += ms
-    columns.numbers |= {name: np.array(values) for name, values in sums.items()}
+    by_record = [record.stages for record in batch]
+    if not (stages := list(chain.from_iterable(by_record))):
+        return
+    rows = np.repeat(np.arange(len(batch)), list(map(len, by_record)))
+    codes, seen = Labels.of([stage.name for stage in stages])
+    for prefix, field in ((STAGE, "charged_ms"), (SHADOWED, "shadowed_ms")):
+        values_ms = np.array(list(map(attrgetter(field), stages)))
+        for code in np.unique(codes[values_ms != 0]):
+            name = prefix + (own if _has_room(names, own := seen[code] or "") else "others")
+            sums_ms = np.bincount(rows, values_ms * (codes == code), len(batch))
+            columns.numbers[name] = sums_ms + columns.numbers.get(name, 0.0)
 
 
 def _add_gaps(columns: Columns, batch: list[Record], stride: int) -> int:

@@ -95,6 +95,8 @@ def describe_workload(summary: Summary) -> str:
 
 def totals(summary: Summary) -> str:
     figures = summary.figures
+    if not figures.duration_s:  # The file tells no times.
+        return f"{counted(figures.requests, 'request')}, {figures.failed:,} failed."
     text = (
         f"{counted(figures.requests, 'request')}, {figures.failed:,} failed, "
         f"in {duration(figures.duration_s * 1000)}"

@@ -12,7 +12,7 @@ _UNIX_TIMES = (1e9, 1e10)  # Any other is on some machine's own clock.
 def moment(at_s: float, start_s: float) -> str:
     if _UNIX_TIMES[0] < at_s < _UNIX_TIMES[1]:
         return f"{datetime.fromtimestamp(at_s, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    return f"{at_s - start_s:,.0f} s in"
+    return f"{at_s - start_s:,.0f} s into the records"
 
 
 def title(group: Group) -> str:
@@ -42,7 +42,7 @@ def patterns(group: Group, start_s: float) -> list[str]:
         for each in group.slices
     ]
     if change := group.change:
-        until = f" until {moment(change.until, start_s)}" if change.until else " on"
+        until = f" until {moment(change.until, start_s)}" if change.until else ""
         lines.append(
             f"From {moment(change.at, start_s)}{until}, {change.percentile} is "
             f"{duration(change.after_ms)} against {duration(change.before_ms)}, "

@@ -232,6 +232,7 @@ def _enter(ledger: Ledger, rows: np.ndarray, split: Split, prompts: PromptCost) 
 def _by_server(table: Table, arrival_ms: np.ndarray) -> list[np.ndarray]:
     """Rows by server and by what it reported, the most first, each in order of arrival."""
     key = np.isnan(table["queue_ms"]) + 2 * np.isnan(table["prefill_ms"]).astype(np.int64)
+    key += 4 * np.isnan(arrival_ms)
     for name in ("host", "model"):
         codes, names = table.labels(name)
         key = key * len(names) + codes if len(names) <= _MAX_SERVERS else key

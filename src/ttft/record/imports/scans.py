@@ -1,4 +1,4 @@
-"""Opening a CSV, JSON or Parquet table in DuckDB, with every cell as text."""
+"""Opening a CSV, JSON or Parquet table in DuckDB, with cells as text unless surely numbers."""
 
 import contextlib
 import csv
@@ -16,12 +16,14 @@ from duckdb import DuckDBPyConnection
 from ttft.errors import InputError
 from ttft.record.documents import from_first_value, json_values
 from ttft.record.file import open_text
-from ttft.record.imports.names import OUR_NAMES
+from ttft.record.imports.names import Kind, meaning_of
+from ttft.record.record import MARKS
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _SAMPLE_CHARS = 1 << 20
 _MAX_COLUMNS = 512
+_RARE_FIELDS = ("error", "retry_ms", "load_ms", "cached_tokens", "reasoning_tokens", *MARKS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +33,10 @@ class Scan:
     cells: list[str]  # SQL, one for each heading.
     has_decimal_commas: bool = False
     assumed_headings: int = 0  # The last few, which the sample did not show.
+    numeric: frozenset[str] = frozenset()  # Headings whose cells are numbers rather than text.
 
 
-def _literal(text: object) -> str:
+def literal(text: object) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 
 
@@ -71,13 +74,18 @@ def scan(
 
 
 def _parquet(database: DuckDBPyConnection, path: Path) -> Scan:
-    source, headings, cells = f"read_parquet({_literal(path)})", [], []
+    source, headings, cells, numeric = f"read_parquet({literal(path)})", [], [], set()
     relation = database.sql(f"FROM {source}")
     for name, kind in zip(relation.columns, relation.types, strict=True):
         inner = [field for field, _ in kind.children] if kind.id == "struct" else []
         headings += [f"{name}.{field}" for field in inner] or [name]
-        cells += [f"{_identifier(name)}.{_identifier(f)}" for f in inner] or [_identifier(name)]
-    return Scan(source, headings, [f"CAST({cell} AS VARCHAR)" for cell in cells])
+        if kind.id in ("double", "float", "bigint", "integer"):
+            numeric.add(name)
+            cells.append(_identifier(name))
+        else:
+            paths = [f"{_identifier(name)}.{_identifier(f)}" for f in inner] or [_identifier(name)]
+            cells += (f"CAST({each} AS VARCHAR)" for each in paths)
+    return Scan(source, headings, cells, numeric=frozenset(numeric))
 
 
 def _json(sample: str, path: Path, copy: Path) -> Scan:
@@ -103,19 +111,36 @@ def _json(sample: str, path: Path, copy: Path) -> Scan:
     fields = dict(itertools.islice((pair for pair in fields.items() if pair[0]), _MAX_COLUMNS))
     # A rare field, such as an error, may first appear beyond the sample.
     assumed = {
-        name: (name, dict[str, str]()) for name in ("error", *OUR_NAMES) if name not in fields
+        name: (name, dict[str, str]())
+        for name in (_RARE_FIELDS if len(sample) >= _SAMPLE_CHARS else ())
+        if name not in fields
     }
+    # Numbers are read several times as fast if not taken through text, which a large file needs.
+    numeric = _numeric_fields(rows) if is_lines and len(sample) >= _SAMPLE_CHARS else frozenset()
     types, headings, cells = [], [], []
     for name, inner in (fields | assumed).values():
         keys = [] if name in ("error", "failure") else list(inner.values())[:_MAX_COLUMNS]
         members = ", ".join(f"{_identifier(key)} VARCHAR" for key in keys)
-        types.append(f"{_literal(name)}: {_literal(f'STRUCT({members})' if keys else 'VARCHAR')}")
+        kind = f"STRUCT({members})" if keys else "DOUBLE" if name in numeric else "VARCHAR"
+        types.append(f"{literal(name)}: {literal(kind)}")
         headings += [f"{name}.{key}" for key in keys] or [name]
         cells += [f"{_identifier(name)}.{_identifier(key)}" for key in keys] or [_identifier(name)]
     form = "'array'" if is_array else "'unstructured'"
     form = "'newline_delimited', ignore_errors = true" if is_lines else form
-    source = f"read_json({_literal(copy)}, columns = {{{', '.join(types)}}}, format = {form})"
-    return Scan(source, headings, cells, assumed_headings=len(assumed))
+    source = f"read_json({literal(copy)}, columns = {{{', '.join(types)}}}, format = {form})"
+    return Scan(source, headings, cells, assumed_headings=len(assumed), numeric=numeric)
+
+
+def _numeric_fields(rows: list[object]) -> frozenset[str]:
+    """But for ids and labels, which must keep their own spelling."""
+    kinds: dict[str, set[type]] = {}
+    for row in rows:
+        for name, value in row.items() if isinstance(row, dict) else ():
+            kinds.setdefault(name, set()).update([] if value is None else [type(value)])
+    meanings = {
+        name: meaning_of(name) for name, seen in kinds.items() if {*seen} <= {int, float} and seen
+    }
+    return frozenset(n for n, m in meanings.items() if m and m.kind not in (Kind.TEXT, Kind.FLAG))
 
 
 def _csv(sample: str, copy: Path, is_header: Callable[[Sequence[str]], bool]) -> tuple[Scan, str]:
@@ -140,8 +165,8 @@ def _csv(sample: str, copy: Path, is_header: Callable[[Sequence[str]], bool]) ->
     columns = ", ".join(f"'{cell}': 'VARCHAR'" for cell in cells)
     single_delimiter = delimiter if len(headings) > 1 else "\x1f"
     source = (
-        f"read_csv({_literal(copy)}, columns = {{{columns}}}, "
-        f"delim = {_literal(single_delimiter)}, "
+        f"read_csv({literal(copy)}, columns = {{{columns}}}, "
+        f"delim = {literal(single_delimiter)}, "
         "header = false, auto_detect = false, quote = '\"', escape = '\"', null_padding = true, "
         "strict_mode = false, parallel = false, max_line_size = 16777216)"
     )

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from ttft.errors import InputError
-from ttft.record.file import open_text, stream_records
+from ttft.record.file import open_text
+from ttft.record.imports import own
 from ttft.record.run import Run, RunInfo
-from ttft.record.table import Columns, Labels, Table, joined
+from ttft.record.table import Columns, Table, joined
 from ttft.record.tabulate import tabulate
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz")
@@ -78,11 +79,7 @@ def _read(path: Path, run: Run, renames: Mapping[str, str], is_wide: bool) -> Co
     except (OSError, EOFError) as error:
         raise InputError(f"{path} is damaged ({error}).") from None
     if not head or _OUR_LINE.match(head):
-        columns = tabulate(stream_records(path, run), is_wide)
-        if run.info and "server_kind" not in columns.labels:
-            kinds: list[str | None] = [run.info.server.kind.value]
-            columns.labels["server_kind"] = Labels(np.zeros(len(columns.ids), np.int32), kinds)
-        return columns
+        return own.read(path, run, is_wide)
 
     from ttft.record.imports import otlp, peers, tables
 

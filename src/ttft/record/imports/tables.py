@@ -14,7 +14,7 @@ from ttft.record.imports import cells
 from ttft.record.imports.marks import derive_from_marks, mark_impossible, to_unix_seconds
 from ttft.record.imports.names import Kind, Meaning, meanings_of, plain_name, tells_ttft
 from ttft.record.imports.outcomes import add_failures
-from ttft.record.imports.scans import Scan, scan
+from ttft.record.imports.scans import Scan, literal, scan
 from ttft.record.record import MARKS
 from ttft.record.stats import Floats
 from ttft.record.table import TAG, TEXT, Columns, Labels
@@ -85,7 +85,7 @@ def _tags(
     ]
     if not others:
         return {}
-    picked = ", ".join(table.cells[place] for place in others)
+    picked = ", ".join(f"CAST({table.cells[place]} AS VARCHAR)" for place in others)
     rows = database.sql(f"SELECT {picked} FROM {table.source} LIMIT {_TAG_SAMPLE_ROWS}").fetchall()
     tags: dict[int, Meaning] = {}
     for place, column in zip(others, zip(*rows, strict=True), strict=False):
@@ -104,7 +104,10 @@ def _load(database: duckdb.DuckDBPyConnection, table: Scan, meanings: dict[int, 
         picks.append(f"{table.cells[place]} AS {raw}")
         text = f"CASE WHEN lower(trim({raw})) NOT IN ({_EMPTY}) THEN trim({raw}) END"
         if meaning.kind in (Kind.TEXT, Kind.FLAG):
-            results.append(f"{raw} AS t{place}")
+            results.append(f"CAST({raw} AS VARCHAR) AS t{place}")
+            continue
+        if table.headings[place] in table.numeric:
+            results.append(f"CAST({raw} AS DOUBLE) AS n{place}, NULL::VARCHAR AS t{place}")
             continue
         value = f"TRY_CAST({raw} AS DOUBLE)"
         if meaning.kind is Kind.MOMENT:
@@ -119,15 +122,16 @@ def _load(database: duckdb.DuckDBPyConnection, table: Scan, meanings: dict[int, 
     results.append(
         "trim(extra) <> '' AS is_ragged" if table.headings[-1] == "" else "false AS is_ragged"
     )
-    # Blank rows, and a header that a joined file repeats, are no requests.
-    first = min(meanings)
-    is_row = f"r{first} IS DISTINCT FROM $heading"
-    if table.headings[-1] == "":
-        is_row += " AND (" + " OR ".join(f"trim(r{place}) <> ''" for place in meanings) + ")"
+    is_row = "true"
+    if table.headings[-1] == "":  # Blank rows, and a header that a joined file repeats, are none.
+        first, filled = min(meanings), (f"trim(r{place}) <> ''" for place in meanings)
+        is_row = (
+            f"r{first} IS DISTINCT FROM {literal(table.headings[first])} AND "
+            f"({' OR '.join(filled)})"
+        )
     database.execute(
         f"CREATE TABLE t AS SELECT {', '.join(results)} "
-        f"FROM (SELECT {', '.join(picks)} FROM {table.source}) WHERE {is_row}",
-        {"heading": table.headings[first]},
+        f"FROM (SELECT {', '.join(picks)} FROM {table.source}) WHERE {is_row}"
     )
 
 

@@ -1,0 +1,47 @@
+"""ttft's own records as columns. Several processes share the decoding of a large file."""
+
+import gc
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ttft.record.file import stream_records
+from ttft.record.run import Run
+from ttft.record.table import Columns, Labels, joined
+from ttft.record.tabulate import tabulate
+
+BYTES_A_PROCESS = 64 << 20
+_MAX_PROCESSES = 4
+
+
+def read(path: Path, run: Run, is_wide: bool) -> Columns:
+    count = min(path.stat().st_size // BYTES_A_PROCESS, os.cpu_count() or 1, _MAX_PROCESSES)
+    if count < 2:
+        shares = [_read_share(path, is_wide, 1, 0)]
+    else:
+        with ProcessPoolExecutor(count - 1) as pool:
+            others = pool.map(partial(_read_share, path, is_wide, count), range(1, count))
+            shares = [_read_share(path, is_wide, count, 0), *others]
+    infos = [own.info for _, own in shares if own.info]
+    run.info = max(infos, key=lambda i: (i.started_at, i.is_complete, len(i.steps)), default=None)
+    run.warnings += dict.fromkeys(text for _, own in shares for text in own.warnings)
+    for _, own in shares:
+        run.painted_ms |= own.painted_ms
+    columns = joined([part for part, _ in shares])
+    if run.info and "server_kind" not in columns.labels:
+        kinds: list[str | None] = [run.info.server.kind.value]
+        columns.labels["server_kind"] = Labels(np.zeros(len(columns.ids), np.int32), kinds)
+    return columns
+
+
+def _read_share(path: Path, is_wide: bool, count: int, number: int) -> tuple[Columns, Run]:
+    run, was_collecting = Run(None, []), gc.isenabled()
+    gc.disable()  # Records hold no cycles, and looking for some takes much of the time.
+    try:
+        return tabulate(stream_records(path, run, slice(number, None, count)), is_wide), run
+    finally:
+        if was_collecting:
+            gc.enable()
