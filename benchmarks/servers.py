@@ -78,7 +78,7 @@ def ollama(gguf, **settings):
 
 
 @contextmanager
-def nginx(upstream, directives):
+def nginx(upstream, directives, launcher=()):
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         temp_paths = "".join(
@@ -87,9 +87,12 @@ def nginx(upstream, directives):
         )
         config = Path(folder) / "nginx.conf"
         config.write_text(
-            f"daemon off; master_process off; pid {folder}/pid; error_log {folder}/log; events {{}}"
+            f"daemon off; master_process off; pid {folder}/pid; error_log {folder}/log; "
+            "events { worker_connections 4096; }"
             f"http {{ access_log off; {temp_paths} server {{ listen 127.0.0.1:{port};"
             f"location / {{ proxy_pass {upstream}; {directives} }} }} }}"
         )
-        with serving(["nginx", "-e", f"{folder}/log", "-c", config], port, "/health") as url:
+        with serving(
+            [*launcher, "nginx", "-e", f"{folder}/log", "-c", config], port, "/health"
+        ) as url:
             yield url

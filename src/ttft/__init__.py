@@ -41,7 +41,7 @@ else:
     _MODULES = ("sinks", "tracing", "transport", "middleware", "evidence", "budget", "retrieval")
 
     def __getattr__(name: str) -> object:
-        """Loads on first use, lightest module first, so that nobody pays for what they don't use."""
+        """Loads on first use, lightest module first, so that unused parts cost nothing."""
         for module in _MODULES if name in __all__ else ():
             if found := getattr(importlib.import_module(f"ttft.sdk.{module}"), name, None):
                 globals()[name] = found

@@ -35,22 +35,31 @@ def truth_server(flags="", launcher=()):
 
 @dataclass
 class Served:
-    url: str  # Ends in /v1.
+    url: str
     process: subprocess.Popen
-    said: list  # Its standard error, up to the line that says it is ready.
+    said: list  # Its standard error: up to the line that says it is ready, and later the rest.
 
     @property
     def root(self):
         return self.url.removesuffix("/v1")
 
 
-@contextmanager
 def served(*arguments):
-    command = [*TTFT, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    return _running(["serve", *arguments], "Serving")
+
+
+def proxied(*arguments, **options):
+    """Its URL is bare."""
+    return _running(["proxy", *arguments], "Proxying", **options)
+
+
+@contextmanager
+def _running(arguments, ready_word, launcher=(), **options):
+    command = [*launcher, *TTFT, *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             said = []
-            while not (said and said[-1].startswith("Serving")):
+            while not (said and said[-1].startswith(ready_word)):
                 said.append(process.stderr.readline())
                 assert said[-1], "".join(said)
             yield Served(said[-1].split()[-1], process, said)
@@ -58,6 +67,7 @@ def served(*arguments):
             process.terminate()
         complaints = process.communicate(timeout=90)[1]
         assert "Traceback" not in complaints, complaints
+        said.append(complaints)
 
 
 def ttft(*arguments, launcher=(), timeout=300, **options):

@@ -10,7 +10,7 @@ from ttft.errors import InputError
 
 _ENGINE_MODULES = (
     *("llama_cpp", "gguf", "granian", "huggingface_hub"),
-    *("llguidance", "prometheus_client", "starlette"),
+    *("llguidance", "starlette"),
 )
 
 

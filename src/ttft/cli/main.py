@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ttft.cli import bench, compare, diagnose, doctor, export, lint, pull, report, serve
+from ttft.cli import bench, compare, diagnose, doctor, export, lint, proxy, pull, report, serve
 from ttft.cli.groups import with_groups
 from ttft.cli.output import print_json, say
 from ttft.errors import TtftError
@@ -28,7 +28,7 @@ for command in (
         compare.compare,
         export.export,
     ),
-    *(serve.serve, pull.pull),
+    *(proxy.proxy, serve.serve, pull.pull),
 ):
     app.command()(with_groups(command))
 

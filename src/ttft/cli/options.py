@@ -50,6 +50,33 @@ def count_option(
     return typer.Option(metavar=metavar, callback=check, help=help)
 
 
+def share_option(help: str) -> Any:
+    """Takes 5% or 0.05."""
+
+    def parse(text: str | float) -> float:
+        match = re.fullmatch(r"(\d*\.?\d+)\s*(%)?", str(text).strip())
+        if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) <= 1:
+            raise typer.BadParameter("must be a share above 0, such as 5% or 0.05")
+        return share
+
+    return typer.Option(metavar="SHARE", parser=parse, help=help)
+
+
+def key_option(variable: str, help: str) -> Any:
+    def check(key: str | None) -> str | None:
+        if key is not None and not (key.strip() and key.isascii() and key.isprintable()):
+            raise typer.BadParameter("must be one line of ASCII, and not empty")
+        return key
+
+    help += " The variable keeps it out of the process list."
+    return typer.Option(metavar="KEY", envvar=variable, callback=check, help=help)
+
+
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Listen on this address.")]
+Port = Annotated[int, count_option("0 picks a free port.", 0, 65535)]
+CaFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Trust this certificate authority (PEM).")
+]
 URL_HELP = "The endpoint: bare, with /v1, or the full path."
 FILES_HELP = "Records, tables, OTLP JSON or other load testers' results; or folders of them."
 RequestFiles = Annotated[list[Path], typer.Argument(metavar="FILE...", help=FILES_HELP)]
@@ -120,9 +147,7 @@ class EndpointFlags:
         str | None,
         typer.Option(metavar="JSON", help="Merge into every request body; null removes a field."),
     ] = None
-    ca_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Trust this certificate authority (PEM).")
-    ] = None
+    ca_file: CaFile = None
     connect_timeout: Annotated[
         float, number_option("SECONDS", "For DNS, TCP and TLS together.")
     ] = 10

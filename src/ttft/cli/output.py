@@ -18,6 +18,10 @@ def say(text: str) -> None:
     )
 
 
+def warn(text: str) -> None:
+    say(f"Warning: {text}")
+
+
 def print_json(value: object) -> None:
     print(to_json(value), flush=True)
 

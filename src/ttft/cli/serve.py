@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ttft.cli.options import count_option, milliseconds_option
-from ttft.cli.output import say
+from ttft.cli.options import Host, Port, count_option, key_option, milliseconds_option
+from ttft.cli.output import say, warn
 from ttft.cli.pull import MODEL_HELP, Quantize
 from ttft.engine.settings import KvType, Settings
 from ttft.schedule.policy import Policy
@@ -65,18 +65,9 @@ def serve(
         typer.Argument(metavar="[MODEL]", help=f"{MODEL_HELP} Default: a small demo model."),
     ] = None,
     *,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Listen on this address.")
-    ] = "127.0.0.1",
-    port: Annotated[int, count_option("0 picks a free port.", 0, 65535)] = 8000,
-    api_key: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KEY",
-            envvar="TTFT_API_KEY",
-            help="Demand this key. The variable keeps it out of the process list.",
-        ),
-    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: Annotated[str | None, key_option("TTFT_API_KEY", "Demand this key.")] = None,
     quantize: Quantize = None,
     gpu_layers: Annotated[int | None, count_option("Layers on the GPU. Default: all.", 0)] = None,
     engine_flags: EngineFlags,
@@ -100,23 +91,16 @@ def serve(
     from ttft.engine.model import Model
     from ttft.engine.service import Service
     from ttft.engine.warm import prefill, read_warm_file
-    from ttft.errors import InputError
     from ttft.measure.address import is_loopback
     from ttft.measure.bench.open_files import raise_open_file_limit
+    from ttft.measure.listener import url_of
     from ttft.measure.loop import run
     from ttft.record.outbox import appending
 
-    def warn(text: str) -> None:
-        say(f"Warning: {text}")
-
-    if api_key is not None and not (
-        api_key.strip() and api_key.isascii() and api_key.isprintable()
-    ):
-        raise InputError("--api-key must be one line of ASCII, and not empty.")
     model = model or models.DEMO_MODEL
     name = Path(model).name.removesuffix(".gguf") if Path(model).exists() else model
     address = server.claim_address(host, port)
-    url = f"http://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{address[1]}/v1"
+    url = f"{url_of(address)}/v1"
     if not (api_key or is_loopback(address[0])):
         warn(f"Anyone who can reach {url} may use it. Set --api-key.")
     bodies = {place: body for path in warm or () for place, body in read_warm_file(path).items()}

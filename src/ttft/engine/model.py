@@ -47,7 +47,7 @@ class Model:
 
     @property
     def placement_warning(self) -> str | None:
-        """Says so if part of the model stays on the CPU though a GPU was, or could be, asked for."""
+        """Says so if part of the model is on the CPU though a GPU was, or could be, asked for."""
         asked = self._gpu_layers
         if asked == 0:
             return None

@@ -13,7 +13,8 @@ from granian.server.embed import Server
 
 from ttft.engine.app import create_app
 from ttft.engine.service import Service
-from ttft.errors import InputError, TtftError
+from ttft.errors import TtftError
+from ttft.measure.listener import listen
 
 DRAIN_S = 60.0
 _START_S = 10.0
@@ -22,15 +23,8 @@ _GOODBYE_S = 1.0
 
 def claim_address(host: str, port: int) -> tuple[str, int]:
     """Resolve the host and a port of 0. Granian would share a busy port without a word."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.create_server(address[:2], family=family) as probe:
-            return probe.getsockname()[0], probe.getsockname()[1]
-    except OSError as error:
-        reason = (error.strerror or "").partition(" (")[0]
-        raise InputError(
-            f"Can't listen on {host}:{port}: {reason}. Choose another --port or --host."
-        ) from None
+    with listen(host, port) as probe:
+        return probe.getsockname()[0], probe.getsockname()[1]
 
 
 async def serve(

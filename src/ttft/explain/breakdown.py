@@ -36,6 +36,7 @@ def balance(total_ms: float, claims: Sequence[tuple[str, float | None, Source]])
 
 _PHASE_COLUMNS = (
     ("application", "application_ms", Source.MEASURED),
+    ("proxy queue", "admission_ms", Source.MEASURED),
     ("retries", "retry_ms", Source.MEASURED),
     ("DNS", "dns_ms", Source.MEASURED),
     ("connect", "connect_ms", Source.MEASURED),

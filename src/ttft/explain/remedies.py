@@ -142,7 +142,7 @@ _FIXES: dict[Cause, dict[Kind, str]] = {
         Kind.HOSTED: "Pin one provider, region or deployment, and send a cache key if the API "
         "takes one.",
         Kind.UNKNOWN: "Make the load balancer send requests that share a prefix to one replica "
-        "(nginx: hash $http_x_conversation_id consistent;).",
+        "(`ttft proxy` does; in nginx: hash $http_x_conversation_id consistent;).",
     },
 }
 

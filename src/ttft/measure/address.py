@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 from ttft.errors import InputError
 from ttft.wire.api import GEMINI_PATH, PATH_ENDINGS, Api
 
-_VERSION = re.compile(r"/v\d+(?:(?:alpha|beta)\d*)?(?=/|$)")
+API_VERSION = re.compile(r"/v\d+(?:(?:alpha|beta)\d*)?(?=/|$)")
 _URL_SAFE = "%/:=&?~+!$,;'@()*[]"
 
 
@@ -50,7 +50,7 @@ class Address:
             (api for api, ending in PATH_ENDINGS.items() if path.endswith(ending)), None
         ):
             path = path.removesuffix(PATH_ENDINGS[api])
-        elif _VERSION.search(path):
+        elif API_VERSION.search(path):
             path = path.removesuffix("/models")
         user_info = unquote(parts.netloc.rpartition("@")[0]) or None
         port = port or (443 if scheme == "https" else 80)
@@ -71,11 +71,11 @@ class Address:
 
     @property
     def is_versioned(self) -> bool:
-        return _VERSION.search(self.base_path) is not None
+        return API_VERSION.search(self.base_path) is not None
 
     def root_path(self, path: str) -> str:
         """A path beside the versioned API, such as `/health`."""
-        return self._with_query(_VERSION.split(self.base_path)[0] + path)
+        return self._with_query(API_VERSION.split(self.base_path)[0] + path)
 
     def versioned_path(self, path: str, version: str = "/v1") -> str:
         complete = self.is_versioned or self.api not in (None, Api.OLLAMA)

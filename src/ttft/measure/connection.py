@@ -76,6 +76,13 @@ class Connection:
             rounds.add(descriptor, self._read)
         self._rounds = rounds
 
+    def set_reading(self, is_wanted: bool) -> None:
+        """While nothing is read, the kernel makes the sender wait."""
+        if self.is_open and is_wanted:
+            self._loop.add_reader(self._sock.fileno(), self._read)
+        elif self.is_open:
+            self._loop.remove_reader(self._sock.fileno())
+
     def close(self) -> None:
         if self.is_open:
             self.read_in(None)

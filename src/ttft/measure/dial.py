@@ -27,7 +27,7 @@ class FailureError(Exception):
 
 async def open_channel(endpoint: Endpoint, transport: Transport) -> Channel:
     """Raises FailureError. The opening of HTTP/2 or a WebSocket counts as connecting."""
-    connection = await _connect(endpoint)
+    connection = await connect(endpoint)
     if transport is Transport.HTTP1:
         return Http1(connection)
     started_ns, address = time.monotonic_ns(), endpoint.address
@@ -58,7 +58,7 @@ async def open_channel(endpoint: Endpoint, transport: Transport) -> Channel:
     return channel
 
 
-async def _connect(endpoint: Endpoint) -> Connection:
+async def connect(endpoint: Endpoint) -> Connection:
     """Open a connection, timing each phase. Raises FailureError."""
     peer = endpoint.proxy or endpoint.address
     name = f"the proxy {peer.host_and_port}" if endpoint.proxy else peer.host_and_port

@@ -1,4 +1,4 @@
-"""A WebSocket as `ttft serve` speaks it: a body goes in one message, and each chunk comes in one."""
+"""A WebSocket as `ttft serve` speaks it: a body goes in one message, and so does each chunk."""
 
 from websockets.client import ClientProtocol
 from websockets.frames import DATA_OPCODES, Frame

@@ -31,6 +31,9 @@ _IF_KNOWN = {
     **dict.fromkeys(MARKS, "DOUBLE"),
     **dict.fromkeys(["application_ms", "retry_ms", "network_ms", "held_ms", "paint_ms"], "DOUBLE"),
     **dict.fromkeys(["retries", "reasoning_events", "retrieved_tokens", "queue_depth"], "BIGINT"),
+    "admission_ms": "DOUBLE",
+    "duplicated_tokens": "BIGINT",
+    "broke_at": "VARCHAR",
     **dict.fromkeys(["host", "server_kind", "region", "request_type", "tools"], "VARCHAR"),
 }
 _BATCH_ROWS = 4096

@@ -144,7 +144,7 @@ def stream_records(path: Path, run: Run, blocks: slice = slice(None)) -> Iterato
 
 
 def _decoded_blocks(path: Path, blocks: slice, torn_lines: list[int]) -> Iterator[list[_AnyLine]]:
-    """A line that begins as ours do may be torn anywhere, as a restarted writer goes on after it."""
+    """Any line that begins as ours do may be torn, as a restarted writer goes on after it."""
     stray_line = None
     for first, block in itertools.islice(line_blocks(path), blocks.start, None, blocks.step):
         with contextlib.suppress(ValueError, RecursionError):

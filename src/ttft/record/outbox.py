@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -102,19 +102,40 @@ def append(path: Path, records: Sequence[Line]) -> None:
             raise OSError("the disk is full")
 
 
+class Rotation(NamedTuple):
+    at_bytes: int
+    kept_files: int | None = None
+
+
+def _append_rotating(path: Path, rotation: Rotation, records: Sequence[Line]) -> None:
+    """A full FILE becomes FILE.1, the next FILE.2, and so on. No file is renamed twice."""
+    if path.is_file() and not path.is_symlink() and path.stat().st_size >= rotation.at_bytes:
+        names = (each.name.rpartition(".") for each in path.parent.iterdir())
+        numbers = sorted(int(n) for stem, _, n in names if stem == path.name and n.isdecimal())
+        numbers.append(max(numbers, default=0) + 1)
+        path.rename(path.with_name(f"{path.name}.{numbers[-1]}"))
+        for number in numbers[: -rotation.kept_files] if rotation.kept_files else ():
+            path.with_name(f"{path.name}.{number}").unlink(missing_ok=True)
+    if not path.exists():  # It may hold prompts.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+    append(path, records)
+
+
 @contextmanager
-def appending(path: Path | None, warn: Callable[[str], None]) -> Iterator[Callable[[Record], None]]:
+def appending(
+    path: Path | None, warn: Callable[[str], None], rotation: Rotation | None = None
+) -> Iterator[Callable[[Record], None]]:
     """For a server's --out, which is checked at once."""
     if path is None:
         yield lambda record: None
         return
+    write = partial(_append_rotating, path, rotation) if rotation else partial(append, path)
     try:
-        append(path, [])
+        write([])
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}.") from None
-    outbox: Outbox[Record] = Outbox(
-        partial(append, path), lambda error: warn(f"Can't write {path}: {error}.")
-    )
+    outbox: Outbox[Record] = Outbox(write, lambda error: warn(f"Can't write {path}: {error}."))
     try:
         yield outbox.put
     finally:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 FORMAT_VERSION = 1
+DIGEST_CHARS = 8
 # For Prometheus histograms of a record's times.
 LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 
@@ -89,6 +90,14 @@ class Stage(Struct, omit_defaults=True, gc=False):
     shadowed_ms: float = 0.0
 
 
+class Fingerprint(Struct, array_like=True, gc=False):
+    """One part of a prompt, as keyed digests of its pieces, which are of about one length."""
+
+    where: str
+    chars: int
+    digests: str
+
+
 @lru_cache(1024)
 def is_retrieval(stage_name: str) -> bool:
     return bool(re.search(r"(?i)retriev|search|rerank|embed|vector|bm25", stage_name))
@@ -146,6 +155,11 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     retry_ms: float | None = None
     network_ms: float | None = None
     held_ms: float | None = None  # From getting the first visible token to passing it on.
+
+    # A proxy's own part.
+    admission_ms: float | None = None  # In its queue.
+    duplicated_tokens: int | None = None  # Also sent to upstreams whose answers were not used.
+    fingerprints: list[Fingerprint] = []
 
     host: str | None = None
     server_kind: str | None = None

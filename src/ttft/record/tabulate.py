@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ttft.record.fingerprints import Reuse, ReuseFinder
 from ttft.record.record import MARKS, Marks, Record, ServerTimings
 from ttft.record.table import SHADOWED, STAGE, TAG, TEXT, Columns, Labels, joined
 
@@ -20,6 +21,7 @@ _NUMBERS = (
     *("due_at", "ttft_ms", "ttfv_ms", "e2e_ms", "itl_ms", "send_lag_ms", "headers_ms"),
     *("dns_ms", "connect_ms", "tls_ms", "send_ms"),
     *("application_ms", "retry_ms", "network_ms", "held_ms", "queue_depth"),
+    *("admission_ms", "duplicated_tokens"),
     *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "retrieved_tokens"),
     *("planned_input_tokens", "planned_cached_tokens", "planned_output_tokens"),
 )
@@ -33,9 +35,10 @@ def tabulate(records: Iterable[Record], is_wide: bool = False) -> Columns:
     parts: list[Columns] = []
     stride, records = 1, iter(records)
     own_names: dict[str, set[str]] = {STAGE: set(), TAG: set()}
-    kept_gaps = 0
+    kept_gaps, finder = 0, ReuseFinder()
     while batch := list(islice(records, _BATCH_RECORDS)):
         part = _columns(batch, own_names, is_wide)
+        _add_reuse(part, batch, finder)
         if stride <= _BATCH_RECORDS or len(parts) % (stride // _BATCH_RECORDS) == 0:
             kept_gaps += _add_gaps(part, batch, stride)
         parts.append(part if is_wide else part.compact())
@@ -95,6 +98,18 @@ def _add_stages(columns: Columns, batch: list[Record], names: set[str]) -> None:
             name = prefix + (own if _has_room(names, own := seen[code] or "") else "others")
             sums_ms = np.bincount(rows, values_ms * (codes == code), len(batch))
             columns.numbers[name] = sums_ms + columns.numbers.get(name, 0.0)
+
+
+def _add_reuse(columns: Columns, batch: list[Record], finder: ReuseFinder) -> None:
+    if not any(map(attrgetter("fingerprints"), batch)):
+        return
+    found = [Reuse(np.nan, np.nan)] * len(batch)
+    for row, record in sorted(enumerate(batch), key=lambda pair: pair[1].due_at):
+        if record.fingerprints and record.ok:
+            found[row] = finder.add(record.model, record.fingerprints)
+    shared, stranded, places = zip(*found, strict=True)
+    columns.numbers |= {"shared_share": np.array(shared), "stranded_share": np.array(stranded)}
+    columns.labels["broke_at"] = Labels.of(places)
 
 
 def _add_gaps(columns: Columns, batch: list[Record], stride: int) -> int:

@@ -94,4 +94,6 @@ def render_page(template: str, **values: object) -> str:
     )
     environment.globals["describe_gain"] = describe_gain
     environment.filters["duration"] = duration
-    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)
+    return environment.get_template(template).render(
+        plotly=lambda: Markup(get_plotlyjs()), **values
+    )

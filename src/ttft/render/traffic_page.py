@@ -11,19 +11,23 @@ _WAIT = "first visible token (ms)"
 _TIME_BANDS = 40
 
 
-def traffic_page(diagnosis: TrafficDiagnosis, subject: str) -> str:
+def charts_of(diagnosis: TrafficDiagnosis) -> list[Chart]:
     ledger = diagnosis.ledgers[0]
     charts = [_over_time(ledger), _by_length(ledger)]
     for chart in charts:
         chart.target_ms = diagnosis.target_ms
         chart.caption += " Of the largest group." * (len(diagnosis.groups) > 1)
+    return charts
+
+
+def traffic_page(diagnosis: TrafficDiagnosis, subject: str) -> str:
     return render_page(
         "traffic.html",
         title="ttft diagnose",
         subject=f"{subject} · {traffic_text.title(diagnosis.groups[0])}",
         headline=diagnosis.verdict(diagnosis.groups[0]),
         warnings=diagnosis.warnings,
-        charts=charts,
+        charts=charts_of(diagnosis),
         diagnosis=diagnosis,
         starts_s=[float(each.table.due_at[0]) for each in diagnosis.ledgers],
         text=traffic_text,
@@ -44,7 +48,8 @@ def _over_time(ledger: Ledger) -> Chart:
 
 
 def _by_length(ledger: Ledger) -> Chart:
-    tokens = ledger.table["input_tokens"] - ledger.table.known("cached_tokens")
+    counted, planned = ledger.table["input_tokens"], ledger.table["planned_input_tokens"]
+    tokens = np.where(np.isnan(counted), planned, counted) - ledger.table.known("cached_tokens")
     traces = dots("requests", tokens, ledger.wait_ms, BLUE)
     caption = "The lower edge is the cost of prefill."
     return Chart(

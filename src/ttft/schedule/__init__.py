@@ -1,1 +1,1 @@
-"""The prefix index, the cost model and the scheduler. No I/O."""
+"""The prefix index, the cost model, the scheduler and the router. No I/O."""

@@ -11,13 +11,10 @@ from dataclasses import dataclass
 from ttft.schedule.cost import CostModel
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Plan, Request
-from ttft.schedule.policy import Policy
+from ttft.schedule.policy import Policy, overdue_at_s
 from ttft.schedule.prefix_index import common_length
 from ttft.schedule.shelf import WORTH_MOVING_TOKENS
 
-# A prompt is overtaken for at most this long, or this many times its own prefill if that is more.
-MIN_PATIENCE_S = 10.0
-PATIENCE_IN_PREFILLS = 4
 # Fewer shared tokens than this are cheaper to compute twice than to wait a step for.
 _WORTH_WAITING_TOKENS = 16
 _CHEAP_PASS_SHARE = 0.1
@@ -59,8 +56,7 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, request: Request) -> None:
-        patience_s = max(MIN_PATIENCE_S, PATIENCE_IN_PREFILLS * self._work_ms(request) / 1000)
-        request.overdue_s = request.arrival_s + patience_s
+        request.overdue_s = overdue_at_s(request.arrival_s, self._work_ms(request))
         if not self.memory.can_cut:  # Where this prompt parts from an earlier one, so may the next.
             seen = self.memory.seen(request)
             if seen >= self._start(request) + WORTH_MOVING_TOKENS:

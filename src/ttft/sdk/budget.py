@@ -168,7 +168,7 @@ class PromptBudget:
         tenant: str = "",
         relevant_tools: Collection[str] | None = None,
     ) -> Prompt:
-        """The next prompt's stable part, as a request for one token, to send while retrieval runs."""
+        """The next prompt's stable part, as a one-token request to send while retrieval runs."""
         prompt = self.build(".", history=history, tenant=tenant, relevant_tools=relevant_tools)
         prompt.request["max_tokens" if self._is_anthropic else "max_completion_tokens"] = 1
         return prompt

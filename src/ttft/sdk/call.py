@@ -1,8 +1,6 @@
 """One attempt at a model call, read from the bytes that pass through an HTTP client."""
 
 import time
-import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -11,11 +9,9 @@ from ttft.record.record import FailureKind
 from ttft.sdk import sinks
 from ttft.sdk.scopes import Scope
 from ttft.wire.api import Api
-from ttft.wire.framing import MAX_EVENT_BYTES
-from ttft.wire.stream import StreamParser
+from ttft.wire.tap import Tap, asks_for_stream
 
 _OPENING_CHARS = 48
-_MAX_WHOLE_BYTES = 1 << 20
 
 
 class _Named(msgspec.Struct):
@@ -34,38 +30,23 @@ class _Asked(msgspec.Struct):
 _decode_asked = msgspec.json.Decoder(_Asked).decode
 
 
-class Call:
+class Call(Tap):
     def __init__(self, scope: Scope, api: Api, host: str, path: str, body: bytes) -> None:
         self.started_ns = time.monotonic_ns()
-        self.scope, self.api, self.host, self.path = scope, api, host, path
+        self.scope, self.host, self.path = scope, host, path
         try:
             self.asked = _decode_asked(body)
         except (ValueError, RecursionError):
             self.asked = _Asked()
+        super().__init__(api, asks_for_stream(api, path, self.asked.stream))
         self.body = body if sinks.keeps_prompts() else None
-        streams_by_default = api is Api.OLLAMA or "streamGenerate" in path
-        self.is_stream = streams_by_default if self.asked.stream is None else self.asked.stream
-        self.parser = StreamParser(api)
         self.instants_ns: dict[str, int] = {}  # Of the connection's steps, by httpcore's names.
-        self.status = 0
-        self.server_header = ""
-        self.headers_ns: int | None = None
-        self.end_ns: int | None = None
-        self.failure: FailureKind | None = None
-        self.is_complete = False
-        self.whole = bytearray()  # An answer that is not a stream, or can't be unpacked here.
         self.opening = ""  # Of the visible answer, for the middleware to know it by.
-        self._inflate: zlib._Decompress | None = None
-        self._is_readable = False
         if scope.request.is_served:
             self.parser.reading.texts = []
         scope.request.is_wanted = True
         scope.request.calls.append(self)
         scope.request.hold(self)
-
-    @property
-    def has_failed(self) -> bool:
-        return bool(self.failure or self.status >= 400 or self.parser.reading.error)
 
     @property
     def has_answered(self) -> bool:
@@ -79,30 +60,9 @@ class Call:
         if name.endswith("send_request_headers.started") and "ttft.own_hook" in extensions:
             extensions.pop("trace", None)
 
-    def on_headers(self, status: int, headers: Mapping[str, str]) -> None:
-        self.headers_ns, self.status = time.monotonic_ns(), status
-        self.server_header, encoding = headers.get("server", ""), headers.get("content-encoding")
-        if encoding in ("gzip", "deflate"):
-            self._inflate = zlib.decompressobj(32 + zlib.MAX_WBITS)
-        self._is_readable = status == 200 and (
-            self._inflate is not None or encoding in (None, "identity")
-        )
-
     def on_bytes(self, data: bytes) -> None:
-        at_ns, reading = time.monotonic_ns(), self.parser.reading
-        if not self._is_readable:
-            self.instants_ns.setdefault("first_byte", at_ns)
-            return
-        if self._inflate:
-            try:
-                data = self._inflate.decompress(data, MAX_EVENT_BYTES)
-            except zlib.error:
-                self._is_readable = False
-                return
-        if not self.is_stream:
-            self.whole += data[: _MAX_WHOLE_BYTES - len(self.whole)]
-            return
-        self.parser.feed(data, at_ns)
+        self.feed(data, time.monotonic_ns())
+        reading = self.parser.reading
         if reading.texts:
             if reading.first_visible_ns:
                 self.opening = (self.opening + "".join(reading.texts)).lstrip()[:_OPENING_CHARS]

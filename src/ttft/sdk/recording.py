@@ -8,16 +8,12 @@ from typing import Any
 
 from ttft.record.critical_path import Span, charge, retrieval_window
 from ttft.record.record import MARKS, Failure, FailureKind, Marks, Record, ServerTimings
-from ttft.record.run import ServerKind
 from ttft.sdk.call import Call
 from ttft.sdk.request import Request
 from ttft.sdk.scopes import Scope
 from ttft.sdk.tracing import FORWARDED
-from ttft.wire.api import Api, model_of_path
-from ttft.wire.providers import provider_at
-from ttft.wire.refusal import kind_of_status
+from ttft.wire.api import model_of_path
 from ttft.wire.stream import decode_json
-from ttft.wire.whole import read_whole
 
 _TEXTS = ("id", "model", "region", "request_type")
 _COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "retrieved_tokens", "queue_depth")
@@ -78,20 +74,11 @@ def _attempts_at_the_answer(request: Request) -> list[Call]:
 
 def _read_call(record: Record, attempts: list[Call], since_ms: Clock) -> dict[str, float]:
     """Returns the marks that the call tells."""
-    call, reading = attempts[-1], attempts[-1].parser.reading
-    end_ns = call.end_ns or call.started_ns
-    if call.is_complete:
-        call.parser.finish()
-    if call.whole:
-        read_whole(bytes(call.whole), call.api, reading)
-    times_ns, visible_ns = reading.token_times_ns, reading.first_visible_ns
-    unread_ns = call.instants_ns.get("first_byte") if call.is_stream else end_ns
-    if not times_ns and call.status == 200 and unread_ns and (call.is_stream or call.is_complete):
-        times_ns, visible_ns = [unread_ns], unread_ns
-    record.failure = _failure(call)
-    record.hung_up = not (record.failure or call.is_complete or reading.ended)
+    call = attempts[-1]
+    call.fill(record, since_ms, keeps_gaps=False)
     record.model = call.asked.model or model_of_path(call.path)
-    record.host, record.server_kind = call.host, _server_kind(call)
+    record.host, kind = call.host, call.server_kind(call.host)
+    record.server_kind = kind and kind.value
     tools = (tool.function or tool for tool in call.asked.tools or ())
     record.tools = [tool.name[:_MAX_TEXT_CHARS] for tool in tools if tool.name]
     if call.body and isinstance(body := decode_json(call.body), dict):
@@ -110,56 +97,17 @@ def _read_call(record: Record, attempts: list[Call], since_ms: Clock) -> dict[st
     sent_ms = steps_ms.get("send_request_headers.started", since_ms(call.started_ns))
     # Mostly a wait for a free connection.
     record.send_ms = round(max(sent_ms - since_ms(call.started_ns) - record.handshake_ms, 0), 3)
-    record.headers_ms = call.headers_ns and since_ms(call.headers_ns)
     marks_ms["inference_queued_at"] = sent_ms
-    if times_ns:
-        record.ttft_ms = marks_ms["first_token_received_at"] = since_ms(times_ns[0])
-        record.ttfv_ms = visible_ns and since_ms(visible_ns)
-    if not record.hung_up:
-        record.e2e_ms = marks_ms["response_completed_at"] = since_ms(end_ns)
-
-    record.input_tokens, record.cached_tokens = reading.input_tokens, reading.cached_tokens
-    record.output_tokens, record.reasoning_tokens = reading.output_tokens, reading.reasoning_tokens
-    record.reasoning_events, record.server = reading.reasoning_events, reading.server
-    record.buffered = bool(times_ns) and (reading.buffered or not call.is_stream)
-    if len(times_ns) > 1:
-        gaps = max((record.output_tokens or 0) - record.hidden_reasoning_tokens, len(times_ns)) - 1
-        record.mean_gap_ms = round((times_ns[-1] - times_ns[0]) / 1e6 / gaps, 3)
-    if (server := reading.server) and server.queue_ms is not None and record.ttft_ms:
+    if record.ttft_ms is not None:
+        marks_ms["first_token_received_at"] = record.ttft_ms
+    if record.e2e_ms is not None:
+        marks_ms["response_completed_at"] = record.e2e_ms
+    if (server := record.server) and server.queue_ms is not None and record.ttft_ms:
         started_ms = min(sent_ms + (server.tokenize_ms or 0) + server.queue_ms, record.ttft_ms)
         marks_ms["inference_started_at"] = started_ms
         if server.prefill_ms is not None:
             marks_ms["first_token_sent_at"] = min(started_ms + server.prefill_ms, record.ttft_ms)
     return marks_ms
-
-
-def _failure(call: Call) -> Failure | None:
-    """A server's own words may quote a key or a prompt, so they are not kept."""
-    reading = call.parser.reading
-    if call.status >= 400:
-        return Failure(kind_of_status(call.status, ""), f"HTTP {call.status}.", call.status)
-    if call.failure:
-        return Failure(call.failure, "The call did not get through to its end.")
-    if reading.error:
-        return Failure(
-            FailureKind.STREAM_ERROR, "The stream ended in an error.", reading.error_status
-        )
-    if call.is_complete and call.parser.event_count and not reading.ended:
-        return Failure(FailureKind.CUT, "The stream stopped before the API's own ending.")
-    return None
-
-
-def _server_kind(call: Call) -> str | None:
-    timings = call.parser.reading.server
-    if provider := provider_at(call.host.partition(":")[0]):
-        return provider.kind.value
-    if call.api is Api.OLLAMA or call.host.endswith(":11434"):
-        return ServerKind.OLLAMA.value
-    if timings and timings.tokenize_ms is not None:
-        return ServerKind.TTFT.value
-    if "llama.cpp" in call.server_header:
-        return ServerKind.LLAMA_SERVER.value
-    return ServerKind.VLLM.value if timings and timings.queue_ms is not None else None
 
 
 def _read_stages(

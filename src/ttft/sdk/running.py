@@ -38,7 +38,7 @@ async def call(
 
 
 async def outcome_of(future: Future[Any]) -> Any:
-    """Unlike `wrap_future`, cancelling this leaves the future alone, and the loop may close first."""
+    """Unlike `wrap_future`, cancelling this spares the future, and the loop may close first."""
     loop, done = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(_: object) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
@@ -39,7 +40,7 @@ def _wrap(transport: Any, max_retries: int | None) -> Any:
 
 
 class _Retrying:
-    """Keeps open a lone call's trace, until the SDK's next attempt or until nothing can make one."""
+    """Keeps a lone call's trace open until the SDK's next attempt, or until none can come."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -116,7 +117,7 @@ class _Transport:
         if their_hook:
             request.extensions["trace"] = their_hook
         if response is not None:
-            call.on_headers(response.status_code, response.headers)
+            call.on_headers(response.status_code, response.headers, time.monotonic_ns())
         is_lone = call.scope.end_ns is not None
         if is_lone and (call.status in _RETRIED_STATUSES or call.status >= 500):
             attempt = request.headers.get(_RETRY_HEADER)

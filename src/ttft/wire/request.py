@@ -15,7 +15,7 @@ _RESPONSES_MIN_OUTPUT_TOKENS = 16
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """`system` is the part that several requests may share; `history` alternates user, assistant."""
+    """`system` is what several requests may share; `history` alternates user, assistant."""
 
     user: str
     max_tokens: int
@@ -80,7 +80,7 @@ class Dialect:
         return body
 
     def adapted_to(self, complaint: str) -> "Dialect | None":
-        """The dialect that avoids what a server refused, if the complaint names something optional."""
+        """A dialect without what a server refused, if the complaint names an optional part."""
         if self.takes_stream_options and "stream_options" in complaint:
             return replace(self, takes_stream_options=False)
         if self.takes_max_tokens and "max_completion_tokens" in complaint:

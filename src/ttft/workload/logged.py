@@ -1,4 +1,4 @@
-"""Streaming request bodies from a log of any size, with their times and counts where it has them."""
+"""Streaming request bodies from a log of any size, with any times and counts that it has."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -44,7 +44,10 @@ def read_logged(path: Path) -> Iterator[Logged]:
         tokens = tokens if isinstance(tokens, int) and 0 < tokens < 1 << 40 else None
         yield Logged(line, str(body.get("model", "")), segments, _time(entry), tokens, body)
     if not has_bodies:
-        hint = " Its records keep no prompts: use ttft.configure(keep_prompts=True)." * has_records
+        hint = (
+            " Its records keep no prompts: use ttft.configure(keep_prompts=True), or "
+            "ttft proxy --keep-prompts."
+        ) * has_records
         raise InputError(f"{path} holds no request bodies.{hint}")
 
 

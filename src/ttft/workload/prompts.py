@@ -140,7 +140,7 @@ class _Reader:
 def read_prompts(
     path: Path, output_tokens: Length, overrides_output: bool, max_turns: int
 ) -> tuple[Job, ...]:
-    """An entry's own output length holds unless `overrides_output`. The extension names the format."""
+    """An entry's output length holds unless `overrides_output`. The extension names the format."""
     reader = _Reader(output_tokens, overrides_output, max_turns, random.Random(0))
     text = read_text(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix

@@ -33,7 +33,7 @@ def choose_reference(
 
 
 def _reference_like(path: Path) -> Reference:
-    """Medians of the prompt's length, of its share that an earlier one began with, and of the cap."""
+    """Medians of the prompt's length, of its share that an earlier one began with, and the cap."""
     bodies = read_bodies(path)[:_MAX_BODIES]
     texts = [prompt_text(body) for body in bodies]
     earlier, shares = [texts[0]], []

@@ -20,7 +20,7 @@ Columns = Mapping[str, Sequence[str]]
 def sheet_rows(
     text: str, path: Path, required: Columns, optional: Columns
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row's line and its cells. Columns map our name to the names that a file may use."""
+    """Yield each row's line and its cells. Columns map our name to those that a file may use."""
     lines = io.StringIO(text)
     header_line, delimiter, header = _find_header(lines, path, required)
     places = {

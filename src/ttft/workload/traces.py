@@ -1,6 +1,6 @@
 """Reading traces to replay: Mooncake, Azure, and ttft's own records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ttft.errors import InputError
@@ -8,6 +8,7 @@ from ttft.record.documents import from_first_value, json_values, read_text
 from ttft.record.file import read_run
 from ttft.record.imports.names import plain_name
 from ttft.record.moments import offsets_s
+from ttft.wire.request import Body
 from ttft.workload.lengths import MAX_TOKENS
 from ttft.workload.sheets import sheet_rows, whole_number
 from ttft.workload.turns import Job, Turn
@@ -38,6 +39,7 @@ class _Entry:
     input_tokens: int
     output_tokens: int
     blocks: tuple[tuple[int, int], ...] = ()
+    body: Body | None = None
 
 
 def read_trace(path: Path, time_scale: float, length_scale: float) -> tuple[Job, ...]:
@@ -63,6 +65,8 @@ def read_trace(path: Path, time_scale: float, length_scale: float) -> tuple[Job,
     for entry in sorted(entries, key=lambda entry: entry.due_s):
         blocks = tuple((key, scaled(tokens)) for key, tokens in entry.blocks)
         turn = Turn(scaled(entry.input_tokens), scaled(entry.output_tokens), blocks)
+        if entry.body and length_scale == 1:
+            turn = replace(turn, body=entry.body)
         jobs.append(Job((turn,), entry.due_s * time_scale))
     return tuple(jobs)
 
@@ -136,6 +140,8 @@ def _own_records(path: Path) -> list[_Entry]:
             ((record.group, shared_tokens),) if record.group is not None and shared_tokens else ()
         )
         entries.append(
-            _Entry(record.due_at - records[0].due_at, input_tokens, output_tokens, blocks)
+            _Entry(
+                record.due_at - records[0].due_at, input_tokens, output_tokens, blocks, record.body
+            )
         )
     return entries

@@ -72,7 +72,7 @@ def _by_size(bursts: list[Burst]) -> dict[int, list[Burst]]:
 
 
 def _slots(bursts: list[Burst], service_ms: float) -> int | None:
-    """The count after which first tokens pause until an earlier answer has ended, in every burst."""
+    """The count after which first tokens pause until an earlier answer ends, in every burst."""
     seen = [(len(burst), _first_pause(burst, service_ms)) for burst in bursts]
     for slots in sorted({pause for _, pause in seen if pause}):
         larger = [(size, pause) for size, pause in seen if size > slots]

@@ -28,7 +28,7 @@ class Price:
         return max(self.alone_ms - self.evidence.fit.a_ms, 0.0)
 
     def prefill_saving(self, to_tokens: float, from_tokens: float) -> Estimate:
-        """What not computing a stretch of the prompt saves: the fit's share of what was measured."""
+        """What skipping a stretch of the prompt saves: the fit's share of what was measured."""
         fitted = self.evidence.fitted
         saving = Estimate(
             fitted.fit.prefill_ms(to_tokens, from_tokens),

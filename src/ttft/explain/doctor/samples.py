@@ -81,7 +81,7 @@ class Samples:
         return [group for number, group in groups.items() if len(group) == sent.count(number)]
 
     def wait_ms(self, record: Record) -> float:
-        """The wait for the first token to be computed, without decoding that came before it showed."""
+        """The wait for the first token to be computed, without any decoding before it showed."""
         if record.ttft_ms is None or self.holds_whole_stream:
             unseen_tokens = max((record.output_tokens or 1) - 1, 0)
         else:

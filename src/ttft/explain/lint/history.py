@@ -66,7 +66,7 @@ class History:
         return (index and index.longest(seen.text)) or (0, None)
 
     def look_alikes(self, seen: Seen, nearest: Seen | None) -> list[Seen]:
-        """The previous turn of its conversation, if that can be told; else whatever may be alike."""
+        """The previous turn of its conversation, if that can be told; else any look-alikes."""
         for anchor in _turn_anchors(seen):
             if earlier := self._by_anchor.get(anchor):
                 return [earlier, *filter(None, [nearest])] if nearest is not earlier else [earlier]

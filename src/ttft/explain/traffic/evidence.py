@@ -77,6 +77,12 @@ def describe(ledger: Ledger, cause: Cause, target_ms: float) -> tuple[str, str]:
                 f"{_percent(ledger.prompts.hit_share or 0)} hit it."
             )
             return text, f"{fix_for(cause, server)} {fix_for(Cause.UNSTABLE_PREFIX, server)}"
+        case Cause.UNSTABLE_PREFIX:
+            text = (
+                f"{who} part from earlier ones in {place_of_break(ledger)}, ahead of text that "
+                f"repeats. That is {_percent(median('stranded_share'))} of the prompt, and "
+                f"prefilling it again typically takes {usual}."
+            )
         case Cause.LONG_PROMPT:
             before = round(median("input_tokens") - median("cached_tokens"))
             before = before or round(median("planned_input_tokens"))
@@ -95,6 +101,12 @@ def describe(ledger: Ledger, cause: Cause, target_ms: float) -> tuple[str, str]:
                 "times as fast. `ttft doctor` tells the model's part from the network's."
             )
     return text, fix_for(cause, server)
+
+
+def place_of_break(ledger: Ledger) -> str | None:
+    """Where the most repeated text was cut off from its cache."""
+    codes, names = ledger.table.labels("broke_at")
+    return names[int(np.bincount(codes, ledger.table.known("stranded_share")).argmax())]
 
 
 def _percent(share: float) -> str:
@@ -117,8 +129,10 @@ def _queueing(ledger: Ledger, text: str) -> tuple[str, str]:
         float(np.sum(ledger.phases.get(("queue", source), 0)))
         for source in (Source.INFERRED, Source.REPORTED)
     )
-    if inferred_ms > reported_ms:
+    if inferred_ms > reported_ms + ledger.table.known("admission_ms").sum():
         text += " (inferred from prompt lengths and from what else was in flight)"
+    elif held_ms := float(ledger.table.known("admission_ms").sum()):
+        text += " (mostly in the proxy's queue)" * (held_ms > reported_ms)
     elif not reported_ms:
         text += " (inferred from prompt lengths alone, so the load may be someone else's)"
     at_once = ledger.most_in_flight
@@ -145,7 +159,7 @@ def unpriced(
         yield Cause.BUFFERING, text, f"Ask for a stream. {fix_for(Cause.BUFFERING, server)}"
     if Cause.LONG_PROMPT not in priced:
         return
-    is_unplanned = np.isnan(table["planned_cached_tokens"]).all()
+    is_unplanned = np.isnan(np.fmax(table["planned_cached_tokens"], table["shared_share"])).all()
     is_cacheable = np.median(table.known("input_tokens")) >= _CACHEABLE_TOKENS
     if prompts.hit_share == 0 and is_cacheable and is_unplanned:
         cached_tokens = np.median(table.known("cached_tokens"))

@@ -4,7 +4,7 @@ import numpy as np
 
 from ttft.explain.doctor.samples import MIN_GAIN_MS
 from ttft.explain.finding import Cause, Finding, ranked
-from ttft.explain.traffic.evidence import describe, unpriced
+from ttft.explain.traffic.evidence import describe, place_of_break, unpriced
 from ttft.explain.traffic.gains import Gain, Gains
 from ttft.explain.traffic.ledger import Ledger
 from ttft.record.profile import Interval
@@ -17,7 +17,7 @@ _PREFILL = (Cause.LONG_PROMPT, Cause.SLOW_PREFILL)
 # These are waste, where the others are the price of work that someone wanted.
 _FAULTS = (
     *(Cause.QUEUEING, Cause.HEAD_OF_LINE, Cause.COLD_START, Cause.CONTENTION, Cause.RETRIES),
-    *(Cause.BUFFERING, Cause.CACHE_ROUTING, Cause.NO_PREFIX_CACHE),
+    *(Cause.BUFFERING, Cause.CACHE_ROUTING, Cause.NO_PREFIX_CACHE, Cause.UNSTABLE_PREFIX),
 )
 
 
@@ -27,6 +27,7 @@ class TrafficFinding(Finding):
     gains_ms: dict[str, float] | None = None
     intervals_ms: dict[str, Interval] | None = None
     group: str | None = None
+    where: str | None = None  # In the prompt.
 
 
 class Pricing:
@@ -84,6 +85,7 @@ class Pricing:
                 {name: gain.ms for name, gain in self._gains[cause].items()},
                 {name: gain.interval_ms for name, gain in self._gains[cause].items()},
                 group,
+                place_of_break(self._ledger) if cause is Cause.UNSTABLE_PREFIX else None,
             )
             for cause in causes
         ]

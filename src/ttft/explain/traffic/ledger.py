@@ -10,7 +10,7 @@ import numpy as np
 
 from ttft.explain.breakdown import UNEXPLAINED, Phase, Source
 from ttft.explain.finding import Cause
-from ttft.explain.traffic.prompt_cost import PromptCost, prompt_cost
+from ttft.explain.traffic.prompt_cost import PromptCost, Sizes, prompt_cost
 from ttft.explain.traffic.server_time import Split, Visits, split_visits
 from ttft.explain.traffic.timeline import Timeline
 from ttft.record.profile import Profile
@@ -128,6 +128,7 @@ def _before_the_server(table: Table) -> Iterator[tuple[str, Column, Cause | None
     for name in table.names_after(STAGE):
         yield name, table.known(STAGE + name), _cause_of(name)
     yield "application", table.known("application_ms"), Cause.ORCHESTRATION
+    yield "proxy queue", table.known("admission_ms"), Cause.QUEUEING
     yield "retries", table.known("retry_ms"), Cause.RETRIES
     yield "connection", handshake_ms, Cause.CONNECTION
     yield "send", table.known("send_ms"), None
@@ -201,9 +202,9 @@ def _split_servers(
         split = split_visits(
             visits, assumptions.profile.prefill_fit if assumptions.profile else None
         )
-        planned = own["planned_cached_tokens"].astype(float)
-        allowed_ms = assumptions.target_ms / 2
-        prompts = prompt_cost(split.prefill_ms, tokens, cached, planned, split.baseline, allowed_ms)
+        planned = np.fmax(own["planned_cached_tokens"], own["shared_share"] * tokens)
+        sizes = Sizes(tokens, cached, planned, own.known("stranded_share") * tokens)
+        prompts = prompt_cost(split.prefill_ms, sizes, split.baseline, assumptions.target_ms / 2)
         if not (timeline or is_shared) and np.isnan(visits.queue_ms[0] * visits.prefill_ms[0]):
             del prompts.causes[Cause.SLOW_PREFILL]  # Even the quickest may have queued.
         _enter(ledger, own_rows, split, prompts)

@@ -1,6 +1,7 @@
 """How much of the prefill a working cache, a shorter prompt or a faster server would save."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,15 +23,19 @@ class PromptCost:
     missed_tokens: float = 0.0  # Of a typical miss.
 
 
+class Sizes(NamedTuple):
+    """Of each prompt, in tokens."""
+
+    whole: Floats  # 0 where unknown.
+    cached: Floats  # NaN where unknown.
+    cacheable: Floats  # The same.
+    stranded: Floats  # Sent before, but behind a change.
+
+
 def prompt_cost(
-    prefill_ms: Floats,
-    tokens: Floats,
-    cached: Floats,
-    planned_cached: Floats,
-    baseline: Baseline | None,
-    allowed_ms: float,
+    prefill_ms: Floats, sizes: Sizes, baseline: Baseline | None, allowed_ms: float
 ) -> PromptCost:
-    """`cached` and `planned_cached` are NaN where unknown; `tokens` is 0."""
+    tokens, cached, planned_cached, stranded = sizes
     cost, hit_tokens = PromptCost(), np.nan_to_num(cached)
     uncached = np.maximum(tokens - hit_tokens, 1)
     # Prompts too alike to show a slope are taken to cost in proportion to their length.
@@ -48,12 +53,16 @@ def prompt_cost(
         if np.isnan(planned_cached).all() and is_hit.sum() >= _MIN_HITS:
             could_hit = _like_the_hits(tokens, hit_tokens[is_hit], tokens[is_hit])
         missed = np.where(is_hit | np.isnan(cached), 0, np.nan_to_num(could_hit - hit_tokens))
-        missed = np.clip(missed, 0, uncached - 1)
+        missed = np.clip(missed, 0, uncached - 1) * (missed > _MIN_HIT_TOKENS)
         if missed.any():
             cost.missed_tokens = float(np.median(missed[missed > 0]))
             cause = Cause.CACHE_ROUTING if is_hit.any() else Cause.NO_PREFIX_CACHE
             cost.causes[cause] = per_token_ms * missed
             prefill_ms, uncached = prefill_ms - cost.causes[cause], uncached - missed
+
+    if (stranded := np.minimum(stranded, uncached - 1)).any():
+        cost.causes[Cause.UNSTABLE_PREFIX] = per_token_ms * stranded
+        prefill_ms, uncached = prefill_ms - cost.causes[Cause.UNSTABLE_PREFIX], uncached - stranded
 
     if cost.ms_per_token > 0:
         cost.budget_tokens = max(

@@ -1,4 +1,4 @@
-"""The shapes of a run: one level or a sweep, a search for the highest rate, two endpoints in turn."""
+"""Kinds of run: one level or a sweep, a search for the highest rate, two endpoints in turn."""
 
 import math
 from collections.abc import Callable, Sequence

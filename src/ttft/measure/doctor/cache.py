@@ -69,7 +69,7 @@ def _shape(lab: Lab) -> tuple[int, int]:
 
 
 async def _repeat_prefixes(lab: Lab, input_tokens: int, prefix_tokens: int) -> bool:
-    """Returns whether any repeat hit. Mixed results earn more prefixes, to tell routing from luck."""
+    """Whether any repeat hit. Mixed results earn more prefixes, to tell routing from luck."""
     outcomes: list[bool | None] = []
     for count in range(_MAX_PREFIXES):
         if count and not lab.affords(2.5 * lab.cost_s(input_tokens), 3 * input_tokens):

@@ -229,7 +229,7 @@ class Lab:
         return round(1.02 * self.scale.tokens_of(ask.words)) + max(ask.prompt.max_tokens, 16)
 
     def _until(self, ask: Ask) -> Until:
-        """Hang up on a server that goes on long after the one token asked for, if counts can wait."""
+        """Hang up on a server that goes on long after its one token, if counts can wait."""
         needs_counts = ask.cached_tokens or (
             ask.words > TINY_WORDS and not self.scale.is_calibrated
         )

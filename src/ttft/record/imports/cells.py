@@ -1,4 +1,4 @@
-"""Reading the cells that are not plain numbers or ISO 8601, as people and spreadsheets write them."""
+"""Cells that are not plain numbers or ISO 8601, as people and spreadsheets write them."""
 
 import math
 import re

@@ -1,0 +1,1 @@
+"""Passing real traffic through: recording it, routing it, and a live page."""

@@ -1,0 +1,121 @@
+"""What a request asks of a model, as far as routing and recording need to know."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from urllib.parse import quote, unquote
+
+import msgspec
+import numpy as np
+
+from ttft.errors import InputError
+from ttft.proxy.messages import PRIORITY_HEADER, Incoming
+from ttft.record.record import DIGEST_CHARS, Fingerprint
+from ttft.schedule.replica import Outline
+from ttft.wire.api import GEMINI_PATH, Api, model_of_path
+from ttft.wire.request import Body
+from ttft.wire.stream import decode_json
+from ttft.wire.tap import asks_for_stream
+from ttft.workload.segments import Segment, segments_of
+
+_BYTES_PER_TOKEN = 4
+_BLOCK_CHARS = 256
+_BLOCK_GROWTH = 64
+_NAMED_PRIORITIES = {b"": 0, b"interactive": -1, b"batch": 1}
+
+_PIECE_BYTES = (128, 384)
+_FINE_PIECES = 256  # Later segments get one digest each.
+_MAX_FINGERPRINTS = 256
+# Never stored, so that nobody can test a guess at a prompt against a record.
+_KEY = os.urandom(16)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True, slots=True)
+class Asked:
+    body: Body
+    model: str | None
+    is_stream: bool
+    segments: list[Segment]
+    outline: Outline
+
+    @classmethod
+    def of(cls, request: Incoming, api: Api) -> "Asked":
+        """A body that makes no sense is the upstream's to refuse."""
+        body = decode_json(b"".join(request.parts)) if request.is_kept else None
+        body, path = body if isinstance(body, dict) else {}, unquote(request.path)
+        try:
+            segments = segments_of(body)
+        except (RecursionError, ValueError, OverflowError):
+            segments = []
+        model = body.get("model") or model_of_path(path)
+        model = storable(model) if isinstance(model, str) else None
+        outline = _outline(f"{model} {body.get('cache_salt')}", segments)
+        return cls(body, model, asks_for_stream(api, path, body.get("stream")), segments, outline)
+
+    def fingerprints(self) -> list[Fingerprint]:
+        found, left = [], _FINE_PIECES
+        for segment in self.segments[:_MAX_FINGERPRINTS]:
+            data = segment.text.encode(errors="replace")
+            pieces = list(_pieces(data[: left * _BLOCK_CHARS]))
+            rest, left = data[left * _BLOCK_CHARS :], max(left - len(pieces), 0)
+            for group in (pieces, [rest]):
+                if size := sum(map(len, group)):
+                    found.append(Fingerprint(segment.where, size, "".join(map(_digest, group))))
+        return found
+
+
+def storable(text: str) -> str:
+    return text[:200].encode(errors="replace").decode()
+
+
+def priority_of(request: Incoming) -> int:
+    text = request.named.get(PRIORITY_HEADER, b"").strip().lower()
+    if re.fullmatch(rb"[-+]?\d{1,9}", text):
+        return int(text)
+    if text not in _NAMED_PRIORITIES:
+        raise InputError("X-Ttft-Priority takes interactive, batch or a whole number.")
+    return _NAMED_PRIORITIES[text]
+
+
+def with_model(request: Incoming, asked: Asked, model: str) -> Incoming:
+    if match := GEMINI_PATH.search(path := unquote(request.path)):
+        path = quote(path[: match.start(1)] + model + path[match.end(1) :], safe="/:")
+        return replace(request, target=path.encode() + request.target[len(request.path) :])
+    try:
+        body = msgspec.json.encode({**asked.body, "model": model})
+    except (ValueError, RecursionError, OverflowError):
+        return request
+    return replace(request, parts=[body], size_bytes=len(body))
+
+
+def _outline(scope: str, segments: list[Segment]) -> Outline:
+    outline = Outline([hash(scope)], [0.0])
+    for segment in segments:
+        text, before = segment.text, outline.ends[-1]
+        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+        per_char, start = size / max(len(text), 1) / _BYTES_PER_TOKEN, 0
+        while start < len(text):  # Blocks grow along a long text, so that it has few.
+            end = min(start + max(_BLOCK_CHARS, start // _BLOCK_GROWTH), len(text))
+            outline.blocks.append(hash(text[start:end]))
+            outline.ends.append(before + end * per_char)
+            start = end
+    return outline
+
+
+def _digest(piece: bytes) -> str:
+    return hashlib.blake2b(piece, digest_size=DIGEST_CHARS // 2, key=_KEY).hexdigest()
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """Cut where the text itself says, so that the pieces behind an edit come out as before."""
+    start, (least, most) = 0, _PIECE_BYTES
+    if len(data) > most + 8:
+        windows = np.ndarray(len(data) - 7, np.uint64, data, strides=(1,)) * _MIXER
+        while start + most < len(windows):
+            end = start + least + int(windows[start + least : start + most].argmin())
+            yield data[start:end]
+            start = end
+    yield data[start:]

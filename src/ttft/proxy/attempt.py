@@ -1,0 +1,214 @@
+"""One try at a request, on one upstream. The answer gathers here until the relay takes it."""
+
+import asyncio
+import time
+from typing import Protocol
+
+import httptools
+
+from ttft.measure.connection import Connection, Handshake
+from ttft.measure.dial import FailureError, connect
+from ttft.proxy.messages import MAX_HEAD_BYTES, Headers, Incoming, as_chunks
+from ttft.proxy.upstream import Upstream
+from ttft.record.record import Failure, FailureKind
+from ttft.schedule.replica import Ticket
+from ttft.wire.tap import Tap
+
+# A reused connection that dies this soon, in silence, was closed while idle.
+_STALE_WITHIN_NS = 500_000_000
+_FRAMINGS = {"content-length", "transfer-encoding"}
+
+
+class Owner(Protocol):
+    def on_progress(self, attempt: "Attempt") -> None: ...
+    def on_room_to_send(self) -> None: ...
+
+
+class Attempt:
+    def __init__(
+        self, owner: Owner, upstream: Upstream, request: Incoming, tap: Tap | None
+    ) -> None:
+        self.upstream, self.tap = upstream, tap
+        self.ticket: Ticket | None = None
+        self.started_ns = self.at_ns = time.monotonic_ns()
+        self.sent_ns: int | None = None
+        self.handshake: Handshake | None = None
+        self.status, self.reason = 0, b""
+        self.headers, self.trailers = Headers(), Headers()
+        self.named: dict[str, str] = {}
+        self.parts: list[bytes] = []  # Of the body, not yet passed on.
+        self.tapped_parts = 0
+        self.is_complete = self.is_closed = False
+        self.failure: Failure | None = None
+
+        self._owner, self._request = owner, request
+        self._connection: Connection | None = None
+        self._dialing: asyncio.Task[None] | None = None
+        self._parser: httptools.HttpResponseParser | None = None
+        self._received_bytes = self._sent_parts = 0
+        self._is_chunked = self._is_reusable = self._has_sent_all = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_complete or self.failure is not None
+
+    @property
+    def can_send(self) -> bool:
+        return self._connection is not None and not self._connection.is_sending
+
+    @property
+    def has_body(self) -> bool:
+        return self._request.method != b"HEAD" and self.status not in (204, 304)
+
+    def start(self) -> None:
+        self.upstream.in_flight += 1
+        # A body that can't be sent twice is not risked on a connection that may be stale.
+        may_reuse = self._request.is_complete and self._request.is_kept
+        if may_reuse and (connection := self.upstream.take_connection()):
+            self._begin(connection)
+        else:
+            self._dialing = asyncio.create_task(self._dial())
+
+    def send_more(self) -> None:
+        self._send(b"")
+
+    def send_raw(self, data: bytes) -> None:
+        if self._connection:
+            self._connection.send(data)
+
+    def set_reading(self, is_wanted: bool) -> None:
+        if self._connection:
+            self._connection.set_reading(is_wanted)
+
+    def close(self) -> None:
+        """Cutting the connection is how a server is told to stop."""
+        if self.is_closed:
+            return
+        self.is_closed, self._parser = True, None
+        self.upstream.in_flight -= 1
+        self.upstream.used_s = time.monotonic()
+        if self._dialing:
+            self._dialing.cancel()
+        connection, self._connection = self._connection, None
+        if connection and self._is_reusable and self._has_sent_all and not connection.is_sending:
+            self.upstream.keep_connection(connection)
+        elif connection:
+            connection.close()
+
+    async def _dial(self) -> None:
+        try:
+            connection = await connect(self.upstream.endpoint)
+        except FailureError as error:
+            self._dialing = None
+            if error.failure.kind is not FailureKind.CLIENT_LIMIT:
+                self.upstream.eject(error.failure.message)
+            return self._fail(error.failure)
+        self._dialing, self.handshake = None, connection.handshake
+        self._begin(connection)
+        self._owner.on_room_to_send()
+
+    def _begin(self, connection: Connection) -> None:
+        request, framing = self._request, Headers()
+        self._connection, connection.receiver = connection, self
+        self._parser = httptools.HttpResponseParser(self)
+        self._sent_parts, self._has_sent_all = 0, False
+        if request.is_complete:
+            if request.size_bytes or request.method not in (b"GET", b"HEAD", b"OPTIONS", b"DELETE"):
+                framing = [(b"content-length", b"%d" % request.size_bytes)]
+        elif length := request.named.get(b"content-length"):
+            framing = [(b"content-length", length)]
+        else:
+            framing, self._is_chunked = [(b"transfer-encoding", b"chunked")], True
+        self._send(self.upstream.head_for(request, framing))
+
+    def _send(self, head: bytes) -> None:
+        request = self._request
+        if self._connection is None or self._has_sent_all:
+            return
+        parts, self._has_sent_all = request.parts[self._sent_parts :], request.is_complete
+        if not request.is_kept:
+            request.parts.clear()
+        self._sent_parts = len(request.parts)
+        if self._is_chunked:
+            parts = [as_chunks(parts), b"0\r\n\r\n" * request.is_complete]
+        self._connection.send(b"".join([head, *parts]))
+
+    def _fail(self, failure: Failure) -> None:
+        self.failure = failure
+        if self.tap:
+            self.tap.failure = failure.kind
+        self._owner.on_progress(self)
+
+    # The connection calls these.
+
+    def on_sent(self, at_ns: int) -> None:
+        self.sent_ns = self.sent_ns or at_ns
+        self._owner.on_room_to_send()
+
+    def on_bytes(self, data: bytes, at_ns: int) -> None:
+        if at_ns > self.at_ns:
+            self.at_ns = at_ns
+        self._received_bytes += len(data)
+        try:
+            if self._parser:
+                self._parser.feed_data(data)
+            else:
+                self.parts.append(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._parser = None
+            self.parts.append(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._is_reusable = False
+            if not self.is_complete:
+                return self._fail(self._not_http())
+        if not self.status and self._received_bytes > 2 * MAX_HEAD_BYTES:
+            return self._fail(self._not_http())
+        self._owner.on_progress(self)
+
+    def on_closed(self, reset: bool) -> None:
+        self._connection, self.at_ns = None, time.monotonic_ns()
+        is_stale = not (self.handshake or self._received_bytes)
+        if is_stale and self.at_ns - self.started_ns < _STALE_WITHIN_NS:
+            self._dialing, self.sent_ns = asyncio.create_task(self._dial()), None
+        elif self.status and not (reset or self.named.keys() & _FRAMINGS):
+            self.is_complete = True
+            self._owner.on_progress(self)
+        else:
+            how = "in the middle of its answer" if self.status else "without answering"
+            self._fail(Failure(FailureKind.CUT, f"{self.upstream.name} hung up {how}."))
+
+    def _not_http(self) -> Failure:
+        message = f"The answer of {self.upstream.name} is not HTTP. Check http:// against https://."
+        return Failure(FailureKind.MALFORMED, message)
+
+    # httptools calls the rest, from within `on_bytes`.
+
+    def on_message_begin(self) -> None:
+        if self.is_complete:
+            raise ValueError("Nobody asked for a second answer.")
+        self.reason, self.headers = b"", []
+
+    def on_status(self, reason: bytes) -> None:
+        self.reason += reason
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        (self.trailers if self.status else self.headers).append((name, value))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        status = self._parser.get_status_code()
+        if status >= 200 or (status == 101 and self._request.is_websocket):
+            self.status = status
+            self.named = {n.decode("latin-1").lower(): v.decode("latin-1") for n, v in self.headers}
+            if self.tap:
+                self.tap.on_headers(status, self.named, self.at_ns)
+            if self._request.method == b"HEAD":
+                self.on_message_complete()
+
+    def on_body(self, part: bytes) -> None:
+        self.parts.append(part)
+
+    def on_message_complete(self) -> None:
+        assert self._parser
+        if self.status >= 200:
+            self.is_complete, self._is_reusable = True, self._parser.should_keep_alive()

@@ -1,0 +1,202 @@
+"""One client's connection: reading its requests, and having them answered in turn."""
+
+import asyncio
+import contextlib
+import socket
+import struct
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol, cast
+
+import httptools
+
+from ttft.proxy.messages import MAX_HEAD_BYTES, Headers, Incoming, Reply, encode_head, error_reply
+
+_UNSENT_BYTES = 1 << 16  # Past this, the upstream is made to wait for the client.
+_LINGER_S = 2.0
+
+
+class Handler(Protocol):
+    def start(self) -> None: ...
+    def on_request_data(self) -> None: ...
+    def on_client_pressure(self, is_behind: bool) -> None: ...
+    def on_hang_up(self) -> None: ...
+
+
+class Front(asyncio.Protocol):
+    def __init__(
+        self, handler_for: Callable[[Incoming, "Front"], Handler], fronts: set["Front"]
+    ) -> None:
+        self.active_s = time.monotonic()
+        self.is_behind = False
+        self.tunnel: Callable[[bytes], None] | None = None
+        self._handler_for, self._fronts = handler_for, fronts
+        self._parser = httptools.HttpRequestParser(self)
+        self._requests: deque[Incoming] = deque()
+        self._handler: Handler | None = None
+        self._target, self._headers = b"", Headers()
+        self._arriving: Incoming | None = None
+        self._head_bytes = 0
+        self._is_held = self._is_paused = self._is_done = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._handler is not None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_UNSENT_BYTES)
+        self._fronts.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fronts.discard(self)
+        self._drop_requests()
+
+    def pause_writing(self) -> None:
+        self._on_pressure(True)
+
+    def resume_writing(self) -> None:
+        self._on_pressure(False)
+        self._advance()
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_done:
+            return None
+        if self.tunnel:
+            return self.tunnel(data)
+        self.active_s = time.monotonic()
+        self._head_bytes += len(data) * (self._arriving is None)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._on_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            return self._refuse(400, "That is not an HTTP/1.1 request. The proxy speaks no TLS.")
+        if self._head_bytes > MAX_HEAD_BYTES:
+            return self._refuse(431, "The headers are larger than the limit of 64 KiB.")
+        if self._handler:
+            self._handler.on_request_data()
+        self._advance()
+
+    def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def reply(self, reply: Reply) -> None:
+        request = self._requests[0]
+        keeps_alive = request.keeps_alive and request.is_complete
+        self.write(reply.head(keeps_alive) + reply.body * (request.method != b"HEAD"))
+        self.finish(keeps_alive)
+
+    def finish(self, keeps_alive: bool) -> None:
+        """The answer to the first request has been written."""
+        request, self._handler = self._requests.popleft(), None
+        self.active_s = time.monotonic()
+        self.hold_reading(False)
+        if not (keeps_alive and request.is_complete):
+            self._close_gently()
+        elif self._requests:
+            asyncio.get_running_loop().call_soon(self._advance)
+
+    def cut(self, is_framed: bool) -> None:
+        """End an answer short. One that has no length and no chunks needs a reset to show that."""
+        self._handler = None
+        self._drop_requests()
+        if not is_framed:
+            with contextlib.suppress(OSError, AttributeError):
+                sock = self._transport.get_extra_info("socket")
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._transport.close()
+
+    def abort(self) -> None:
+        self._drop_requests()
+        self._transport.abort()
+
+    def hold_reading(self, is_held: bool) -> None:
+        self._is_held = is_held
+        self._pace_reading()
+
+    def _pace_reading(self) -> None:
+        is_paused = self._is_held or len(self._requests) > 1
+        if is_paused != self._is_paused and not self._transport.is_closing():
+            (self._transport.pause_reading if is_paused else self._transport.resume_reading)()
+            self._is_paused = is_paused
+
+    def _advance(self) -> None:
+        is_free = self._handler is None and not self.is_behind
+        if is_free and self._requests and self._requests[0].can_start:
+            self._handler = self._handler_for(self._requests[0], self)
+            self._handler.start()
+        self._pace_reading()
+
+    def _on_pressure(self, is_behind: bool) -> None:
+        self.is_behind = is_behind
+        if self._handler:
+            self._handler.on_client_pressure(is_behind)
+
+    def _on_upgrade(self, rest: bytes) -> None:
+        """The parser stops at any offer to change protocol, and would lose the request's body.
+
+        Java's client and `curl --http2` offer HTTP/2 this way. That is declined, and read again.
+        """
+        self._parser, request = httptools.HttpRequestParser(self), self._requests[-1]
+        if request.is_websocket or request.method == b"CONNECT":
+            request.keeps_alive = False
+            return self._advance()
+        self._requests.pop()
+        headers = [pair for pair in request.headers if pair[0].lower() != b"upgrade"]
+        first_line = b"%b %b HTTP/1.1" % (request.method, request.target)
+        self.data_received(encode_head(first_line, headers) + rest)
+
+    def _refuse(self, status: int, message: str) -> None:
+        if not self._handler:
+            reply = error_reply(status, message)
+            self.write(reply.head(keeps_alive=False) + reply.body)
+        self._close_gently()
+
+    def _close_gently(self) -> None:
+        """Closing on unread bytes would send a reset, which can overtake the answer."""
+        self._drop_requests()
+        if not self._transport.is_closing():
+            self.hold_reading(False)
+            with contextlib.suppress(OSError):
+                self._transport.write_eof()
+            asyncio.get_running_loop().call_later(_LINGER_S, self._transport.close)
+
+    def _drop_requests(self) -> None:
+        self._is_done = True
+        self._requests.clear()
+        handler, self._handler = self._handler, None
+        if handler:
+            handler.on_hang_up()
+
+    # httptools calls the rest, from within `data_received`.
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is None:
+            self._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        is_http10 = parser.get_http_version() == "1.0"
+        keeps_alive = parser.should_keep_alive() and not is_http10
+        request = Incoming(parser.get_method(), self._target, headers, is_http10, keeps_alive)
+        size_bytes = len(self._target) + sum(len(name) + len(value) for name, value in headers)
+        self._head_bytes = size_bytes if size_bytes > MAX_HEAD_BYTES else 0
+        self._arriving, self._target, self._headers = request, b"", []
+        if b"expect" in request.named and not (self._requests or is_http10):
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._requests.append(request)
+
+    def on_body(self, part: bytes) -> None:
+        assert self._arriving
+        self._arriving.parts.append(part)
+        self._arriving.size_bytes += len(part)
+
+    def on_message_complete(self) -> None:
+        assert self._arriving
+        self._arriving.is_complete, self._arriving = True, None

@@ -1,0 +1,54 @@
+"""The proxy's Prometheus page. Labels never come from a request, so their number is bounded."""
+
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from ttft.proxy.dispatch import Dispatch
+from ttft.record.record import LATENCY_BUCKETS_S, Record
+
+
+class Metrics:
+    def __init__(self, dispatch: Dispatch) -> None:
+        self._registry = CollectorRegistry()
+        gauge, counter = (
+            partial(Gauge, namespace="ttft_proxy", registry=self._registry),
+            partial(Counter, namespace="ttft_proxy", registry=self._registry),
+        )
+        histogram = partial(
+            Histogram, namespace="ttft_proxy", registry=self._registry, buckets=LATENCY_BUCKETS_S
+        )
+        by_upstream, self._upstreams = ["upstream"], dispatch.upstreams
+        gauge("requests_waiting", "In the proxy's queue.").set_function(lambda: dispatch.waiting)
+        self._up = gauge("upstream_up", "Whether it is sent requests.", by_upstream)
+        self._in_flight = gauge("requests_in_flight", "At the upstream.", by_upstream)
+        self._requests = counter("requests", "By how they ended.", [*by_upstream, "outcome"])
+        self._prompt = counter("prompt_tokens", "As the upstream reported.", by_upstream)
+        self._cached = counter("cached_tokens", "Those that it did not compute.", by_upstream)
+        self._failovers = counter("failovers", "Times a request moved to another upstream.")
+        self._hedges = counter("hedges", "Requests sent to two upstreams at once.")
+        self._duplicated = counter("duplicated_tokens", "Prompt tokens of answers not used.")
+        self._ttft = histogram("time_to_first_token_seconds", "From arrival.", by_upstream)
+        self._queue = histogram("queue_seconds", "From arrival to the first attempt.")
+
+    def count(self, record: Record, attempts: int, is_hedged: bool) -> None:
+        upstream, ending = record.host or "", "hung-up" if record.hung_up else "ok"
+        outcome = record.failure.kind.value if record.failure else ending
+        self._requests.labels(upstream, outcome).inc()
+        if record.input_tokens:
+            self._prompt.labels(upstream).inc(record.input_tokens)
+            self._cached.labels(upstream).inc(record.cached_tokens or 0)
+        if attempts > 1:
+            self._hedges.inc(is_hedged)
+            self._failovers.inc(attempts - 1 - is_hedged)
+            self._duplicated.inc(record.duplicated_tokens or 0)
+        if record.ttft_ms is not None:
+            self._ttft.labels(upstream).observe(record.ttft_ms / 1000)
+        if record.admission_ms is not None:
+            self._queue.observe(record.admission_ms / 1000)
+
+    def page(self) -> bytes:
+        for upstream in self._upstreams:
+            self._up.labels(upstream.name).set(upstream.replica.is_up)
+            self._in_flight.labels(upstream.name).set(upstream.in_flight)
+        return generate_latest(self._registry)

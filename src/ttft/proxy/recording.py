@@ -1,0 +1,124 @@
+"""From a request that has passed through to its record, and to wherever records are kept."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ttft.proxy.asked import Asked, storable
+from ttft.proxy.attempt import Attempt
+from ttft.proxy.messages import Incoming
+from ttft.proxy.metrics import Metrics
+from ttft.record.file import MAX_LINE_CHARS
+from ttft.record.record import Failure, Record
+from ttft.wire.request import Body
+
+RECENT_RECORDS = 2000
+# Where request bodies carry credentials: for MCP servers, and as some gateways take them.
+_SECRET_FIELDS = ("authorization", "authorization_token", "headers", "api_key", "extra_headers")
+# Ollama reloads a model when one of these changes.
+_RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap")
+
+
+@dataclass(slots=True)
+class Passage:
+    request: Incoming
+    queue_depth: int
+    arrived_ns: int = field(default_factory=time.monotonic_ns)
+    asked: Asked | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    chosen: Attempt | None = None
+    failure: Failure | None = None  # If the proxy answered in the upstream's place.
+    is_hedged: bool = False
+
+
+class Recorder:
+    def __init__(
+        self,
+        write: Callable[[Record], None],
+        metrics: Metrics,
+        keeps_prompts: bool,
+        loaded_model: str | None,
+    ) -> None:
+        self.recent: deque[bytes] = deque(maxlen=RECENT_RECORDS)
+        self.requests = self.failed = self.second_tries = self.duplicated_tokens = 0
+        self.runner_options: Body = {}  # As clients last gave them for the model kept loaded.
+        self._write, self._metrics, self._keeps_prompts = write, metrics, keeps_prompts
+        self._loaded_model = loaded_model and loaded_model.removesuffix(":latest")
+
+    def keep(self, passage: Passage) -> None:
+        asked = passage.asked
+        assert asked
+        record = _record_of(passage, asked)
+        self.requests += 1
+        self.failed += not record.ok
+        self.second_tries += len(passage.attempts) > 1
+        self.duplicated_tokens += record.duplicated_tokens or 0
+        self._metrics.count(record, len(passage.attempts), passage.is_hedged)
+        self.recent.append(msgspec.json.encode(record))
+        if self._keeps_prompts:
+            record.body = _keepable(asked.body)
+        self._write(record)
+        if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
+            options = asked.body.get("options")
+            options = options if isinstance(options, dict) else {}
+            self.runner_options = {n: options[n] for n in _RUNNER_OPTIONS if n in options}
+
+
+def _record_of(passage: Passage, asked: Asked) -> Record:
+    def since_ms(at_ns: int) -> float:
+        return max(at_ns - passage.arrived_ns, 1000) // 1000 / 1000
+
+    given_id = passage.request.named.get(b"x-request-id", b"").decode(errors="replace")
+    record = Record(
+        id=storable(given_id) or os.urandom(8).hex(),
+        due_at=round(time.time() - since_ms(time.monotonic_ns()) / 1000, 6),
+        model=asked.model,
+        queue_depth=passage.queue_depth,
+        fingerprints=asked.fingerprints(),
+    )
+    attempts = passage.attempts
+    if (last := passage.chosen or (attempts[-1] if attempts else None)) and last.tap:
+        last.tap.fill(record, since_ms, keeps_gaps=True)
+        last.upstream.recognise(last.tap.server_kind(last.upstream.name))
+        kind = last.upstream.kind
+        record.host, record.server_kind = last.upstream.name, kind and kind.value
+        record.admission_ms = since_ms(attempts[0].started_ns)
+        if retries := attempts.index(last):
+            record.retries = retries
+            record.retry_ms = round(since_ms(last.started_ns) - record.admission_ms, 3)
+        if last.handshake:
+            rounded = (ms and round(ms, 3) for ms in last.handshake)
+            record.dns_ms, record.connect_ms, record.tls_ms = rounded
+        if last.sent_ns:
+            sending_ms = (last.sent_ns - last.started_ns) / 1e6 - record.handshake_ms
+            record.send_ms = round(max(sending_ms, 0), 3)
+    record.failure = passage.failure or record.failure
+    record.hung_up = record.ok and (record.hung_up or last is None)
+    if record.input_tokens is None:
+        record.planned_input_tokens = round(asked.outline.tokens) or None
+    # An upstream that refused the request charged nothing for it.
+    paid = sum(a is not last and bool(a.sent_ns) and a.status < 400 for a in attempts)
+    record.duplicated_tokens = (
+        paid * (record.input_tokens or record.planned_input_tokens or 0) or None
+    )
+    return record
+
+
+def _keepable(body: Body) -> Body | None:
+    def without_secrets(value: object) -> object:
+        if isinstance(value, dict):
+            return {name: item for name, item in value.items() if name not in _SECRET_FIELDS}
+        return value
+
+    kept = {name: value for name, value in body.items() if name not in _SECRET_FIELDS}
+    for name in ("tools", "mcp_servers"):
+        if isinstance(kept.get(name), list):
+            kept[name] = list(map(without_secrets, kept[name]))
+    try:  # Half a character, or a line too long to read back, would spoil the file.
+        return kept if kept and len(msgspec.json.encode(kept)) < MAX_LINE_CHARS // 2 else None
+    except (ValueError, RecursionError, OverflowError):
+        return None

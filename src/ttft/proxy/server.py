@@ -1,0 +1,89 @@
+"""Putting the proxy together, and running it until it is told to stop."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+
+from ttft.measure.address import is_loopback
+from ttft.proxy import upkeep
+from ttft.proxy.dispatch import Dispatch
+from ttft.proxy.front import Front, Handler
+from ttft.proxy.messages import Incoming
+from ttft.proxy.metrics import Metrics
+from ttft.proxy.pages import Pages, PageVisit, is_own
+from ttft.proxy.recording import Recorder
+from ttft.proxy.relay import Relay
+from ttft.record.record import Record
+
+DRAIN_S = 60.0
+IDLE_CLIENT_S = 600.0
+_BACKLOG = 4096
+
+
+class Proxy:
+    def __init__(
+        self, dispatch: Dispatch, listener: socket.socket, write: Callable[[Record], None]
+    ) -> None:
+        settings, metrics = dispatch.settings, Metrics(dispatch)
+        self.recorder = Recorder(write, metrics, settings.keeps_prompts, settings.loaded_model)
+        self._dispatch, self._listener = dispatch, listener
+        self._pages = Pages(
+            dispatch, self.recorder, metrics, is_loopback(listener.getsockname()[0])
+        )
+        self._fronts: set[Front] = set()
+
+    async def serve(self, on_ready: Callable[[], None], warn: Callable[[str], None]) -> None:
+        """Until cancelled. Answers then get time to finish, unless it is cancelled again."""
+        chores = await self._start_upkeep(warn)
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Front(self._handler_for, self._fronts), sock=self._listener, backlog=_BACKLOG
+        )
+        on_ready()
+        with contextlib.suppress(asyncio.CancelledError):
+            while True:
+                await asyncio.sleep(IDLE_CLIENT_S / 10)
+                self._close_clients(idle_s=IDLE_CLIENT_S)
+        server.close()
+        with contextlib.suppress(asyncio.CancelledError):
+            deadline_s = time.monotonic() + DRAIN_S
+            while any(front.is_busy for front in self._fronts) and time.monotonic() < deadline_s:
+                await asyncio.sleep(0.05)
+                self._close_clients(idle_s=0.05)
+        for front in list(self._fronts):
+            front.abort()
+        for chore in chores:
+            chore.cancel()
+        for upstream in self._dispatch.upstreams:
+            upstream.close()
+        self._pages.close()
+
+    def _handler_for(self, request: Incoming, front: Front) -> Handler:
+        if is_own(request):
+            return PageVisit(self._pages, request, front)
+        return Relay(request, front, self._dispatch, self.recorder.keep)
+
+    def _close_clients(self, idle_s: float) -> None:
+        for front in list(self._fronts):
+            if not front.is_busy and time.monotonic() - front.active_s > idle_s:
+                front.cut(is_framed=True)
+
+    async def _start_upkeep(self, warn: Callable[[str], None]) -> list[asyncio.Task[None]]:
+        """With one upstream and no flags there is none: it gets only what clients send."""
+        dispatch, settings = self._dispatch, self._dispatch.settings
+        needs_kind = bool(settings.max_in_flight or settings.loaded_model)
+        if not (
+            dispatch.upstreams[1:] or needs_kind or settings.keeps_warm or settings.deadline_ms
+        ):
+            return []
+        if needs_kind:
+            await asyncio.gather(*map(upkeep.identify, dispatch.replicas))
+        chores = [upkeep.check_health(each, needs_kind) for each in dispatch.upstreams]
+        chores += map(upkeep.keep_connected, dispatch.upstreams)
+        if model := settings.loaded_model:
+            chores += (
+                upkeep.keep_loaded(each, model, lambda: self.recorder.runner_options, warn)
+                for each in dispatch.replicas
+            )
+        return list(map(asyncio.create_task, chores))

@@ -1,0 +1,19 @@
+"""What the user chose. Apart from the rest, so that `--help` need not load it."""
+
+from dataclasses import dataclass
+
+from ttft.schedule.policy import Routing
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    routing: Routing = Routing.FIRST_TOKEN
+    max_in_flight: int | None = None
+    max_queue: int = 128
+    deadline_ms: float | None = None
+    hedge_share: float = 0.0
+    fallback_model: str | None = None
+    keeps_warm: bool = False
+    loaded_model: str | None = None
+    keeps_prompts: bool = False
+    page_key: str | None = None

@@ -1,0 +1,95 @@
+"""What the proxy does unasked: health checks, spare connections, keeping a model loaded."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ttft.errors import TtftError
+from ttft.measure.client import Client
+from ttft.measure.detect import detect
+from ttft.measure.dial import FailureError, connect
+from ttft.measure.endpoint import Endpoint, Timeouts
+from ttft.proxy.upstream import Upstream
+from ttft.record.run import ServerKind
+from ttft.wire.api import Api
+from ttft.wire.request import Body, Dialect, Prompt
+
+CHECK_EVERY_S = 1.0
+CHECK_TIMEOUT_S = 5.0
+_MISSES_TO_EJECT = 2
+_UNHEALTHY = (500, 502, 503, 504)  # Any other status shows a server, if not one with that page.
+_SPARE_CONNECTIONS = 2
+_IDLE_BEFORE_PING_S = 30.0
+
+
+def _client(upstream: Upstream) -> Client:
+    """It names a model so that detection need not choose one, and sends no key."""
+    timeouts = Timeouts(connect_s=CHECK_TIMEOUT_S)
+    options = replace(upstream.endpoint.options, model="any", timeouts=timeouts)
+    return Client(Endpoint(options, sends_key=False))
+
+
+async def identify(upstream: Upstream) -> None:
+    with contextlib.suppress(TtftError):
+        async with _client(upstream) as client:
+            facts = (await detect(client)).facts
+            is_llama = facts.server_header == "llama.cpp"
+            upstream.recognise(ServerKind.LLAMA_SERVER if is_llama else facts.kind)
+
+
+async def check_health(upstream: Upstream, needs_kind: bool) -> None:
+    """A hosted API or a fallback is asked only while it is down."""
+    misses, path = 0, upstream.endpoint.address.root_path("/health")
+    is_ours = not (upstream.endpoint.provider or upstream.is_fallback)
+    async with _client(upstream) as client:
+        while True:
+            was_up = upstream.replica.is_up
+            if is_ours or not was_up:
+                try:
+                    status = (await client.get(path)).status
+                    why = f"Its /health says {status}." if status in _UNHEALTHY else None
+                except FailureError:
+                    why = "It does not answer."
+                misses = misses + 1 if why else 0
+                if why is None:
+                    if needs_kind and upstream.kind is None and not was_up:
+                        await identify(upstream)
+                    upstream.readmit()
+                elif misses >= _MISSES_TO_EJECT:
+                    upstream.eject(why)
+            await asyncio.sleep(CHECK_EVERY_S)
+
+
+async def keep_connected(upstream: Upstream) -> None:
+    """Servers close idle connections, some after 5 s. A request would then pay for a handshake."""
+    while True:
+        with contextlib.suppress(FailureError):
+            for _ in range(_SPARE_CONNECTIONS - upstream.count_idle()):
+                upstream.keep_connection(await connect(upstream.endpoint))
+        await asyncio.sleep(CHECK_EVERY_S)
+
+
+async def keep_loaded(
+    upstream: Upstream, model: str, runner_options: Callable[[], Body], warn: Callable[[str], None]
+) -> None:
+    """Ask for nothing, or next to nothing, whenever the server has been idle for a while."""
+    has_failed = False
+    async with Client(Endpoint(upstream.endpoint.options)) as client:
+        while True:
+            if not upstream.in_flight and time.monotonic() - upstream.used_s >= _IDLE_BEFORE_PING_S:
+                if upstream.kind is ServerKind.OLLAMA:
+                    dialect = Dialect(Api.OLLAMA, model)
+                    body = {"model": model, "messages": [], "keep_alive": "5m"}
+                    record = await client.stream(dialect, {**body, "options": runner_options()})
+                else:
+                    dialect = Dialect(Api.OPENAI_CHAT, model)
+                    record = await client.stream(dialect, dialect.body(Prompt("hi", 1)))
+                failure = (
+                    record.failure if record.failure and record.failure.status != 200 else None
+                )
+                if failure and not has_failed:
+                    warn(f"Can't keep {model} loaded on {upstream.name}. {failure.message}")
+                has_failed, upstream.used_s = failure is not None, time.monotonic()
+            await asyncio.sleep(CHECK_EVERY_S)

@@ -1,0 +1,124 @@
+"""One server behind the proxy: its connections, its health, and how requests are addressed to it."""
+
+import re
+import time
+from collections.abc import Callable
+
+from ttft.measure.address import API_VERSION
+from ttft.measure.connection import Connection
+from ttft.measure.endpoint import Endpoint
+from ttft.proxy.messages import PRIORITY_HEADER, Headers, Incoming, encode_head, end_to_end
+from ttft.record.run import ServerKind
+from ttft.schedule.replica import Replica, Sharing
+from ttft.wire.api import Api
+
+_MAX_IDLE_CONNECTIONS = 1024
+_STRIKES_TO_EJECT = 3
+_SHUNNED_S = 10.0
+_UNDER_A_VERSION = re.compile(r"/(chat|completions|responses|messages|models|embeddings)(/|$)")
+_REWRITTEN = frozenset([b"host", b"content-length", b"expect", PRIORITY_HEADER])
+# All that a fallback gets. Any other header may hold a credential.
+_HARMLESS = frozenset(
+    b"content-type content-encoding accept accept-encoding user-agent x-request-id "
+    b"anthropic-version anthropic-beta".split()
+)
+_CREDENTIALS = ("authorization", "proxy-authorization", "x-api-key", "x-goog-api-key", "api-key")
+_SHARING = {
+    **dict.fromkeys((ServerKind.TTFT, ServerKind.VLLM, ServerKind.SGLANG), Sharing.IN_FLIGHT),
+    **dict.fromkeys((ServerKind.LLAMA_SERVER, ServerKind.OLLAMA), Sharing.AT_THE_END),
+}
+
+
+class Upstream:
+    def __init__(self, endpoint: Endpoint, is_fallback: bool, say: Callable[[str], None]) -> None:
+        self.endpoint, self.is_fallback = endpoint, is_fallback
+        self.name = endpoint.address.authority
+        self.replica = Replica()
+        self.kind: ServerKind | None = None
+        self.in_flight = 0
+        self.used_s = float("-inf")
+        self.on_health: Callable[[Upstream], None] = lambda upstream: None
+        self._say = say
+        self._idle: list[Connection] = []
+        self._strikes, self._shunned_until_s = 0, 0.0
+
+    def recognise(self, kind: ServerKind | None) -> None:
+        if self.kind is None and kind not in (None, ServerKind.UNKNOWN):
+            self.kind, self.replica.sharing = kind, _SHARING.get(kind, Sharing.AT_FIRST_TOKEN)
+
+    def eject(self, why: str) -> None:
+        if self.replica.is_up:
+            self.replica.is_up = False
+            self._say(f"{self.name} is down. {why}")
+            self.on_health(self)
+
+    def readmit(self) -> None:
+        if not self.replica.is_up and time.monotonic() >= self._shunned_until_s:
+            self.replica.is_up = True
+            self._say(f"{self.name} is back.")
+            self.on_health(self)
+
+    def on_answer(self) -> None:
+        self._strikes = 0
+        self.readmit()
+
+    def on_strike(self) -> None:
+        """It failed a request that another upstream answered, so the fault is its own."""
+        self._strikes += 1
+        if self._strikes >= _STRIKES_TO_EJECT:  # Its health page may well say that all is fine.
+            self._shunned_until_s = time.monotonic() + _SHUNNED_S
+            self.eject(f"It failed {self._strikes} requests in a row.")
+
+    def take_connection(self) -> Connection | None:
+        while self._idle:
+            if (connection := self._idle.pop()).is_open:
+                return connection
+        return None
+
+    def keep_connection(self, connection: Connection) -> None:
+        connection.receiver = None
+        connection.set_reading(True)  # So that its closing is noticed.
+        self._idle.append(connection)
+        if len(self._idle) > _MAX_IDLE_CONNECTIONS:
+            self._idle.pop(0).close()
+
+    def count_idle(self) -> int:
+        self._idle = [connection for connection in self._idle if connection.is_open]
+        return len(self._idle)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def head_for(self, request: Incoming, framing: Headers) -> bytes:
+        address, query = self.endpoint.address, request.target.partition(b"?")[2]
+        headers = end_to_end(request.headers, _REWRITTEN)
+        if self.is_fallback:
+            headers = [pair for pair in headers if pair[0].lower() in _HARMLESS]
+            query = b"&".join(each for each in query.split(b"&") if each == b"alt=sse")
+        if own := self._credentials(request.api):
+            headers = [*(pair for pair in headers if pair[0].lower() not in own), *own.items()]
+        if request.is_websocket:
+            headers += [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
+        origin = f"http://{address.authority}" if self.endpoint.is_forwarded else ""
+        query = b"&".join(filter(None, (query, address.query.encode())))
+        target = (origin + joined_path(address.base_path, request.path)).encode("latin-1")
+        return encode_head(
+            b"%b %b HTTP/1.1" % (request.method, target + b"?" * bool(query) + query),
+            [(b"host", address.authority.encode()), *headers, *framing],
+        )
+
+    def _credentials(self, api: Api | None) -> dict[bytes, bytes]:
+        headers = self.endpoint.headers(api)
+        return {name.encode(): headers[name].encode() for name in _CREDENTIALS if name in headers}
+
+
+def joined_path(base: str, path: str) -> str:
+    """Clients may say `/v1` whether the upstream's URL ends in that, `/openai/v1` or neither."""
+    if not base or path == base or path.startswith(base + "/"):
+        return path
+    if not (base_version := API_VERSION.search(base)):
+        return base + path
+    if (version := API_VERSION.match(path)) and base_version.end() < len(base):
+        return base + path[version.end() :]
+    return (base if _UNDER_A_VERSION.match(path) else base[: base_version.start()]) + path

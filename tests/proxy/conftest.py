@@ -1,0 +1,79 @@
+import asyncio
+import threading
+from contextlib import ExitStack
+
+import pytest
+import uvloop
+
+from tests.support.processes import truth_server
+from ttft.measure.endpoint import Endpoint, EndpointOptions
+from ttft.measure.listener import listen, url_of
+from ttft.proxy.dispatch import Dispatch
+from ttft.proxy.server import Proxy
+from ttft.proxy.settings import Settings
+from ttft.proxy.upstream import Upstream
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def truth(stack):
+    return lambda flags="": stack.enter_context(truth_server(f"--ttft-ms 5 --itl-ms 2 {flags}"))
+
+
+class Running:
+    def __init__(self, urls, fallback, settings):
+        def upstream(url, is_fallback=False):
+            endpoint = Endpoint(EndpointOptions(url), {}, sends_key=False)
+            return Upstream(endpoint, is_fallback, self.said.append)
+
+        self.said, self._records, self._written = [], [], threading.Condition()
+        listener, fallback = listen("127.0.0.1", 0), fallback and upstream(fallback, True)
+        self.address, self.url = listener.getsockname(), url_of(listener.getsockname())
+        self.dispatch = Dispatch(list(map(upstream, urls)), fallback, Settings(**settings))
+        self.proxy = Proxy(self.dispatch, listener, self._write)
+
+    def _write(self, record):
+        with self._written:
+            self._records.append(record)
+            self._written.notify_all()
+
+    def records(self, count):
+        with self._written:
+            assert self._written.wait_for(lambda: len(self._records) >= count, 10), self._records
+        assert len(self._records) == count
+        return sorted(self._records, key=lambda record: record.due_at)
+
+
+@pytest.fixture
+def proxy(stack):
+    """Starts proxies on a loop in this process, which is quicker than a process for each."""
+    loop, tasks, errors = uvloop.new_event_loop(), [], []
+    loop.set_exception_handler(lambda _, context: errors.append(context))
+    (thread := threading.Thread(target=loop.run_forever)).start()
+
+    def start(*urls, fallback=None, **settings):
+        running, ready = Running(urls, fallback, settings), threading.Event()
+        work = running.proxy.serve(ready.set, running.said.append)
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(work)))
+        assert ready.wait(10)
+        return running
+
+    async def stop():
+        while waiting := [task for task in tasks if not task.done()]:
+            for task in waiting:
+                task.cancel()
+            await asyncio.sleep(0.01)
+        await asyncio.gather(*tasks)
+        await asyncio.sleep(0.01)
+
+    yield start
+    asyncio.run_coroutine_threadsafe(stop(), loop).result(10)
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+    assert errors == []
