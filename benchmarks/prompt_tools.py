@@ -18,7 +18,7 @@ import ttft
 from benchmarks.diagnose_scale import timed
 from tests.support.bodies import chat, conversations, prose
 from tests.support.processes import TTFT
-from ttft.engine.models import DEMO_MODEL
+from ttft.engine.settings import DEMO_MODEL
 
 REQUESTS = 100_000
 

@@ -71,7 +71,7 @@ def main(python):
     from huggingface_hub import snapshot_download
 
     from tests.support.tiny_models import VARIANTS, write_safetensors_model
-    from ttft.engine.models import DEMO_MODEL
+    from ttft.engine.settings import DEMO_MODEL
 
     print("| Model | Same prompt tokens | Same greedy answers | Same next token |")
     demo = snapshot_download(DEMO_MODEL, allow_patterns=["*.json", "model.safetensors"])

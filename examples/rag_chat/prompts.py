@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 import ttft
 from examples.rag_chat.index import Index
-from ttft.engine.models import DEMO_MODEL
+from ttft.engine.settings import DEMO_MODEL
 
 Messages = list[dict[str, str]]
 OnProgress = Callable[[str], None]

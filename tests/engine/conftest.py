@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.tiny_models import TEMPLATE, write_safetensors_model
-from ttft.engine.models import DEMO_MODEL, pull
+from ttft.engine.models import pull
+from ttft.engine.settings import DEMO_MODEL
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,8 @@ def test_a_prefix_keeps_its_replica_until_the_work_there_outweighs_it():
     admission = fleet(2)
     first = send(admission, "a", "b")
     assert send(admission, "a", "b", 1).replica is first.replica
-    assert send(admission, "a", "b", *range(2, 9)).replica is not first.replica
+    send(admission, "a", "b", *range(2, 9))
+    assert send(admission, "a", "b", 9).replica is not first.replica
 
 
 def test_the_rate_is_learnt_and_a_slow_replica_is_shunned_for_a_while():

@@ -6,10 +6,11 @@ from itertools import pairwise
 import pytest
 
 from ttft.schedule.cost import CostLearner, CostModel
+from ttft.schedule.limits import Limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Clear, Request, Restore, Save, Share
 from ttft.schedule.policy import MIN_PATIENCE_S, Policy
-from ttft.schedule.scheduler import Limits, Scheduler
+from ttft.schedule.scheduler import Scheduler
 from ttft.schedule.shelf import Shelf, Stored
 
 STEP_MS = 64

@@ -19,7 +19,8 @@ import ttft
 from tests.support.bodies import prose
 from tests.support.processes import served
 from tests.support.replay_stream import load_case, serve
-from ttft.engine.models import DEMO_MODEL, pull
+from ttft.engine.models import pull
+from ttft.engine.settings import DEMO_MODEL
 
 draw = random.Random(0)
 

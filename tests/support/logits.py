@@ -2,9 +2,10 @@
 
 from ttft.engine.runner import Runner
 from ttft.schedule.cost import CostModel
+from ttft.schedule.limits import Limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Request
-from ttft.schedule.scheduler import Limits, Scheduler
+from ttft.schedule.scheduler import Scheduler
 from ttft.schedule.shelf import Shelf
 
 

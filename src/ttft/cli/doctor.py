@@ -1,14 +1,19 @@
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ttft.cli import options
 from ttft.cli.options import count_option
 from ttft.cli.output import default_path, open_records, print_json, say, to_json, write_file
+from ttft.engine.settings import DEMO_MODEL
+from ttft.errors import InputError
+
+if TYPE_CHECKING:
+    from ttft.record.run import RunInfo
 
 
 def doctor(
@@ -39,6 +44,16 @@ def doctor(
     like: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Take the reference from these request bodies."),
+    ] = None,
+    hardware: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The server's GPU, or cpu, to price other models and GPUs."
+        ),
+    ] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="For that, a hub id, config.json or GGUF of the model."),
     ] = None,
     max_in_flight: Annotated[
         int | None, count_option("Cap on requests at once. Default: 4, or 16 on loopback.", 1, 1024)
@@ -72,6 +87,11 @@ def doctor(
         concurrency=concurrency,
         target_ms=target,
     )
+    if weights and not hardware:
+        raise InputError("--weights needs --hardware.")
+    if hardware and url is None:
+        weights = weights or endpoint_flags.model or DEMO_MODEL
+    price_alternatives = _pricer(hardware, weights) if hardware else None
     folder = out or default_path("doctor")
     with contextlib.ExitStack() as stack:
         if url is None:
@@ -84,6 +104,9 @@ def doctor(
         writer = stack.enter_context(open_records(folder / "records.jsonl"))
         progress = stack.enter_context(DoctorProgress(budget))
         measured = run(examine(endpoint, reference, budget, caps, writer, progress))
+        if price_alternatives and measured.info:
+            price_alternatives(measured.info)
+            writer.write(measured.info)
 
     diagnosis = diagnose(measured)
     files = {
@@ -101,6 +124,29 @@ def doctor(
         print_diagnosis(diagnosis, files["page"])
 
 
+def _pricer(hardware_name: str, weights: str | None) -> Callable[["RunInfo"], None]:
+    """Checks the names before any probe is sent. What it returns adds to a finished run."""
+    from ttft.predict.alternatives import alternatives
+    from ttft.predict.engines import ENGINES
+    from ttft.predict.hardware import find_hardware
+    from ttft.predict.models import find_shape, known_shape
+
+    hardware = None if hardware_name.lower() == "cpu" else find_hardware(hardware_name)
+    given = find_shape(weights) if weights else None
+
+    def price(info: "RunInfo") -> None:
+        # The name is the server's, and so is looked up nowhere but in the catalogue.
+        if (shape := given or known_shape(info.model or "")) is None:
+            return info.warnings.append(f"To price alternatives to {info.model}, give --weights.")
+        if seen := info.examination:
+            engine, reference = ENGINES.get(info.server.kind.lower()), seen.reference
+            seen.alternatives = alternatives(
+                shape, hardware, engine, info.server.gpu_share, reference
+            )
+
+    return price
+
+
 @contextlib.contextmanager
 def _embedded_engine(model: str | None) -> Iterator[str]:
     from ttft.cli.extras import require_engine
@@ -109,7 +155,7 @@ def _embedded_engine(model: str | None) -> Iterator[str]:
     from ttft.engine import models
     from ttft.engine.process import engine_process
 
-    model = model or models.DEMO_MODEL
+    model = model or DEMO_MODEL
     say(f"Starting the embedded engine on {model}.")
     models.pull(model)  # Here, where its progress can be seen.
     with engine_process(model) as url:

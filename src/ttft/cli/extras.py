@@ -9,7 +9,7 @@ import sys
 from ttft.errors import InputError
 
 _ENGINE_MODULES = (
-    *("llama_cpp", "gguf", "granian", "huggingface_hub"),
+    *("llama_cpp", "gguf", "granian"),
     *("llguidance", "starlette"),
 )
 

@@ -6,7 +6,21 @@ from typing import Annotated
 
 import typer
 
-from ttft.cli import bench, compare, diagnose, doctor, export, lint, proxy, pull, report, serve
+from ttft.cli import (
+    bench,
+    compare,
+    diagnose,
+    doctor,
+    estimate,
+    export,
+    lint,
+    proxy,
+    pull,
+    report,
+    serve,
+    simulate,
+    tune,
+)
 from ttft.cli.groups import with_groups
 from ttft.cli.output import print_json, say
 from ttft.errors import TtftError
@@ -19,15 +33,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(
-        doctor.doctor,
-        diagnose.diagnose,
-        lint.lint,
-        bench.bench,
-        report.report,
-        compare.compare,
-        export.export,
-    ),
+    *(doctor.doctor, diagnose.diagnose, lint.lint),
+    *(bench.bench, report.report, compare.compare, export.export),
+    *(estimate.estimate, simulate.simulate, tune.tune),
     *(proxy.proxy, serve.serve, pull.pull),
 ):
     app.command()(with_groups(command))

@@ -8,7 +8,7 @@ import typer
 from ttft.cli.options import Host, Port, count_option, key_option, milliseconds_option
 from ttft.cli.output import say, warn
 from ttft.cli.pull import MODEL_HELP, Quantize
-from ttft.engine.settings import KvType, Settings
+from ttft.engine.settings import DEMO_MODEL, KvType, Settings
 from ttft.schedule.policy import Policy
 
 _DEFAULT = Settings()
@@ -97,7 +97,7 @@ def serve(
     from ttft.measure.loop import run
     from ttft.record.outbox import appending
 
-    model = model or models.DEMO_MODEL
+    model = model or DEMO_MODEL
     name = Path(model).name.removesuffix(".gguf") if Path(model).exists() else model
     address = server.claim_address(host, port)
     url = f"{url_of(address)}/v1"

@@ -14,9 +14,10 @@ from ttft.engine.constraint import ConstraintError
 from ttft.engine.disk import Disk, layout_key
 from ttft.engine.generation import Failed, Generation
 from ttft.engine.model import Model
-from ttft.engine.pace import choose_limits, timed_compute, warm_up
+from ttft.engine.pace import timed_compute, warm_up
 from ttft.engine.runner import Output, Runner, State, StepError
 from ttft.engine.settings import DEFAULT_CONTEXT_TOKENS, Settings, default_threads
+from ttft.schedule.limits import engine_limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Request
 from ttft.schedule.scheduler import Scheduler
@@ -54,7 +55,10 @@ class Engine:
             self._learner = once.submit(warm_up, self._runner, *sizes).result()
         self._memory, cost = KvMemory(self.cells, slots, self.host), self._learner.model
         self.scheduler = Scheduler(
-            self._memory, cost, choose_limits(settings, cost), settings.policy
+            self._memory,
+            cost,
+            engine_limits(settings.slots, settings.itl_target_ms, cost),
+            settings.policy,
         )
 
         self._generations: dict[Request, Generation] = {}

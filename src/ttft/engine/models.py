@@ -14,7 +14,6 @@ from rich.progress import Progress
 from ttft.engine import native
 from ttft.errors import InputError
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_QUANTIZATION = "q8_0"
 QUANTIZATIONS = {
     "f16": llama_cpp.LLAMA_FTYPE_MOSTLY_F16,

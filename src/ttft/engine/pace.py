@@ -1,19 +1,11 @@
-"""Timing this model on this hardware, to choose how much a step may hold."""
+"""Timing this model on this hardware."""
 
 import time
 
-from ttft.engine.runner import MAX_STEP_TOKENS, Output, Runner
-from ttft.engine.settings import Settings
-from ttft.schedule.cost import CostLearner, CostModel
+from ttft.engine.runner import Output, Runner
+from ttft.schedule.cost import CostLearner
 from ttft.schedule.plan import Chunk, Clear, Request
-from ttft.schedule.scheduler import Limits
 
-# llama.cpp's CPU attention works on tiles of 64 tokens, which its threads split unevenly. Deep in
-# a prompt, steps of 64 prefill a third slower than large ones, and steps of 96 a tenth.
-_EFFICIENT_STEP_TOKENS = 96
-_DEFAULT_STEP_TOKENS = 128
-_LEAST_STEP_TOKENS = 4
-_MIN_DEFAULT_STEP_MS = 50.0
 _WARM_UP_S = 2.0
 
 
@@ -41,11 +33,3 @@ def warm_up(runner: Runner, context_tokens: int, vocabulary_size: int) -> CostLe
         start += count
     runner.move([Clear(0, 0)])
     return learner
-
-
-def choose_limits(settings: Settings, cost: CostModel) -> Limits:
-    """A target that the user sets is kept even where smaller steps are wasteful."""
-    if settings.itl_target_ms:
-        return Limits(settings.slots, settings.itl_target_ms, _LEAST_STEP_TOKENS, MAX_STEP_TOKENS)
-    step_ms = max(cost.step_ms + cost.span_ms(0, _DEFAULT_STEP_TOKENS), _MIN_DEFAULT_STEP_MS)
-    return Limits(settings.slots, step_ms, _EFFICIENT_STEP_TOKENS, MAX_STEP_TOKENS)

@@ -13,10 +13,10 @@ from ttft.engine import native
 from ttft.engine.model import Model
 from ttft.engine.settings import KvType
 from ttft.errors import InputError, TtftError
+from ttft.schedule.limits import MAX_STEP_TOKENS
 from ttft.schedule.plan import Chunk, Clear, Move, Request, Restore, Save, Share
 from ttft.schedule.shelf import Stored
 
-MAX_STEP_TOKENS = 2048
 _KV_TYPES = {
     KvType.F16: llama.GGML_TYPE_F16,
     KvType.Q8_0: llama.GGML_TYPE_Q8_0,

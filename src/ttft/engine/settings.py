@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ttft.schedule.policy import Policy
 
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT_TOKENS = 16_384
 
 

@@ -54,6 +54,7 @@ class Summary:
         return {
             **self.figures.to_json(),
             "skipped": self.skipped,
+            "simulated": bool(self.table.flag("simulated").any()),
             "cold": {
                 "requests": len(self.cold_ttfts_ms),
                 "max_ttft_ms": max(self.cold_ttfts_ms, default=None),

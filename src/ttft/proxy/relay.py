@@ -34,7 +34,8 @@ class Relay:
         self._request, self._front, self._dispatch, self._keep = request, front, dispatch, keep
         self._passage = Passage(request, dispatch.waiting)
         self._attempts = self._passage.attempts
-        self._asked = self._passage.asked = request.api and Asked.of(request, request.api)
+        self._asked = Asked.of(request, request.api) if request.api else None
+        self._passage.asked = self._asked
         self._priority = 0
         self._queued: Ticket | None = None
         self._delivery: Delivery | None = None

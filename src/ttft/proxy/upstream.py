@@ -1,4 +1,4 @@
-"""One server behind the proxy: its connections, its health, and how requests are addressed to it."""
+"""One server behind the proxy: its connections, its health, and how requests address it."""
 
 import re
 import time

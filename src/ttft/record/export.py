@@ -34,6 +34,7 @@ _IF_KNOWN = {
     "admission_ms": "DOUBLE",
     "duplicated_tokens": "BIGINT",
     "broke_at": "VARCHAR",
+    "simulated": "BOOLEAN",
     **dict.fromkeys(["host", "server_kind", "region", "request_type", "tools"], "VARCHAR"),
 }
 _BATCH_ROWS = 4096

@@ -53,6 +53,8 @@ class Profile(Struct, kw_only=True):
     head_of_line_share: float | None
     itl_ms: float | None
     itl_ms_by_batch: dict[int, float]
+    itl_ms_per_context_token: float | None = None
+    stalls_streams: bool | None = None
 
 
 def read_profile(path: Path) -> Profile:

@@ -60,6 +60,7 @@ class ServerTimings(Struct, omit_defaults=True, gc=False):
     decode_ms: float | None = None
     total_ms: float | None = None
     before_headers_ms: float | None = None
+    transfer_ms: float | None = None  # Of the KV state to a decode worker, after the first token.
 
 
 class Marks(Struct, omit_defaults=True, gc=False):
@@ -146,6 +147,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     cold: bool = False
     ttft_is_upper_bound: bool = False
     hung_up: bool = False
+    simulated: bool = False
 
     # An application's own part.
     marks: Marks | None = None

@@ -94,6 +94,14 @@ class Step(StrEnum):
     LONG_INTO_STREAM = "long-into-stream"
 
 
+class Alternative(Struct, omit_defaults=True):
+    """Another model or device, with its prefill as a share of the present one's, or as a time."""
+
+    text: str
+    share: float | None = None
+    prefill_ms: float | None = None
+
+
 class Examination(Struct, omit_defaults=True):
     """What the doctor learnt that belongs to no single request."""
 
@@ -102,6 +110,7 @@ class Examination(Struct, omit_defaults=True):
     prompt_limit_tokens: int | None = None
     # Why a probe ran short, or not at all.
     cut_short: dict[Probe, str] = {}
+    alternatives: list[Alternative] = []  # If the user named the hardware.
 
 
 class ReplicaMetrics(Struct, omit_defaults=True):

@@ -26,7 +26,8 @@ _NUMBERS = (
     *("planned_input_tokens", "planned_cached_tokens", "planned_output_tokens"),
 )
 COUNTS = ("retries", "reasoning_events")  # Absent is 0.
-FLAGS = ("warmup", "cold", "buffered", "ttft_is_upper_bound", "hung_up")  # Absent is false.
+# Absent is false.
+FLAGS = ("warmup", "cold", "buffered", "ttft_is_upper_bound", "hung_up", "simulated")
 _LABELS = ("model", "step", "host", "server_kind", "region", "request_type")
 
 

@@ -18,6 +18,7 @@ Trace = dict[str, Any]
 _MAX_POINTS = 4000
 
 BLUE, ORANGE, GREEN, GREY, RED = "#2f6fde", "#e8822a", "#1f9d6b", "#8a93a3", "#d64545"
+PALETTE = (BLUE, ORANGE, GREEN, "#8e5bd0", "#17a2b8", "#b8a117", "#c2569a")
 
 
 @dataclass(slots=True)

@@ -64,7 +64,10 @@ def _figures(table: Table) -> tuple[str, ...]:
     share = _hit_share(table)
     return (
         *(f"{len(table):,}", f"{int((~table.ok).sum()):,}"),
-        *(duration(np.quantile(waits_ms, q)) if len(waits_ms) else _UNKNOWN for q in (0.5, 0.95)),
+        *(
+            duration(float(np.quantile(waits_ms, q))) if len(waits_ms) else _UNKNOWN
+            for q in (0.5, 0.95)
+        ),
         _UNKNOWN if share is None else f"{share:.0%}",
     )
 

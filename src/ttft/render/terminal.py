@@ -76,7 +76,7 @@ def print_findings(
 
 def describe_endpoint(info: RunInfo) -> str:
     server = " ".join(filter(None, (info.server.kind, info.server.version)))
-    return f"{info.model} on {server} at {info.url} ({info.api})"
+    return f"{info.model} on {server} at {info.url}" + f" ({info.api})" * bool(info.api)
 
 
 def grid(rows: Sequence[Sequence[str]]) -> Table:

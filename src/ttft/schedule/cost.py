@@ -24,9 +24,8 @@ class CostModel:
     decode_pair_ms: float = 0.0
 
     def span_ms(self, start: int, count: int) -> float:
-        _, tokens, prefill_pairs, decode_pairs = _features([(start, count)])
-        pairs_ms = self.prefill_pair_ms * prefill_pairs + self.decode_pair_ms * decode_pairs
-        return self.token_ms * tokens + pairs_ms
+        pair_ms = self.decode_pair_ms if count == 1 else self.prefill_pair_ms
+        return count * (self.token_ms + pair_ms * (start + count / 2))
 
     def tokens_within(self, budget_ms: float, start: int, at_most: int) -> int:
         """The longest chunk from `start` that costs no more than the budget."""

@@ -1,9 +1,9 @@
 """The books of the KV cache: which slot holds which tokens, in which cells."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from ttft.schedule.cells import Cells
 from ttft.schedule.plan import Clear, Move, Request, Restore, Save, Share
 from ttft.schedule.prefixes import Prefixes
 from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
@@ -13,8 +13,6 @@ from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
 class _Slot:
     salt: int = 0
     tokens: list[int] = field(default_factory=list)
-    # One a token, plus those reserved for the step being planned. Slots may share cells.
-    cells: list[int] = field(default_factory=list)
     was_offered: bool = False  # To the shelf, since it last grew.
 
 
@@ -30,14 +28,13 @@ class KvMemory:
         self._slots = [_Slot() for _ in range(slots)]
         self._empty = list(reversed(range(slots)))
         self._idle: dict[int, None] = {}  # Cached prefixes, least recently used first.
-        self._free_cells = list(range(cells))
-        self._users = [0] * cells
+        self._cells = Cells(cells, slots)  # One a token, plus those reserved for the next step.
         self._live: Prefixes[int] = Prefixes(self.can_cut)
         self._moves: list[Move] = []
 
     @property
     def free_cells(self) -> int:
-        return len(self._free_cells)
+        return self._cells.free
 
     def length(self, slot: int | None) -> int:
         return 0 if slot is None else len(self._slots[slot].tokens)
@@ -90,7 +87,11 @@ class KvMemory:
             self._cut(slot, 0)
             self._share(source, slot, length)
         length, stored = self._shelf_match(request, self.length(slot))
-        if stored and len(stored.tokens) <= len(self._users) and self.make_room(len(stored.tokens)):
+        if (
+            stored
+            and len(stored.tokens) <= self._cells.total
+            and self.make_room(len(stored.tokens))
+        ):
             self._cut(slot, 0)
             self.reserve(slot, len(stored.tokens))
             self.append(slot, stored.tokens)
@@ -108,17 +109,15 @@ class KvMemory:
 
     def make_room(self, cells: int) -> bool:
         """Evict cached prefixes until this many cells are free, if that can be done."""
-        while self.free_cells < cells and self._idle:
+        while self._cells.free < cells and self._idle:
             self._evict(next(iter(self._idle)))
-        return self.free_cells >= cells
+        return self._cells.free >= cells
 
     def reserve(self, slot: int, cells: int) -> None:
-        for _ in range(cells):
-            self._slots[slot].cells.append(cell := self._free_cells.pop())
-            self._users[cell] = 1
+        self._cells.add(slot, cells)
 
     def unreserve(self, slot: int) -> None:
-        self._release(self._slots[slot], self.length(slot))
+        self._cells.cut(slot, self.length(slot))
 
     def append(self, slot: int, tokens: list[int]) -> None:
         """These tokens have been computed, into cells reserved for them."""
@@ -149,10 +148,8 @@ class KvMemory:
         self._moves = [Clear(slot, 0) for slot in range(len(self._slots))]
 
     def check_books(self) -> None:
-        held = Counter(cell for slot in self._slots for cell in slot.cells)
-        assert len(held) + self.free_cells == len(self._users), "cells were lost or counted twice"
-        assert all(self._users[cell] == count for cell, count in held.items())
-        assert all(len(slot.cells) == len(slot.tokens) for slot in self._slots)
+        self._cells.check_books()
+        assert self._cells.counts == [len(slot.tokens) for slot in self._slots]
 
     def _evict(self, slot: int) -> None:
         del self._idle[slot]
@@ -161,10 +158,8 @@ class KvMemory:
         self._empty.append(slot)
 
     def _share(self, source: int, slot: int, length: int) -> None:
-        origin, state = self._slots[source], self._slots[slot]
-        state.cells = origin.cells[:length]
-        for cell in state.cells:
-            self._users[cell] += 1
+        origin = self._slots[source]
+        self._cells.share(source, slot, length)
         self.append(slot, origin.tokens[:length])
         self._moves.append(Share(source, slot, length))
         # Sharing no more than a chat template's opening is no sign that a prefix is in use.
@@ -174,16 +169,9 @@ class KvMemory:
     def _cut(self, slot: int, length: int) -> None:
         state = self._slots[slot]
         if length < len(state.tokens):
-            self._release(state, length)
+            self._cells.cut(slot, length)
             del state.tokens[length:]
             self._live.remove(slot)
             if length:
                 self._live.extend(slot, state.salt, state.tokens)
             self._moves.append(Clear(slot, length))
-
-    def _release(self, state: _Slot, keep: int) -> None:
-        for cell in state.cells[keep:]:
-            self._users[cell] -= 1
-            if not self._users[cell]:
-                self._free_cells.append(cell)
-        del state.cells[keep:]

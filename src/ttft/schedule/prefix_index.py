@@ -47,6 +47,9 @@ class PrefixIndex(Generic[Key]):
     def extend(self, key: Key, tokens: Tokens) -> None:
         """Append tokens to the sequence under `key`, which starts empty."""
         start = node = self._ends.get(key, self._root)
+        if node.parent and len(node.keys) == 1 and not node.children:  # Its own leaf just grows.
+            node.tokens += tokens
+            return
         rest = tokens[:]
         start.keys.pop(key, None)
         while rest:

@@ -9,6 +9,7 @@ import bisect
 from dataclasses import dataclass
 
 from ttft.schedule.cost import CostModel
+from ttft.schedule.limits import Limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Plan, Request
 from ttft.schedule.policy import Policy, overdue_at_s
@@ -18,14 +19,6 @@ from ttft.schedule.shelf import WORTH_MOVING_TOKENS
 # Fewer shared tokens than this are cheaper to compute twice than to wait a step for.
 _WORTH_WAITING_TOKENS = 16
 _CHEAP_PASS_SHARE = 0.1
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    running: int  # Requests that hold a slot at once.
-    step_ms: float
-    min_step_tokens: int  # Even if they take longer, so that prompts always get on.
-    max_step_tokens: int
 
 
 @dataclass(slots=True)
@@ -102,6 +95,21 @@ class Scheduler:
         for request, token in sampled.items():
             request.tokens.append(token)
 
+    def coast(self, steps: int) -> bool:
+        """What so many plans and commits would do while only answers run, at once, for a simulator.
+
+        Each answer repeats its last token. Does nothing, and says so, if memory would run out.
+        """
+        if not self.memory.make_room(steps * self.running):
+            return False
+        for request in self.requests:
+            if request.slot is not None:
+                self.memory.reserve(request.slot, steps)
+                self.memory.append(request.slot, tokens := request.tokens[-1:] * steps)
+                request.tokens += tokens
+                request.reached_tokens += steps
+        return True
+
     def start_over(self) -> None:
         """In place of `commit`, after a step that failed. Requests resume from their tokens."""
         for request in self.requests:
@@ -126,11 +134,8 @@ class Scheduler:
         return priority, 2, self._work_ms(request)
 
     def _is_decoding(self, request: Request) -> bool:
-        return (
-            request.output_tokens > 0
-            and self._uncomputed(request) == 1
-            and request.slot is not None
-        )
+        length = len(request.tokens)
+        return length > request.prompt_tokens and self.memory.length(request.slot) == length - 1
 
     def _uncomputed(self, request: Request) -> int:
         return len(request.tokens) - self.memory.length(request.slot)
@@ -161,7 +166,8 @@ class Scheduler:
         count = self._chunk_size(request, start, step)
         if count and self._find_room(request, count, step.plan):
             self._add_chunk(request, count, step)
-            step.has_prompt, step.is_full = True, start + count < len(request.tokens)
+            is_sliced = start + count < len(request.tokens)
+            step.has_prompt, step.is_full = True, is_sliced and not self.limits.max_chunk_tokens
 
     def _is_being_computed(self, request: Request, start: int, plan: Plan) -> bool:
         """Whether this step already computes the tokens that the request needs next."""
@@ -174,6 +180,8 @@ class Scheduler:
     def _chunk_size(self, request: Request, start: int, step: _Step) -> int:
         end = min((at for at in request.checkpoints if at > start), default=len(request.tokens))
         room = min(end - start, step.left_tokens)
+        if self.limits.max_chunk_tokens:
+            return min(room, self.limits.max_chunk_tokens)
         count = self.cost.tokens_within(step.left_ms, start, room)
         if step.has_prompt:
             # An earlier prompt ends in this step. Its first token waits only for another that

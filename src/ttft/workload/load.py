@@ -39,6 +39,21 @@ class Load:
     def most_users(self) -> int:
         return max(self.concurrency, round(self.ramp_to or 0)) if self.concurrency else 0
 
+    def progress(self, elapsed_s: float, started_jobs: int) -> float:
+        """Of a closed loop. It reaches 1 only when its time is up."""
+        if self.duration_s:
+            return elapsed_s / self.duration_s
+        return min(started_jobs * self.turns / (self.requests or 1), 0.999)
+
+    def users_at(self, progress: float) -> int:
+        first = self.concurrency or 0
+        if self.ramp_to is None:
+            return first
+        # Each level, the last included, gets an equal share of the run.
+        levels = abs(round(self.ramp_to) - first) + 1
+        change = min(int(levels * progress), levels - 1)
+        return first + change if self.ramp_to > first else first - change
+
     def jobs(self) -> Iterator[Job]:
         """Endless for a closed loop that runs for a time."""
         left = self.requests

@@ -67,6 +67,7 @@ class Evidence:
     def profile(self) -> Profile:
         rate, rate_interval = self.prefill_rate() or (None, None)
         facts, itl_ms = self.info.server, self.samples.itl_ms
+        slowdown_ms = round((itl_ms or 0.0) * (self.decode_slowdown - 1), 2)
         return Profile(
             server=facts.kind.value,
             model=self.info.model,
@@ -84,6 +85,8 @@ class Evidence:
             head_of_line_share=self.interference.blocked_share,
             itl_ms=None if itl_ms is None else round(itl_ms, 3),
             itl_ms_by_batch=self.concurrency.itl_ms_by_batch,
+            itl_ms_per_context_token=slowdown_ms / self.reference.input_tokens or None,
+            stalls_streams=self.interference.stalls_streams,
         )
 
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 
 from ttft.explain.doctor.pricing import Price
-from ttft.explain.doctor.samples import Estimate
+from ttft.explain.doctor.samples import MIN_GAIN_MS, Estimate
 from ttft.explain.finding import Cause, Finding, ranked
 from ttft.explain.remedies import buffering_fix, capacity_fix, fix_for, reasoning_fix
 from ttft.explain.units import counted, duration
@@ -243,7 +243,7 @@ def _long_prompt(price: Price) -> Finding | None:
 
 
 def _slow_model(price: Price) -> Finding | None:
-    """What other hardware or another model would save can't be told from outside."""
+    """What other hardware or another model would save can't be told without naming the hardware."""
     seen = price.evidence
     gpu_share, target_ms = seen.info.server.gpu_share, seen.reference.target_ms
     rate = (seen.prefill_rate() or (None,))[0]
@@ -267,7 +267,15 @@ def _slow_model(price: Price) -> Finding | None:
         )
     else:
         return None
-    return Finding(cause, None, text, fix_for(cause, _kind(price)))
+    gains_ms = {
+        each.text: price.prefill_ms - (each.prefill_ms or price.prefill_ms * (each.share or 0))
+        for each in seen.examination.alternatives
+    }
+    if not (gains_ms := {name: ms for name, ms in gains_ms.items() if ms >= MIN_GAIN_MS}):
+        return Finding(cause, None, text, fix_for(cause, _kind(price)))
+    first, *others = (f"{name} (saves about {duration(ms)})" for name, ms in gains_ms.items())
+    fix = f"Use {', or '.join([first, *others])}. {fix_for(cause, _kind(price))}"
+    return Finding(cause, round(next(iter(gains_ms.values())), 1), text, fix)
 
 
 _Rule = Callable[[Price], Finding | None]

@@ -203,7 +203,7 @@ def _split_servers(
             visits, assumptions.profile.prefill_fit if assumptions.profile else None
         )
         planned = np.fmax(own["planned_cached_tokens"], own["shared_share"] * tokens)
-        sizes = Sizes(tokens, cached, planned, own.known("stranded_share") * tokens)
+        sizes = Sizes(tokens, cached, planned, tokens * own.known("stranded_share"))
         prompts = prompt_cost(split.prefill_ms, sizes, split.baseline, assumptions.target_ms / 2)
         if not (timeline or is_shared) and np.isnan(visits.queue_ms[0] * visits.prefill_ms[0]):
             del prompts.causes[Cause.SLOW_PREFILL]  # Even the quickest may have queued.

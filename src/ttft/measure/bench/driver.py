@@ -101,7 +101,7 @@ class Driver:
 
     async def _user(self, number: int) -> None:
         while self._has_jobs and self._progress() < 1:
-            if number >= self._users_now():
+            if number >= self._load.users_at(self._progress()):
                 await asyncio.sleep(_PULSE_S)
                 continue
             if (numbered := next(self._jobs, None)) is None:
@@ -114,18 +114,7 @@ class Driver:
                 await asyncio.sleep(_AFTER_FAILURE_S)  # Or a dead server would be hammered.
 
     def _progress(self) -> float:
-        if self._load.duration_s:
-            return (time.monotonic_ns() - self._start_ns) / 1e9 / self._load.duration_s
-        return min(self._started_jobs * self._load.turns / (self._load.requests or 1), 0.999)
-
-    def _users_now(self) -> float:
-        first = self._load.concurrency or 0
-        if self._load.ramp_to is None:
-            return first
-        # Each level, the last included, gets an equal share of the run.
-        levels = abs(round(self._load.ramp_to) - first) + 1
-        change = min(int(levels * self._progress()), levels - 1)
-        return first + change if self._load.ramp_to > first else first - change
+        return self._load.progress((time.monotonic_ns() - self._start_ns) / 1e9, self._started_jobs)
 
     async def _open_loop(self) -> None:
         upcoming = self._prepared(job for _, job in self._jobs)

@@ -52,6 +52,8 @@ def load(
     loaded = Loaded(Table.of(joined(parts)), None if runs[1:] else runs[0][1].info, warnings)
     _add_paints(loaded.table.columns, {k: v for _, run in runs for k, v in run.painted_ms.items()})
     _drop_impossible(loaded)
+    if loaded.table.flag("simulated").any():
+        warnings.append("These requests are simulated, not measured.")
     return loaded
 
 

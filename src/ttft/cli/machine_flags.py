@@ -1,0 +1,133 @@
+"""The options that say what is to be predicted for: the machine, and how its server is set up."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ttft.cli import options
+from ttft.cli.options import count_option, milliseconds_option, number_option
+from ttft.errors import InputError
+from ttft.predict.engines import PRECISIONS, Engine
+from ttft.schedule.policy import Policy, Routing
+
+if TYPE_CHECKING:
+    from ttft.predict.machine import Machine
+    from ttft.predict.setup import Setup
+    from ttft.workload.load import Load
+
+MODEL_HELP = "A known name, a hub id, a config.json or a GGUF."
+HARDWARE_HELP = "A known name, a doctor's profile, or tflops=N,bandwidth=GB/S,memory=GB."
+ENGINE_HELP = f"{', '.join(Engine)}. Default: vllm, or llama.cpp for a GGUF."
+PRECISION_HELP = f"Of the weights: {', '.join(PRECISIONS)}."
+MAX_DEVICES = 64
+MAX_WORKERS = 1024
+KvPrecision = Annotated[
+    str | None, typer.Option(metavar="P", help="Of the KV cache. Default: fp16.")
+]
+CpuLayers = Annotated[
+    int | None, count_option("Left on the CPU. Default: those that llama.cpp can't fit.", 0)
+]
+ProfiledModel = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="What a profile measured, to scale it to --model."),
+]
+
+
+@dataclass(frozen=True)
+class MachineFlags:
+    profile: options.ProfileFile = None
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)] = None
+    hardware: Annotated[str | None, typer.Option(metavar="NAME", help=HARDWARE_HELP)] = None
+    engine: Annotated[str | None, typer.Option(metavar="NAME", help=ENGINE_HELP)] = None
+    precision: Annotated[str | None, typer.Option(metavar="P", help=PRECISION_HELP)] = None
+    tensor_parallel: Annotated[int, count_option("Devices in a replica.", 1, MAX_DEVICES)] = 1
+    kv_precision: KvPrecision = None
+    cpu_layers: CpuLayers = None
+    profiled_model: ProfiledModel = None
+
+    def machine(self, load: "Load") -> "Machine":
+        from ttft.predict.machine import Wish, find_machine
+
+        if (self.profile is None) == (self.hardware is None):
+            raise InputError("Give a doctor's --profile, or else --hardware and --model.")
+        if self.profile and not self.profile.exists():
+            raise InputError(f"No such file or folder: {self.profile}.")
+        wish = Wish(
+            *(self.hardware or str(self.profile), self.model, self.engine, self.precision),
+            *(self.tensor_parallel, self.kv_precision, self.cpu_layers, self.profiled_model),
+        )
+        return find_machine(wish, max(4 * round(load.estimate()[1]), 4096))
+
+    def files(self) -> list[Path]:
+        return [Path(name) for name in (self.profile, self.hardware, self.model) if name]
+
+
+@dataclass(frozen=True)
+class SetupFlags:
+    """Whatever is not given is as the engine has it by default."""
+
+    policy: Annotated[
+        Policy | None, typer.Option("--policy", metavar="POLICY", help=f"{', '.join(Policy)}.")
+    ] = None
+    slots: Annotated[int | None, count_option("Requests that run at once.", 1, 8192)] = None
+    batch_tokens: Annotated[int | None, count_option("Tokens in a step.", 8)] = None
+    chunk_tokens: Annotated[int | None, count_option("Tokens of one prompt in a step.", 8)] = None
+    itl_target: Annotated[
+        float | None, milliseconds_option("Bound steps by time instead, as ttft serve does.")
+    ] = None
+    kv_tokens: Annotated[int | None, count_option("The KV cache's size.", 64, 1 << 26)] = None
+    static: Annotated[
+        bool, typer.Option("--static", help="Start a batch only when the last has ended.")
+    ] = False
+    prefix_cache: Annotated[bool | None, typer.Option(help="Reuse prefixes.")] = None
+    replicas: Annotated[int | None, count_option("Engines behind a router.", 1, MAX_WORKERS)] = None
+    routing: Annotated[Routing, typer.Option(metavar="NAME", help=f"{', '.join(Routing)}.")] = (
+        Routing.FIRST_TOKEN
+    )
+    prefill_workers: Annotated[
+        int | None, count_option("Engines that only prefill.", 1, MAX_WORKERS)
+    ] = None
+    decode_workers: Annotated[
+        int | None, count_option("Engines that only decode.", 1, MAX_WORKERS)
+    ] = None
+    transfer_ms: Annotated[
+        float | None,
+        number_option("MS", "To move 1,000 tokens of KV between them. Default: at 25 GB/s.", True),
+    ] = None
+
+    def setup(self, machine: "Machine") -> "Setup":
+        from ttft.predict.setup import default_setup
+
+        if (self.prefill_workers is None) != (self.decode_workers is None):
+            raise InputError("Give --prefill-workers and --decode-workers together.")
+        if self.replicas and self.decode_workers:
+            raise InputError("Give --replicas or separate pools, not both.")
+        by_tokens = self.batch_tokens or self.chunk_tokens
+        if self.itl_target and by_tokens:
+            raise InputError("Bound steps by --itl-target or by tokens, not both.")
+        inner = (self.policy, self.slots, by_tokens, self.itl_target, self.kv_tokens, self.static)
+        if machine.is_black_box and any(inner):
+            raise InputError("The profiled server's scheduler is unknown. Name one with --engine.")
+        usual = default_setup(machine)
+        batch_tokens = self.batch_tokens or usual.batch_tokens or (by_tokens and 2048)
+        return replace(
+            usual,
+            policy=self.policy or usual.policy,
+            slots=self.slots or usual.slots,
+            batch_tokens=None if self.itl_target else batch_tokens,
+            chunk_tokens=self.chunk_tokens,
+            itl_target_ms=self.itl_target,
+            kv_tokens=self.kv_tokens or usual.kv_tokens,
+            is_static=self.static,
+            has_prefix_cache=usual.has_prefix_cache
+            if self.prefix_cache is None
+            else self.prefix_cache,
+            replicas=self.replicas or self.decode_workers or 1,
+            prefill_workers=self.prefill_workers or 0,
+            routing=self.routing,
+            transfer_token_ms=usual.transfer_token_ms
+            if self.transfer_ms is None
+            else self.transfer_ms / 1000,
+        )

@@ -1,0 +1,1 @@
+"""Predicting waits: a calculator, a simulator and a tuner."""

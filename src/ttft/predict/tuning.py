@@ -1,0 +1,146 @@
+"""Searching simulated set-ups for the cheapest that meets targets on TTFT and on gaps."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+
+from ttft.errors import InputError
+from ttft.predict.knobs import candidates
+from ttft.predict.machine import Machine
+from ttft.predict.setup import Setup
+from ttft.predict.simulation import simulate
+from ttft.record.record import Record
+from ttft.record.slo import Objective, Slo
+from ttft.workload.load import Load
+
+_FINALISTS = 3  # Settings that are tried at each size of fleet, once all have been at one.
+_PREFILL_SHARES = (0.25, 0.5, 0.75)
+_VALUES_MS: dict[str, Callable[[Record], Iterable[float | None]]] = {
+    "ttft": lambda record: [record.ttft_ms],
+    "ttfv": lambda record: [record.ttft_ms],
+    "itl": lambda record: record.token_gaps_ms,
+    "tpot": lambda record: [record.itl_ms] * bool(record.token_gaps_ms),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    setup: Setup
+    ttft_ms: float  # Infinite if too many requests failed.
+    itl_ms: float
+    strain: float  # The worse of the two, over its target.
+
+    @property
+    def meets(self) -> bool:
+        return self.strain <= 1
+
+
+@dataclass(slots=True)
+class Tuning:
+    machine: Machine
+    ttft: Objective
+    itl: Objective
+    trials: dict[Setup, Trial] = field(default_factory=dict)  # The starting one first.
+
+    @property
+    def start(self) -> Trial:
+        return next(iter(self.trials.values()))
+
+    def best(self, has_pools: bool | None = None) -> Trial | None:
+        """The cheapest that meets both, or else the nearest miss. Of equals, the simplest."""
+        trials = self.trials.values()
+        kind = [t for t in trials if has_pools in (None, t.setup.prefill_workers > 0)]
+
+        def rank(trial: Trial) -> tuple[float, ...]:
+            if not trial.meets:
+                return math.inf, round(trial.strain, 2), trial.setup.workers
+            is_changed = trial is not self.start
+            return trial.setup.workers, trial.setup.prefill_workers > 0, is_changed, trial.strain
+
+        return min(kind, key=rank, default=None)
+
+    def frontier(self, workers: int) -> list[Trial]:
+        """Those of one size that no other beats on both figures."""
+        own = (
+            t for t in self.trials.values() if t.setup.workers == workers and t.strain < math.inf
+        )
+        found: list[Trial] = []
+        for trial in sorted(own, key=lambda trial: (trial.ttft_ms, trial.itl_ms)):
+            if not found or trial.itl_ms < 0.98 * found[-1].itl_ms:
+                found.append(trial)
+        return found
+
+
+def targets_of(slo: Slo) -> tuple[Objective, Objective]:
+    first = [each for each in slo.objectives if each.metric in ("ttft", "ttfv")]
+    gaps = [each for each in slo.objectives if each.metric in ("itl", "tpot")]
+    if (len(first), len(gaps), len(slo.objectives)) != (1, 1, 2):
+        raise InputError("--slo needs one limit of each kind, like 'ttft.p95<500ms,itl.p95<50ms'.")
+    return first[0], gaps[0]
+
+
+def tune(
+    load: Load,
+    machine: Machine,
+    start: Setup,
+    slo: Slo,
+    most_workers: int,
+    on_trial: Callable[[int], None],
+) -> Tuning:
+    tuning = Tuning(machine, *targets_of(slo))
+
+    def attempt(setup: Setup, replicas: int, prefill_workers: int = 0) -> Trial:
+        setup = replace(setup, replicas=replicas, prefill_workers=prefill_workers)
+        if setup not in tuning.trials:
+            tuning.trials[setup] = _trial(load, tuning, setup, slo.failed_share)
+            on_trial(len(tuning.trials))
+        return tuning.trials[setup]
+
+    def best_at(replicas: int, setups: list[Setup]) -> list[Setup]:
+        return sorted(setups, key=lambda setup: attempt(setup, replicas).strain)
+
+    def pools_meet(workers: int) -> bool:
+        splits = {min(max(round(share * workers), 1), workers - 1) for share in _PREFILL_SHARES}
+        setups = dict.fromkeys([start, finalists[0]])
+        tried = [attempt(setup, workers - n, n) for n in sorted(splits) for setup in setups]
+        return any(trial.meets for trial in tried)
+
+    attempt(start, start.replicas, start.prefill_workers)
+    settings = candidates(machine.engine, start, tuning.itl.limit_ms)
+    # Double the fleet until some setting meets the targets, and then bisect with the best few.
+    failing, size = 0, 1
+    while not attempt((ranked := best_at(size, settings))[0], size).meets and size < most_workers:
+        failing, size = size, min(2 * size, most_workers)
+    finalists = ranked[:_FINALISTS]
+    if attempt(ranked[0], size).meets:
+        while size - failing > 1:
+            middle = (size + failing) // 2
+            meets = attempt(best_at(middle, finalists)[0], middle).meets
+            failing, size = (failing, middle) if meets else (middle, size)
+        finalists = best_at(size, settings)
+    if not machine.is_black_box:
+        size = max(size, 2) if most_workers > 1 else 0
+        while size > 1 and pools_meet(size):
+            size -= 1
+    return tuning
+
+
+def _trial(load: Load, tuning: Tuning, setup: Setup, failed_share: float) -> Trial:
+    records: list[Record] = []
+    simulate(load, tuning.machine, setup, records.append)
+    done = [record for record in records if record.ok]
+
+    def percentile_ms(objective: Objective) -> float:
+        values = np.fromiter(chain.from_iterable(map(_VALUES_MS[objective.metric], done)), float)
+        return float(np.quantile(values, objective.share)) if len(values) else 0.0
+
+    has_failed = not done or len(records) - len(done) > failed_share * len(records)
+    ttft_ms, itl_ms = (
+        math.inf if has_failed else percentile_ms(tuning.ttft),
+        percentile_ms(tuning.itl),
+    )
+    strain = max(ttft_ms / tuning.ttft.limit_ms, itl_ms / tuning.itl.limit_ms)
+    return Trial(setup, ttft_ms, itl_ms, strain)
