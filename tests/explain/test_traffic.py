@@ -112,23 +112,23 @@ def test_a_profile_shows_a_slowdown_that_never_lets_up(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("--slots 1", "queueing"), ("--slots 2 --hold-slots", "queueing"), ("--buffer", "buffering")],
+    ("fault", "load", "cause"),
+    [
+        ("--slots 1", "--concurrency 8", "queueing"),
+        ("--slots 2 --hold-slots", "--concurrency 8", "queueing"),
+        ("--buffer --itl-ms 40", "--concurrency 16", "buffering"),
+        ("--buffer --itl-ms 5", "--rate 30 --output-tokens 40-160", "buffering"),
+        # Always busy, so that only the tiny warm-up had the server to itself.
+        (
+            "--per-prompt-token-us 100",
+            "--rate 40 --input-tokens 4000 --shared-tokens 3600",
+            "no-prefix-cache",
+        ),
+    ],
 )
-def test_a_load_run_on_real_sockets(cli, fault, cause):
-    with truth_server(f"--ttft-ms 40 --itl-ms {40 if 'buffer' in fault else 4} {fault}") as truth:
-        cli(
-            "bench",
-            truth.url,
-            "--concurrency",
-            8,
-            "--requests",
-            32,
-            "--output-tokens",
-            14,
-            "--out",
-            "run.jsonl",
-        )
+def test_a_load_run_on_real_sockets(cli, fault, load, cause):
+    with truth_server(f"--ttft-ms 40 --itl-ms 4 {fault}") as truth:
+        cli("bench", truth.url, *f"--requests 32 --output-tokens 14 {load} --out run.jsonl".split())
     assert causes(cli("diagnose", "run.jsonl", "--json").json)[0] == cause
 
 

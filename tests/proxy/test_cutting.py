@@ -93,6 +93,12 @@ def test_a_replica_that_fails_behind_a_good_health_page_is_ejected(stack, truth,
     assert all(ask(running).is_success for _ in range(12)) and len(posted(seen)) == 3
 
 
+def test_so_is_one_that_is_always_late(truth, proxy, ask):
+    running = proxy(truth("--ttft-ms 20000").url, truth().url, deadline_ms=150)
+    assert all(ask(running).is_success for _ in range(12))
+    assert sum(record.retries for record in running.records(12)) == 3
+
+
 def test_the_queue_goes_by_priority_then_length_and_is_bounded(truth, proxy, ask, pool):
     running = proxy(truth("--ttft-ms 5 --cold-ms 700").url, max_in_flight=1, max_queue=3)
     asked = {

@@ -57,7 +57,12 @@ class Worker:
         setup: Setup,
         hand_on: Callable[[Visit], None] | None = None,
     ) -> None:
-        self._clock, self._pace, self._setup, self._hand_on = clock, machine.stepping, setup, hand_on
+        self._clock, self._pace, self._setup, self._hand_on = (
+            clock,
+            machine.stepping,
+            setup,
+            hand_on,
+        )
         cost = planning_cost(machine)
         if setup.batch_tokens is None:
             limits, slots = engine_limits(setup.slots, setup.itl_target_ms, cost), 2 * setup.slots

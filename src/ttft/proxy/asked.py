@@ -52,7 +52,8 @@ class Asked:
             segments = []
         model = body.get("model") or model_of_path(path)
         model = storable(model) if isinstance(model, str) else None
-        outline = _outline(f"{model} {body.get('cache_salt')}", segments)
+        salt = body.get("cache_salt")
+        outline = _outline(f"{model} {isinstance(salt, str) and salt}", segments)
         return cls(body, model, asks_for_stream(api, path, body.get("stream")), segments, outline)
 
     def fingerprints(self) -> list[Fingerprint]:

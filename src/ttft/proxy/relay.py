@@ -202,16 +202,22 @@ class Relay:
     def _choose(self, attempt: Attempt) -> None:
         self._cancel(but=attempt)
         if attempt not in self._refusals:
-            attempt.upstream.on_answer()
-            for other in self._attempts:
-                if other.failure or (other in self._refusals and other.status != 429):
-                    other.upstream.on_strike()
+            self._judge_upstreams(attempt)
         self._passage.chosen = attempt
         self._delivery = Delivery(attempt, self._request, self._front)
         if attempt.status == 101:
             self._front.tunnel = partial(self._tunnel, attempt)
         attempt.set_reading(not self._front.is_behind)
         self._deliver(self._delivery)
+
+    def _judge_upstreams(self, chosen: Attempt) -> None:
+        """Only an answer from elsewhere shows that the request itself was not at fault."""
+        deadline_ms = self._dispatch.settings.deadline_ms or 0.0
+        was_in_time = chosen.at_ns - chosen.started_ns < deadline_ms * 1e6
+        for other in self._attempts[: self._attempts.index(chosen)]:
+            if other.failure or (other.status != 429 if other in self._refusals else was_in_time):
+                other.upstream.on_strike()
+        chosen.upstream.on_answer()
 
     def _deliver(self, delivery: Delivery) -> None:
         attempt = delivery.attempt

@@ -9,7 +9,7 @@ from ttft.record.record import DIGEST_CHARS, Fingerprint
 _REMEMBERED = 1 << 20
 # Text behind a change counts as stable if this much of it, in one run, was sent before. Passages
 # that two searches both happened to find make shorter runs.
-_LEAST_RUN_CHARS = 1000
+_LEAST_RUN_BYTES = 1000
 _LEAST_RUN_SHARE = 0.4
 
 
@@ -59,7 +59,7 @@ class ReuseFinder:
         self._prefixes.add(chains)
         self._pairs.add(pairs)
         total, shared = sum(sizes), sum(sizes[:first])
-        if longest < max(_LEAST_RUN_CHARS, _LEAST_RUN_SHARE * (total - shared)):
+        if longest < max(_LEAST_RUN_BYTES, _LEAST_RUN_SHARE * (total - shared)):
             return Reuse(shared / total)
         return Reuse(shared / total, longest / total, places[first])
 
@@ -67,5 +67,5 @@ class ReuseFinder:
 def _pieces(fingerprints: list[Fingerprint]) -> Iterator[tuple[str, float, str]]:
     for each in fingerprints:
         starts = range(0, len(each.digests), DIGEST_CHARS)
-        for start in starts if each.chars > 0 else ():
-            yield each.digests[start : start + DIGEST_CHARS], each.chars / len(starts), each.where
+        for start in starts if each.size_bytes > 0 else ():
+            yield each.digests[start : start + DIGEST_CHARS], each.size_bytes / len(starts), each.where

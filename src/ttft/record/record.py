@@ -95,7 +95,7 @@ class Fingerprint(Struct, array_like=True, gc=False):
     """One part of a prompt, as keyed digests of its pieces, which are of about one length."""
 
     where: str
-    chars: int
+    size_bytes: int
     digests: str
 
 

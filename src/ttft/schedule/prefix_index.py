@@ -6,10 +6,14 @@ from typing import Any, Generic, TypeVar
 Key = TypeVar("Key", bound=Hashable)
 Tokens = Any  # Lists of token ids, or texts: one kind throughout an index.
 
+_NEAR = 16
+
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Bisects on slices, which compare at the speed of C."""
     low, high = 0, min(len(first), len(second))
+    if first[:_NEAR] != second[:_NEAR]:  # Most differences come early.
+        high = min(high, _NEAR)
     if first[:high] == second[:high]:
         return high
     while high - low > 1:

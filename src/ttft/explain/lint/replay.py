@@ -18,6 +18,7 @@ from ttft.workload.logged import Logged
 _LEAST_TOKENS = 64
 _LEAST_UNMARKED_TOKENS = 1024
 _LEAST_DEAD_SHARE = 0.05
+_GOOD_ENOUGH_SHARE = 1 / 3
 _CALIBRATION_REQUESTS = 50
 _BYTES_PER_TOKEN = 4
 _OVER_BUDGET = {
@@ -107,20 +108,20 @@ class _Visit:
         totals.models[seen.logged.model] += 1
         totals.tokens += self.tokens
         repeats = [(0, shared)]
-        if (
-            nearest is None
-            or shared < len(nearest.text)
-            or shared * self.per_char < self.tokens / 2
-        ):
-            kin = history.kin(seen)
-            tried = (
-                Alignment(seen, each, shared, kin).run()
-                for each in history.look_alikes(seen, nearest)
-            )
-            if best := max(tried, key=lambda each: each.repeated_chars, default=None):
-                self._note_breaks(best)
-                repeats += best.repeats
+        is_growth = nearest and shared >= len(nearest.text) and shared >= len(seen.text) / 2
+        if not is_growth and (best := self._align(history, shared, nearest)):
+            self._note_breaks(best)
+            repeats += best.repeats
         self._note_content(repeats)
+
+    def _align(self, history: History, shared: int, nearest: Seen | None) -> Alignment | None:
+        """Aligning is most of the work, so the likeliest look-alike that explains much will do."""
+        seen, kin, tried = self.seen, history.kin(self.seen), []
+        for earlier in history.look_alikes(seen, nearest):
+            tried.append(Alignment(seen, earlier, shared, kin).run())
+            if tried[-1].repeated_chars >= _GOOD_ENOUGH_SHARE * (len(seen.text) - shared):
+                break
+        return max(tried, key=lambda each: each.repeated_chars, default=None)
 
     def _serve(self, history: History, shared: int) -> None:
         seen, rules, per_char = self.seen, self.rules, self.per_char

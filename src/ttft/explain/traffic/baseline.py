@@ -56,6 +56,8 @@ def learn_baseline(
         return _fit(served_ms, tokens, cached, served_ms > 0)
     # Always busy: only the first of each busy spell shows the cost without a queue.
     alone = timeline.has_none_ahead
+    if (alike := alone & (uncached >= np.quantile(uncached, 0.1) / 2)).any():
+        alone = alike  # A tiny prompt, such as a warm-up, says nothing of what a long one costs.
     ratios = took_ms / np.maximum(overall.expected_ms(tokens, cached), 1e-3)
     if np.quantile(ratios[alone], _LOW_SHARE) > 0.6:
         return overall

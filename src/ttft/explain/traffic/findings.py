@@ -96,5 +96,10 @@ class Pricing:
             found.append(TrafficFinding(cause, None, evidence, fix, group=group))
         if is_held and Cause.BUFFERING not in self._ledger.causes:
             # Decoding hides in the server's time, which therefore can't be laid to anything else.
-            found = [f for f in found if f.cause not in (*_PREFILL, Cause.CONTENTION)]
+            is_queue_seen = any(
+                self._ledger.table.known(name).any()
+                for name in ("queue_ms", "prefill_ms", "admission_ms")
+            )
+            inferred = (*_PREFILL, Cause.CONTENTION, *[Cause.QUEUEING] * (not is_queue_seen))
+            found = [finding for finding in found if finding.cause not in inferred]
         return ranked(found)

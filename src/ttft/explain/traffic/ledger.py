@@ -18,6 +18,7 @@ from ttft.record.record import is_retrieval
 from ttft.record.run import ServerKind
 from ttft.record.table import SHADOWED, STAGE, Column, Labels, Mask, Table
 from ttft.wire.providers import provider_at
+from ttft.wire.reading import BUFFERED_EVENTS
 
 Key = TypeVar("Key")
 
@@ -144,7 +145,11 @@ def _unseen_decoding(
     if not (hidden.any() or held.any()):
         return
     reported_ms = table["decode_ms"] / np.maximum(table["output_tokens"] - 1, 1)
-    gaps_ms = np.where(np.isnan(table["itl_ms"]), reported_ms, table["itl_ms"])
+    # An answer too short to be seen as held back may have been, and then its gaps are all zero.
+    is_untold = np.isnan(table["itl_ms"]) | (
+        held.any() & (table["output_tokens"] < BUFFERED_EVENTS)
+    )
+    gaps_ms = np.where(is_untold, reported_ms, table["itl_ms"])
     if not np.isnan(gaps_ms).all():
         usual_ms = float(np.nanmedian(gaps_ms))
     else:
@@ -203,7 +208,7 @@ def _split_servers(
             visits, assumptions.profile.prefill_fit if assumptions.profile else None
         )
         planned = np.fmax(own["planned_cached_tokens"], own["shared_share"] * tokens)
-        sizes = Sizes(tokens, cached, planned, tokens * own.known("stranded_share"))
+        sizes = Sizes(tokens, cached, planned, own.known("stranded_share").astype(float) * tokens)
         prompts = prompt_cost(split.prefill_ms, sizes, split.baseline, assumptions.target_ms / 2)
         if not (timeline or is_shared) and np.isnan(visits.queue_ms[0] * visits.prefill_ms[0]):
             del prompts.causes[Cause.SLOW_PREFILL]  # Even the quickest may have queued.
