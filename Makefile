@@ -15,8 +15,10 @@ example: install
 	@$(INSTALL) --editable '.[example]'
 	$(BIN)/python -m examples.rag_chat
 
+# Most tests wait on sockets, and so run side by side. The engine's need every core.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine
+	$(BIN)/pytest tests/engine
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -41,12 +41,13 @@ def percentiles(path):
 
 def against(start_server):
     """At a load of 100%, a server that took one request at a time would always be busy."""
-    with tempfile.TemporaryDirectory() as folder, start_server(servers.demo_gguf()) as url:
+    folder = Path("ttft-runs") / start_server.__name__  # Kept, for `ttft compare`.
+    with start_server(servers.demo_gguf()) as url:
         ttft_json("doctor", url, "--out", folder)
-        real, simulated = Path(folder) / "real", Path(folder) / "simulated"
-        alone = ttft_json("simulate", "--profile", folder, *SHAPE.split(), "--out", simulated)
-        print(Path(folder, "profile.json").read_text())
+        flags = ("--profile", folder, *SHAPE.split(), "--out", folder / "alone")
+        alone = ttft_json("simulate", *flags)
         for share in (0.3, 0.6, 0.85):
+            real, simulated = folder / f"real-{share}", folder / f"simulated-{share}"
             rate = share * alone["requests_per_s"]
             load = f"{SHAPE} --rate {rate:.3f} --requests 300".split()
             ttft_json("bench", url, *load, "--out", real, timeout=900)

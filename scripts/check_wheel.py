@@ -35,6 +35,8 @@ with tempfile.TemporaryDirectory() as scratch:
         ]
         run(ttft, "bench", truth.url, "--requests", "3", "--out", "run.jsonl", "--html", "run.html")
     run(ttft, "export", "run.jsonl", "--to", "parquet", "--out", "run.parquet")
+    run(ttft, "estimate", "--model", "Qwen3-8B", "--hardware", "L4")  # Reads the package's tables.
+    assert "not a URL" in run(ttft, "proxy", "ftp://", check=False).stderr
     missing = run(ttft, "serve", check=False)
     assert missing.returncode == 2 and "ttft[engine] @ file://" in missing.stderr, missing.stderr
     print(f"The wheel works on its own, in {size_mb:.0f} MB.")

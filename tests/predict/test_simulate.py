@@ -38,6 +38,10 @@ def test_a_lone_request_takes_what_the_profile_says(simulated):
     assert (result["ttft_ms"]["p50"], result["e2e_ms"]["p50"]) == (510, 610) and result["simulated"]
 
 
+def test_a_chat_templates_opening_is_cached(simulated):
+    assert simulated("--input-tokens 100 --requests 5", template_tokens=30)["ttft_ms"]["p50"] == 80
+
+
 def test_the_queue_is_that_of_theory(simulated):
     """With Poisson arrivals at half the capacity, M/D/1 waits half a service time on average."""
     simulated("--engine ollama --input-tokens 91 --output-tokens 1 --rate 5 --requests 4000")

@@ -94,7 +94,9 @@ def test_a_replica_that_fails_behind_a_good_health_page_is_ejected(stack, truth,
 
 
 def test_so_is_one_that_is_always_late(truth, proxy, ask):
-    running = proxy(truth("--ttft-ms 20000").url, truth().url, deadline_ms=150)
+    running = proxy(
+        truth("--ttft-ms 20000").url, truth().url, deadline_ms=150, routing=Routing.ROUND_ROBIN
+    )
     assert all(ask(running).is_success for _ in range(12))
     assert sum(record.retries for record in running.records(12)) == 3
 

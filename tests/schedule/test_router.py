@@ -76,8 +76,8 @@ def test_a_follower_waits_for_the_leaders_slot_but_not_longer_than_that_is_worth
     leader, follower, stranger = (send(admission, *keys) for keys in ("ab1", "ab2", "z"))
     assert stranger.replica and not follower.replica
     admission.router.on_first_token(leader, 1.0)
-    assert admission.release(1.0) == [] and admission.recheck_s == 1.5
-    assert admission.release(1.5) == [follower]
+    assert admission.release(1.0) == [] and admission.recheck_s == pytest.approx(1 + 2 / 3)
+    assert admission.release(1.7) == [follower]
     finish(admission, leader, 2.0)
     assert send(admission, *"ab3", at_s=2.0).replica  # The leader's slot is free and has it.
 

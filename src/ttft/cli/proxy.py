@@ -119,7 +119,9 @@ def proxy(
     dispatch = Dispatch(list(map(upstream, urls)), fallback, settings)
     _check_replicas([each.endpoint for each in dispatch.replicas])
     addresses = [each.endpoint.address for each in dispatch.upstreams]
-    if any(each.port == port and (each.host == host or is_loopback(each.host)) for each in addresses):
+    if any(
+        each.port == port and (each.host == host or is_loopback(each.host)) for each in addresses
+    ):
         raise InputError("An upstream is the proxy's own address. Choose another --port.")
     out = out or default_path("proxy", ".jsonl")
     raise_open_file_limit()

@@ -148,7 +148,11 @@ class Engine:
         except StepError as error:
             return self._recover(error)
         self._failed_steps = 0
-        self.scheduler.cost = self._learner.model
+        # The default step is so many tokens' time, which a warm-up on a busy host overstates.
+        self.scheduler.cost = cost = self._learner.model
+        self.scheduler.limits = engine_limits(
+            self.settings.slots, self.settings.itl_target_ms, cost
+        )
         self.host.trim()
 
     def _run(self, chunks: list[Chunk]) -> None:

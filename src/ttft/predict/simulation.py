@@ -106,7 +106,9 @@ class _Simulation:
                     at_s + load.think_time_s, partial(self._ask, job, number + 1, said, then)
                 )
 
-        runs = history + runs_of(turn, job.lap, next(self._fresh_tokens))
+        profile = None if history else self._machine.profile
+        template_tokens = (profile.template_tokens if profile else None) or 0
+        runs = history + runs_of(turn, job.lap, next(self._fresh_tokens), template_tokens)
         output_tokens, own_token = max(turn.output_tokens, 1), next(self._fresh_tokens)
         self._fleet.send(Visit(runs, output_tokens, own_token, self._clock.now_s, on_end))
 

@@ -12,6 +12,7 @@ from ttft.workload.turns import Turn
 Runs = list[tuple[int, int]]  # A token, and how many times it stands. Equal tokens are equal text.
 
 _BLOCK_CHARS = 128
+_TEMPLATE_TOKEN = 1 << 62  # What a chat template puts first, in place of a system prompt.
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +57,7 @@ class Visit:
         self.last_s = now_s
 
 
-def runs_of(turn: Turn, lap: int, fresh_token: int) -> Runs:
+def runs_of(turn: Turn, lap: int, fresh_token: int, template_tokens: int) -> Runs:
     """Of the turn's own part. Each pass through a file of prompts starts afresh, as in `bench`."""
     text = prompt_text(turn.body) if turn.body else turn.system + (turn.text or "")
     runs, left = [], max(turn.input_tokens, 1)
@@ -68,7 +69,7 @@ def runs_of(turn: Turn, lap: int, fresh_token: int) -> Runs:
                 (hash((lap, text[start:end])), round(end * per_char) - round(start * per_char))
             )
         return [run for run in runs if run[1]]
-    for key, tokens in turn.blocks:
+    for key, tokens in turn.blocks or [(_TEMPLATE_TOKEN, min(template_tokens, left - 1))]:
         runs.append((key, count := min(tokens, left)))
         left -= count
     return [run for run in (*runs, (fresh_token, left)) if run[1]]

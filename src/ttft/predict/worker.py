@@ -16,7 +16,7 @@ from ttft.schedule.limits import Limits, engine_limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Request, Save
 from ttft.schedule.scheduler import Scheduler
-from ttft.schedule.shelf import Shelf, Stored
+from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
 
 MAX_COAST_STEPS = 128  # All take the same time, though their contexts grow.
 _SEEN_WAITING = (
@@ -135,11 +135,14 @@ class Worker:
             tokens, is_shared = visit.tokens(), setup.has_prefix_cache and setup.shares_running
             salt, max_tokens = 0 if is_shared else visit.own_token, visit.output_tokens
             known = 0  # Tokens whose state it comes with.
-            if visit.first_s is not None:  # Its state came from a prefill worker.
+            if not (is_new := visit.first_s is None):  # Its state came from a prefill worker.
                 known, max_tokens, salt = len(tokens), max_tokens - 1, visit.own_token
                 tokens.append(visit.own_token)
             elif setup.has_prefix_cache and not is_shared:
                 known = self._finished.prefixes.common(0, tokens[:-1])[0]
+            if known < WORTH_MOVING_TOKENS:  # Too few for a shelf, and for attention to notice.
+                tokens, known = tokens[known:], 0
+                visit.cached_tokens += (visit.input_tokens - len(tokens)) * is_new
             request = Request(tokens, 1 if self._hand_on else max_tokens, visit.due_s, salt=salt)
             if known:
                 self._received[request] = stored = Stored(salt, tokens[:known], 0, None)
@@ -161,7 +164,8 @@ class Worker:
         for request in sampled:
             visit = visits[request]
             if visit.first_s is None:
-                visit.started_s, visit.cached_tokens = request.started_s, request.cached_tokens
+                visit.started_s = request.started_s
+                visit.cached_tokens += request.cached_tokens
             visit.emit(now_s)
             if request.output_tokens >= request.max_tokens:
                 self._finish(request)
@@ -173,7 +177,7 @@ class Worker:
         if setup.has_prefix_cache and not setup.shares_running:
             # With no room of its own, a cache holds what its slots last did.
             self._finished.capacity_bytes = setup.shelf_tokens or setup.slots * len(request.tokens)
-            self._finished.keep(0, request.tokens)
+            self._finished.keep(0, visit.tokens() + request.tokens[request.prompt_tokens :])
         (self._hand_on if self._hand_on and visit.output_tokens > 1 else visit.on_end)(visit)
 
     # Most steps only add a token to each answer. Many of those are taken at once.

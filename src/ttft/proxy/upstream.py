@@ -46,7 +46,8 @@ class Upstream:
         if self.kind is None and kind not in (None, ServerKind.UNKNOWN):
             self.kind, self.replica.sharing = kind, _SHARING.get(kind, Sharing.AT_FIRST_TOKEN)
 
-    def eject(self, why: str) -> None:
+    def eject(self, why: str, at_least_s: float = 0.0) -> None:
+        self._strikes, self._shunned_until_s = 0, time.monotonic() + at_least_s
         if self.replica.is_up:
             self.replica.is_up = False
             self._say(f"{self.name} is down. {why}")
@@ -64,10 +65,9 @@ class Upstream:
 
     def on_strike(self) -> None:
         """It failed a request that another upstream answered, so the fault is its own."""
-        self._strikes += 1
+        self._strikes += self.replica.is_up
         if self._strikes >= _STRIKES_TO_EJECT:  # Its health page may well say that all is fine.
-            self._shunned_until_s = time.monotonic() + _SHUNNED_S
-            self.eject(f"It failed {self._strikes} requests in a row.")
+            self.eject(f"It failed {self._strikes} requests in a row.", _SHUNNED_S)
 
     def take_connection(self) -> Connection | None:
         while self._idle:

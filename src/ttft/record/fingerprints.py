@@ -68,4 +68,8 @@ def _pieces(fingerprints: list[Fingerprint]) -> Iterator[tuple[str, float, str]]
     for each in fingerprints:
         starts = range(0, len(each.digests), DIGEST_CHARS)
         for start in starts if each.size_bytes > 0 else ():
-            yield each.digests[start : start + DIGEST_CHARS], each.size_bytes / len(starts), each.where
+            yield (
+                each.digests[start : start + DIGEST_CHARS],
+                each.size_bytes / len(starts),
+                each.where,
+            )

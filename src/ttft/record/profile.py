@@ -55,6 +55,7 @@ class Profile(Struct, kw_only=True):
     itl_ms_by_batch: dict[int, float]
     itl_ms_per_context_token: float | None = None
     stalls_streams: bool | None = None
+    template_tokens: int | None = None
 
 
 def read_profile(path: Path) -> Profile:

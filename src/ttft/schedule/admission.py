@@ -11,6 +11,7 @@ from ttft.schedule.policy import overdue_at_s
 from ttft.schedule.replica import WORTH_SHARING_TOKENS, Outline, Replica, Sharing, Ticket
 from ttft.schedule.router import Router
 
+_STALLED_AFTER_S = 60.0  # A request with no first token by then holds up no others.
 _RANKED_AFRESH = 64  # Ranking takes a search, so the rest of a long queue keeps its old rank.
 
 
@@ -109,30 +110,39 @@ class Admission:
         replica = self.router.choose(ticket, free, now_s)
         if self._max_in_flight is None:
             return replica
-        until_s = self._leader_frees_s(ticket, replica, now_s)
+        until_s = max(
+            [0.0, *(self._awaits_until_s(ticket, each, now_s) for each in replica.tickets)]
+        )
         if self.router.minds_caches and len(free) < len(usable):
             here, there = (
                 max(r.match(ticket.outline)[0] for r in rs) for rs in ([replica], usable)
             )
             worth_ms = self.router.prefill_ms(replica, replica.trust * (there - here), now_s)
             until_s = max(until_s, ticket.arrival_s + worth_ms / 1000)
-        if now_s < (until_s := min(until_s, self.waiting[ticket].overdue_s)):
+        if now_s < until_s:
             self.recheck_s = min(self.recheck_s, until_s)
             return None
         return replica
 
-    def _leader_frees_s(self, ticket: Ticket, replica: Replica, now_s: float) -> float:
+    def _awaits_until_s(self, ticket: Ticket, leader: Ticket, now_s: float) -> float:
         """Until when to wait for a request in flight, whose work the engine would repeat."""
-        until_s, outline = 0.0, ticket.outline
+        replica, outline = leader.replica, ticket.outline
+        assert replica and self._max_in_flight
         if replica.sharing is Sharing.IN_FLIGHT or replica.trust < 0.5:
-            return until_s
-        in_idle_slot = max(map(outline.shared_with, self._idle_slots[replica]), default=0.0)
-        for leader in replica.tickets:
-            shared = outline.shared_with(leader.outline)
-            if replica.sharing is Sharing.AT_FIRST_TOKEN:
-                if shared - leader.matched_tokens >= WORTH_SHARING_TOKENS:
-                    until_s = max(until_s, leader.prefilled_s)
-            elif shared - in_idle_slot >= WORTH_SHARING_TOKENS:
-                worth_ms = self.router.prefill_ms(replica, shared - in_idle_slot, now_s)
-                until_s = max(until_s, leader.prefilled_s + worth_ms / 1000)
-        return until_s
+            return 0.0
+        shared = outline.shared_with(leader.outline)
+        prefilled_s = min(leader.prefilled_s, leader.started_s + _STALLED_AFTER_S)
+        if replica.sharing is Sharing.AT_FIRST_TOKEN:
+            return prefilled_s if shared - leader.matched_tokens >= WORTH_SHARING_TOKENS else 0.0
+        shared -= max(map(outline.shared_with, self._idle_slots[replica]), default=0.0)
+        if shared < WORTH_SHARING_TOKENS:
+            return 0.0
+        # The leader's own prefill shows what the prefix costs, before any rate has been learnt.
+        own_share = min(shared / max(leader.situation.uncached_tokens, 1), 1.0)
+        worth_s = max(
+            self.router.prefill_ms(replica, shared, now_s) / 1000,
+            own_share * (min(prefilled_s, now_s) - leader.started_s),
+        )
+        # A queue that one slot can't keep up with is worth filling the others for.
+        overdue_s = overdue_at_s(ticket.arrival_s, 1000 * worth_s * (self._max_in_flight - 1))
+        return min(prefilled_s + worth_s, overdue_s)

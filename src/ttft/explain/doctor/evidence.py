@@ -68,6 +68,8 @@ class Evidence:
         rate, rate_interval = self.prefill_rate() or (None, None)
         facts, itl_ms = self.info.server, self.samples.itl_ms
         slowdown_ms = round((itl_ms or 0.0) * (self.decode_slowdown - 1), 2)
+        ladder = self.samples.of(Step.LADDER)
+        cached = [record.cached_tokens for record in ladder if record.cached_tokens is not None]
         return Profile(
             server=facts.kind.value,
             model=self.info.model,
@@ -77,7 +79,7 @@ class Evidence:
             floor_ms=round(self.fit.a_ms, 3),
             prefill_tokens_per_s=rate,
             prefill_tokens_per_s_interval=rate_interval,
-            prefill_fit=self.fit if self.samples.of(Step.LADDER) else None,
+            prefill_fit=self.fit if ladder else None,
             prefix_cache=self.cache.exists,
             shares_prefix_in_flight=self.cache.shared_in_flight,
             parallel_prefills=self.concurrency.parallel_prefills,
@@ -87,6 +89,7 @@ class Evidence:
             itl_ms_by_batch=self.concurrency.itl_ms_by_batch,
             itl_ms_per_context_token=slowdown_ms / self.reference.input_tokens or None,
             stalls_streams=self.interference.stalls_streams,
+            template_tokens=statistics.median_low(cached) if cached else None,
         )
 
 

@@ -100,12 +100,15 @@ async def _repeat(lab: Lab, prefix: Prefix, input_tokens: int) -> list[bool | No
         if record.ok:
             outcomes.append(is_hit(record, lab.samples, lab.fit))
             cost_s = (record.e2e_ms or 0.0) / 1000
-    if outcomes and _decoding_delays_the_start(lab) and not lab.samples.of(Step.DEEP_ANSWER):
+    if outcomes and _wants_pace_at_depth(lab) and not lab.samples.of(Step.DEEP_ANSWER):
         await _answer_at_depth(lab, ask, 0.0 if outcomes[-1] else cost_s)
     return outcomes
 
 
-def _decoding_delays_the_start(lab: Lab) -> bool:
+def _wants_pace_at_depth(lab: Lab) -> bool:
+    """A simulation needs it. Where tokens are billed, only findings that wait on decoding do."""
+    if not lab.detected.facts.kind.is_hosted:
+        return True
     samples, reference = lab.samples, lab.reference
     is_held = read_buffering(samples, reference).held.is_significant
     return is_held or read_thinking(samples).delay.is_significant or reference.concurrency > 1
