@@ -15,10 +15,10 @@ example: install
 	@$(INSTALL) --editable '.[example]'
 	$(BIN)/python -m examples.rag_chat
 
-# Most tests wait on sockets, and so run side by side. The engine's need every core.
+# Most tests wait on sockets, and so run side by side. Those with a model need every core.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine
-	$(BIN)/pytest tests/engine
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine --ignore tests/cluster
+	$(BIN)/pytest tests/engine tests/cluster
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -49,5 +49,5 @@ $(BIN)/python:
 
 .venv/dev-installed: .venv/engine-installed
 	@echo "Installing the test tools."
-	@$(INSTALL) --editable '.[example,otel,tokenizer,dev]'
+	@$(INSTALL) --editable '.[example,otel,ray,tokenizer,dev]'
 	@touch $@

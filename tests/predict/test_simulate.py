@@ -88,6 +88,14 @@ def test_a_conversation_and_a_users_prompts_reuse_their_prefixes(simulated, rows
     assert [row["cached_tokens"] > 400 for row in rows("run.jsonl")] == [False, True, False]
 
 
+def test_a_floor_inside_the_engine_holds_others_up(simulated):
+    fit = {"a_ms": 110, "b_ms_per_token": 1, "c_ms_per_token_squared": 0}
+    slow = {"prefill_fit": fit | {"longest_prompt_tokens": 4000}}
+    load = "--concurrency 4 --requests 4 --input-tokens 10 --output-tokens 1"
+    outside, inside = (simulated(load, **slow, outside_engine_ms=ms) for ms in (None, 1))
+    assert inside["ttft_ms"]["p95"] - outside["ttft_ms"]["p95"] == 3 * 100
+
+
 def test_the_router_beats_round_robin(simulated):
     load = "--replicas 4 --rate 2 --requests 300 --input-tokens 1100 --shared-tokens 1000 "
     load += "--prefix-groups 12 --output-tokens 10 --engine vllm --kv-tokens 5000 --routing "

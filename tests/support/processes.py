@@ -44,8 +44,8 @@ class Served:
         return self.url.removesuffix("/v1")
 
 
-def served(*arguments):
-    return _running(["serve", *arguments], "Serving")
+def served(*arguments, **options):
+    return _running(["serve", *arguments], "Serving", **options)
 
 
 def proxied(*arguments, **options):

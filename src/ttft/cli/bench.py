@@ -73,7 +73,7 @@ def bench(
     )
     manner = replace(manner, metrics_urls=server_metrics or ())
 
-    with open_records(out) as writer, BenchProgress() as progress:
+    with sending.placed(manner) as manner, open_records(out) as writer, BenchProgress() as progress:
         session = Session(endpoint, manner, writer, progress.on_record)
         session.info.workload, session.info.slo = workload, slo.text if slo else None
         session.info.swept = SEARCHED if search else swept

@@ -101,6 +101,7 @@ def _load_both(
     manner = sending.manner(endpoints, [load], load_flags.verbatim)
     paths = [folder / "before.jsonl", folder / "after.jsonl"]
     with contextlib.ExitStack() as stack:
+        manner = stack.enter_context(sending.placed(manner))
         writers = [stack.enter_context(open_records(path)) for path in paths]
         progress = stack.enter_context(BenchProgress())
         first, second = (

@@ -28,6 +28,11 @@ def require_tokenizers() -> None:
         raise InputError(f"--tokenizer needs an extra. Run: {_install_command('tokenizer')}")
 
 
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise InputError(f"Workers on Ray need an extra. Run: {_install_command('ray')}")
+
+
 def _install_command(extra: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", _requirement(extra)])
 

@@ -1,13 +1,15 @@
 """The options that describe a load, and the checks on how they combine."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttft.cli.extras import require_tokenizers
-from ttft.cli.options import TokenizerName, count_option, number_option
+from ttft.cli.extras import require_ray, require_tokenizers
+from ttft.cli.options import RayAddress, TokenizerName, count_option, number_option
 from ttft.cli.output import say
 from ttft.errors import InputError
 from ttft.workload.arrivals import Arrivals
@@ -214,10 +216,28 @@ class SendingFlags:
         count_option("Requests first, to load the model and learn its token counts.", 0, 10_000),
     ] = 2
     tokenizer: TokenizerName = None
-    workers: Annotated[int, count_option("Processes that share the schedule.", 1, 256)] = 1
+    workers: Annotated[
+        int | None,
+        count_option("Processes that share the schedule. Default: one a machine.", 1, 256),
+    ] = None
+    ray: RayAddress = None
     yes: Annotated[
         bool, typer.Option("--yes", help="Allow more than a million tokens off loopback.")
     ] = False
+
+    @contextmanager
+    def placed(self, manner: "Manner") -> Iterator["Manner"]:
+        """The same, with its workers on Ray if that was asked for."""
+        if not self.ray:
+            yield manner
+            return
+        require_ray()
+        from ttft.cluster.connection import connected
+
+        with connected(self.ray, local_cpus=1):
+            from ttft.cluster.load import hire, machines
+
+            yield replace(manner, workers=self.workers or machines(), hire=hire)
 
     def manner(
         self,
@@ -230,8 +250,9 @@ class SendingFlags:
         from ttft.measure.bench.open_files import raise_open_file_limit
         from ttft.measure.bench.session import Manner
 
-        streams = -(-max(load.most_users for load in loads) // self.workers) * len(endpoints)
-        if (most_streams := raise_open_file_limit()) is not None and streams > most_streams:
+        workers, most_streams = self.workers or 1, raise_open_file_limit()
+        streams = -(-max(load.most_users for load in loads) // workers) * len(endpoints)
+        if most_streams is not None and streams > most_streams and not self.ray:
             raise InputError(
                 f"The limit on open files lets a process hold {max(most_streams, 0):,} "
                 "streams, not "
@@ -268,5 +289,9 @@ class SendingFlags:
                 f"in {requests:,} requests{to_each}."
             )
         return Manner(
-            self.warmup, self.workers, is_verbatim, calibration, stop_after_tokens=cap_tokens
+            self.warmup,
+            workers,
+            is_verbatim=is_verbatim,
+            calibration=calibration,
+            stop_after_tokens=cap_tokens,
         )

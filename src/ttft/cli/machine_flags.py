@@ -8,9 +8,10 @@ import typer
 
 from ttft.cli import options
 from ttft.cli.options import count_option, milliseconds_option, number_option
+from ttft.cli.pool_flags import PoolFlags
 from ttft.errors import InputError
 from ttft.predict.engines import PRECISIONS, Engine
-from ttft.schedule.policy import Policy, Routing
+from ttft.schedule.policy import Policy
 
 if TYPE_CHECKING:
     from ttft.predict.machine import Machine
@@ -22,7 +23,6 @@ HARDWARE_HELP = "A known name, a doctor's profile, or tflops=N,bandwidth=GB/S,me
 ENGINE_HELP = f"{', '.join(Engine)}. Default: vllm, or llama.cpp for a GGUF."
 PRECISION_HELP = f"Of the weights: {', '.join(PRECISIONS)}."
 MAX_DEVICES = 64
-MAX_WORKERS = 1024
 KvPrecision = Annotated[
     str | None, typer.Option(metavar="P", help="Of the KV cache. Default: fp16.")
 ]
@@ -65,7 +65,7 @@ class MachineFlags:
 
 
 @dataclass(frozen=True)
-class SetupFlags:
+class SetupFlags(PoolFlags):
     """Whatever is not given is as the engine has it by default."""
 
     policy: Annotated[
@@ -82,28 +82,14 @@ class SetupFlags:
         bool, typer.Option("--static", help="Start a batch only when the last has ended.")
     ] = False
     prefix_cache: Annotated[bool | None, typer.Option(help="Reuse prefixes.")] = None
-    replicas: Annotated[int | None, count_option("Engines behind a router.", 1, MAX_WORKERS)] = None
-    routing: Annotated[Routing, typer.Option(metavar="NAME", help=f"{', '.join(Routing)}.")] = (
-        Routing.FIRST_TOKEN
-    )
-    prefill_workers: Annotated[
-        int | None, count_option("Engines that only prefill.", 1, MAX_WORKERS)
-    ] = None
-    decode_workers: Annotated[
-        int | None, count_option("Engines that only decode.", 1, MAX_WORKERS)
-    ] = None
     transfer_ms: Annotated[
         float | None,
-        number_option("MS", "To move 1,000 tokens of KV between them. Default: at 25 GB/s.", True),
+        number_option("MS", "To move 1,000 tokens of KV between pools. Default: at 25 GB/s.", True),
     ] = None
 
     def setup(self, machine: "Machine") -> "Setup":
         from ttft.predict.setup import default_setup
 
-        if (self.prefill_workers is None) != (self.decode_workers is None):
-            raise InputError("Give --prefill-workers and --decode-workers together.")
-        if self.replicas and self.decode_workers:
-            raise InputError("Give --replicas or separate pools, not both.")
         by_tokens = self.batch_tokens or self.chunk_tokens
         if self.itl_target and by_tokens:
             raise InputError("Bound steps by --itl-target or by tokens, not both.")
@@ -124,8 +110,8 @@ class SetupFlags:
             has_prefix_cache=usual.has_prefix_cache
             if self.prefix_cache is None
             else self.prefix_cache,
-            replicas=self.replicas or self.decode_workers or 1,
-            prefill_workers=self.prefill_workers or 0,
+            replicas=self.decoders,
+            prefill_workers=self.prefillers,
             routing=self.routing,
             transfer_token_ms=usual.transfer_token_ms
             if self.transfer_ms is None

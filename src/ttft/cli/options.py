@@ -74,6 +74,13 @@ def key_option(variable: str, help: str) -> Any:
 
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Listen on this address.")]
 Port = Annotated[int, count_option("0 picks a free port.", 0, 65535)]
+RayAddress = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Put the workers on this Ray cluster: HOST:PORT, auto, or local to start one.",
+    ),
+]
 CaFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Trust this certificate authority (PEM).")
 ]

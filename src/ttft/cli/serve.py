@@ -1,22 +1,33 @@
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttft.cli.options import Host, Port, count_option, key_option, milliseconds_option
+from ttft.cli.extras import require_engine, require_ray
+from ttft.cli.options import Host, Port, RayAddress, count_option, key_option, milliseconds_option
 from ttft.cli.output import say, warn
+from ttft.cli.pool_flags import PoolFlags
 from ttft.cli.pull import MODEL_HELP, Quantize
-from ttft.engine.settings import DEMO_MODEL, KvType, Settings
+from ttft.engine.settings import DEMO_MODEL, KvType, Settings, default_threads
+from ttft.explain.units import counted
 from ttft.schedule.policy import Policy
+
+if TYPE_CHECKING:
+    from ttft.engine.backend import Backend
+    from ttft.engine.recipe import Recipe
 
 _DEFAULT = Settings()
 
 
 @dataclass(frozen=True)
 class EngineFlags:
-    threads: Annotated[int | None, count_option("Default: the physical cores.", 1, 512)] = None
+    threads: Annotated[
+        int | None,
+        count_option("Of each engine. Default: its share of the physical cores.", 1, 512),
+    ] = None
     context: Annotated[
         int | None, count_option("Tokens of KV cache, shared by all requests. Default: 16384.", 64)
     ] = None
@@ -71,6 +82,8 @@ def serve(
     quantize: Quantize = None,
     gpu_layers: Annotated[int | None, count_option("Layers on the GPU. Default: all.", 0)] = None,
     engine_flags: EngineFlags,
+    pools: PoolFlags,
+    ray: RayAddress = None,
     max_queue: Annotated[int, count_option("Waiting requests; more get a 429.", 0)] = 128,
     warm: Annotated[
         list[Path] | None,
@@ -83,14 +96,13 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model through the OpenAI API."""
-    from ttft.cli.extras import require_engine
-
     require_engine()
-    from ttft.engine import models, server
-    from ttft.engine.engine import Engine
-    from ttft.engine.model import Model
+    if is_on_ray := bool(ray or pools.replicas or pools.decode_workers):
+        require_ray()
+    from ttft.engine import server
+    from ttft.engine.recipe import Recipe
     from ttft.engine.service import Service
-    from ttft.engine.warm import prefill, read_warm_file
+    from ttft.engine.warm import read_warm_file
     from ttft.measure.address import is_loopback
     from ttft.measure.bench.open_files import raise_open_file_limit
     from ttft.measure.listener import url_of
@@ -105,12 +117,37 @@ def serve(
         warn(f"Anyone who can reach {url} may use it. Set --api-key.")
     bodies = {place: body for path in warm or () for place, body in read_warm_file(path).items()}
     raise_open_file_limit()
-    with appending(out, warn) as on_record:
-        weights = Model(models.pull(model, quantize), gpu_layers)
-        if weights.placement_warning:
-            warn(weights.placement_warning)
-        with contextlib.closing(Engine(weights, engine_flags.settings(), warn)) as engine:
-            service = Service(engine, name, max_queue, on_record)
-            engine.start()
-            prefill(engine, service.preparer, bodies)
-            run(server.serve(service, address, api_key, lambda: say(f"Serving {name} at {url}")))
+    recipe = Recipe(model, quantize, gpu_layers, engine_flags.settings(), bodies)
+    backend = _on_ray(recipe, pools, ray) if is_on_ray else _here(recipe)
+    with appending(out, warn) as on_record, backend as engine:
+        service = Service(engine, name, max_queue, on_record)
+        run(server.serve(service, address, api_key, lambda: say(f"Serving {name} at {url}")))
+
+
+@contextlib.contextmanager
+def _here(recipe: "Recipe") -> Iterator["Backend"]:
+    with contextlib.closing(recipe.start(recipe.pull(), warn)) as engine:
+        yield engine
+
+
+@contextlib.contextmanager
+def _on_ray(recipe: "Recipe", pools: PoolFlags, address: str | None) -> Iterator["Backend"]:
+    from ttft.cluster.connection import LOCAL, connected
+
+    address, workers = address or LOCAL, pools.prefillers + pools.decoders
+    path = recipe.pull()
+    if address == LOCAL:  # Engines may share cores here, if the user wants more than there are.
+        threads = recipe.settings.threads or max(default_threads() // workers, 1)
+        settings = replace(recipe.settings, threads=threads)
+        recipe = replace(recipe, model=str(path), quantization=None, settings=settings)
+    elif Path(recipe.model).exists():
+        recipe = replace(recipe, model=str(Path(recipe.model).absolute()))
+    with connected(address, workers * (recipe.settings.threads or 1)):
+        from ttft.cluster.engines import Engines
+        from ttft.cluster.nodes import live_nodes
+
+        say(f"Starting {counted(workers, 'engine')} on {counted(len(live_nodes()), 'machine')}.")
+        engines = Engines(path, recipe, pools.prefillers, pools.decoders, pools.routing, warn)
+        for title in engines.start():
+            say(f"Ready: {title}")
+        yield engines

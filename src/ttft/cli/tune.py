@@ -5,9 +5,10 @@ import typer
 
 from ttft.cli import options
 from ttft.cli.load_flags import LoadFlags
-from ttft.cli.machine_flags import MAX_WORKERS, MachineFlags, SetupFlags
+from ttft.cli.machine_flags import MachineFlags, SetupFlags
 from ttft.cli.options import count_option
 from ttft.cli.output import print_json, refuse_to_overwrite, say, write_file
+from ttft.cli.pool_flags import MAX_WORKERS
 from ttft.errors import InputError
 
 _LEAST_DEFAULT_REQUESTS = 400

@@ -116,9 +116,9 @@ def create_app(service: Service, api_key: str | None) -> Starlette:
     }
 
     async def health(_: Request) -> Response:
-        return (
-            _json({"status": "draining"}, 503) if service.is_draining else _json({"status": "ok"})
-        )
+        if service.is_draining or not service.engine.gauges().engines_up:
+            return _json({"status": "draining" if service.is_draining else "restarting"}, 503)
+        return _json({"status": "ok"})
 
     async def models(request: Request) -> Response:
         return _json(entry if request.path_params else {"object": "list", "data": [entry]})

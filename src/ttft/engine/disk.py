@@ -35,12 +35,17 @@ class _Header(msgspec.Struct):
 
 
 def layout_key(model: Path, *settings: object) -> str:
-    """Samples the weights, as hashing them all would slow each start; the date covers the rest."""
-    status = model.stat()
-    digest = hashlib.sha256(repr((status.st_size, status.st_mtime_ns, settings)).encode())
+    """For one machine, where the file's date covers what the samples miss."""
+    return portable_layout_key(model, model.stat().st_mtime_ns, *settings)
+
+
+def portable_layout_key(model: Path, *settings: object) -> str:
+    """Samples the weights, as hashing them all would slow each start."""
+    size_bytes = model.stat().st_size
+    digest = hashlib.sha256(repr((size_bytes, settings)).encode())
     with model.open("rb") as file:
         for number in range(_SAMPLES):
-            file.seek(status.st_size * number // _SAMPLES)
+            file.seek(size_bytes * number // _SAMPLES)
             digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:32]
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import llama_cpp
 
+from ttft.engine.backend import Gauges
 from ttft.engine.constraint import ConstraintError
 from ttft.engine.disk import Disk, layout_key
-from ttft.engine.generation import Failed, Generation
+from ttft.engine.generation import STOPPING, Failed, Generation
 from ttft.engine.model import Model
 from ttft.engine.pace import timed_compute, warm_up
 from ttft.engine.runner import Output, Runner, State, StepError
@@ -32,7 +33,7 @@ class Engine:
     """`submit` and `cancel` may be called from any thread."""
 
     def __init__(self, model: Model, settings: Settings, warn: Callable[[str], None]) -> None:
-        self.model, self.settings = model, settings
+        self.model, self.settings, self.slots = model, settings, settings.slots
         self.cells = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
         self.context_tokens = settings.context_tokens or min(
             self.cells, model.trained_context_tokens or self.cells
@@ -87,6 +88,17 @@ class Engine:
             self.disk.close()
         self._runner.close()
 
+    def gauges(self) -> Gauges:
+        return Gauges(
+            running=self.scheduler.running,
+            kv_used_cells=self.cells - self._memory.free_cells,
+            kv_cells=self.cells,
+            cache_ram_bytes=self.host.used_bytes,
+            cache_disk_bytes=self.disk.shelf.used_bytes if self.disk else 0,
+            preemptions=self.scheduler.preemptions,
+            engines_up=int(self.error is None),
+        )
+
     def submit(self, generation: Generation) -> None:
         self._inbox.put(partial(self._add, generation))
 
@@ -112,7 +124,7 @@ class Engine:
     def _fail_all(self) -> None:
         waiting = [each for group in self._awaiting_disk.values() for each in group]
         for generation in (*self._generations.values(), *waiting):
-            generation.emit(Failed("The server is stopping.", 503))
+            generation.emit(STOPPING)
             if not self.error:
                 self._remove(generation)
 
@@ -190,16 +202,25 @@ class Engine:
         generation.first_token_s = generation.first_token_s or now_s
         is_end = token in self.model.end_tokens
         is_last = is_end or request.output_tokens >= request.max_tokens
-        if text := generation.text.feed(None if is_end else token, is_last):
-            generation.emit(text)
+        text = generation.text.feed(None if is_end else token, is_last)
         if is_last or generation.text.stopped:
             reason = "stop" if is_end or generation.text.stopped else "length"
-            generation.emit(generation.finished(reason, now_s))
+            generation.emit(generation.finished(reason, text, now_s))
             self._remove(generation)
+        elif text:
+            generation.emit(text)
+            if generation.hand_over and request.slot is not None:
+                generation.hand_over(
+                    self._runner.copy_out(request.slot, request.salt, request.tokens[:-1])
+                )
+                self._remove(generation)
 
     def _add(self, generation: Generation) -> None:
         """A request whose prefix is on disk waits aside for it, while the others go on."""
         request = generation.request
+        if generation.handed_state:
+            self.host.put(generation.handed_state)
+            generation.handed_state = None
         if self.disk:
             length, stored = self.disk.shelf.prefixes.reusable(request.salt, request.tokens[:-1])
             if stored and length >= self._memory.reusable(request) + WORTH_MOVING_TOKENS:

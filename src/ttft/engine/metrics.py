@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from ttft.engine.engine import Engine
+from ttft.engine.backend import Gauges
 from ttft.record.record import LATENCY_BUCKETS_S, Record
 
 
 class Metrics:
-    def __init__(self, engine: Engine, in_flight: Callable[[], int]) -> None:
+    def __init__(self, gauges: Callable[[], Gauges], in_flight: Callable[[], int]) -> None:
         self._registry = registry = CollectorRegistry()
-        scheduler = engine.scheduler
 
         def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
             Gauge(f"ttft_{name}", meaning, registry=registry).set_function(read)
@@ -24,20 +23,17 @@ class Metrics:
                 f"ttft_{name}_seconds", meaning, buckets=LATENCY_BUCKETS_S, registry=registry
             )
 
-        gauge("requests_running", "Requests that hold a slot.", lambda: scheduler.running)
-        gauge("requests_waiting", "The others.", lambda: max(in_flight() - scheduler.running, 0))
+        gauge("engines_up", "Engines that can take requests.", lambda: gauges().engines_up)
+        gauge("requests_running", "Requests that hold a slot.", lambda: gauges().running)
+        gauge("requests_waiting", "The others.", lambda: max(in_flight() - gauges().running, 0))
         gauge(
             "kv_used_ratio",
             "Share of the live KV cache in use, cached prefixes included.",
-            lambda: 1 - scheduler.memory.free_cells / engine.cells,
+            lambda: gauges().kv_used_cells / max(gauges().kv_cells, 1),
         )
-        gauge("cache_ram_bytes", "Size of the memory tier.", lambda: engine.host.used_bytes)
-        gauge(
-            "cache_disk_bytes",
-            "Size of the disk tier.",
-            lambda: engine.disk.shelf.used_bytes if engine.disk else 0,
-        )
-        self._scheduler, self._counted_preemptions = scheduler, 0
+        gauge("cache_ram_bytes", "Size of the memory tier.", lambda: gauges().cache_ram_bytes)
+        gauge("cache_disk_bytes", "Size of the disk tier.", lambda: gauges().cache_disk_bytes)
+        self._gauges, self._counted_preemptions = gauges, 0
         self._preemptions = counter("preemptions", "Times a request gave up its memory or slot.")
         self._requests = counter("requests", "Requests, by how they ended.", "outcome")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
@@ -64,7 +60,7 @@ class Metrics:
                 histogram.observe(ms / 1000)
 
     def page(self) -> bytes:
-        preemptions = self._scheduler.preemptions
-        self._preemptions.inc(preemptions - self._counted_preemptions)
+        preemptions = self._gauges().preemptions  # It falls when a worker restarts.
+        self._preemptions.inc(max(preemptions - self._counted_preemptions, 0))
         self._counted_preemptions = preemptions
         return generate_latest(self._registry)

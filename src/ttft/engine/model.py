@@ -12,9 +12,11 @@ from ttft.errors import InputError
 
 
 class Model:
-    def __init__(self, path: Path, gpu_layers: int | None = None) -> None:
+    def __init__(self, path: Path, gpu_layers: int | None = None, has_weights: bool = True) -> None:
+        """Without its weights, a model only turns text into tokens and back."""
         native.start()
         params = llama.llama_model_default_params()
+        params.vocab_only = not has_weights
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
         handle = llama.llama_model_load_from_file(bytes(path), params)
         vocab = llama.llama_model_get_vocab(handle) if handle else None

@@ -3,13 +3,14 @@
 import hashlib
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from ttft.engine.answer import MARKERS, THINK_OPEN, AnswerParser
 from ttft.engine.constraint import Constraint, ConstraintError, Constraints
-from ttft.engine.generation import Generation
+from ttft.engine.generation import Generation, Order
 from ttft.engine.model import Model
 from ttft.engine.requests import ApiError, ChatRequest, Common, CompletionRequest, parse
 from ttft.engine.sampling import Sampler
@@ -47,31 +48,47 @@ class Preparer:
         body: Common
         if is_chat:
             body = parse(raw, ChatRequest)
-            tokens, constraint, parser = self._chat(body)
+            tokens, in_thought = self._chat_tokens(body)
+            parser = AnswerParser(
+                in_thought,
+                body.callable_functions,
+                body.must_call,
+                is_json=body.answer_schema is not None,
+                is_single=body.parallel_tool_calls is False,
+            )
         else:
             body = parse(raw, CompletionRequest)
-            tokens, parser = self._plain_tokens(body), None
-            constraint = self._constraint(body, in_thought=False)
+            tokens, in_thought, parser = self._plain_tokens(body), False, None
         self._check_length(len(tokens), is_chat)
         limit, room = body.token_limit, self._context_tokens - len(tokens)
         if limit is None:
             limit = room if is_chat else _DEFAULT_COMPLETION_TOKENS
-        sampler = Sampler(self._model, body, tokens, constraint)
-        now_s = time.monotonic()
-        request = Request(
-            tokens,
-            room if limit < 0 else min(limit, room),
-            now_s,
-            body.priority or 0,
-            _salt(body),
-            self._checkpoints(tokens, is_chat),
-        )
-        text = TextStream(self._chat_piece if is_chat else self._model.piece, body.stops)
-        return Prepared(
-            body, Generation(request, sampler, text, (now_s - started_s) * 1000), parser
-        )
+        max_tokens = room if limit < 0 else min(limit, room)
+        generation = self.generation(Order(body, tokens, max_tokens, _salt(body), in_thought))
+        generation.tokenize_ms = (generation.request.arrival_s - started_s) * 1000
+        return Prepared(body, generation, parser)
 
-    def _chat(self, body: ChatRequest) -> tuple[list[int], Constraint | None, AnswerParser]:
+    def generation(self, order: Order, answered: Sequence[int] = ()) -> Generation:
+        """It goes on after the tokens that another engine has `answered` and sent."""
+        body, is_chat = order.body, isinstance(order.body, ChatRequest)
+        sampler = Sampler(self._model, body, order.prompt, self._constraint(body, order.in_thought))
+        text = TextStream(self._chat_piece if is_chat else self._model.piece, body.stops)
+        request = Request(
+            order.prompt.copy(),
+            order.max_tokens,
+            time.monotonic(),
+            body.priority or 0,
+            order.salt,
+            self._checkpoints(order.prompt, is_chat),
+        )
+        for token in answered:
+            sampler.accept(token)
+            text.feed(token)
+            request.tokens.append(token)
+        return Generation(order, request, sampler, text)
+
+    def _chat_tokens(self, body: ChatRequest) -> tuple[list[int], bool]:
+        """And whether they end inside a thought."""
         messages = [message.for_template() for message in body.messages]
         tools = msgspec.to_builtins(body.tools or [])
         try:
@@ -81,15 +98,7 @@ class Preparer:
         self._check_sample(text, is_chat=True)
         if not (tokens := self._template.tokenize(text)):
             raise ApiError("The messages are empty.", "messages")
-        in_thought = text.rstrip().endswith(THINK_OPEN)
-        parser = AnswerParser(
-            in_thought,
-            body.callable_functions,
-            body.must_call,
-            is_json=body.answer_schema is not None,
-            is_single=body.parallel_tool_calls is False,
-        )
-        return tokens, self._constraint(body, in_thought), parser
+        return tokens, text.rstrip().endswith(THINK_OPEN)
 
     def _constraint(self, body: Common, in_thought: bool) -> Constraint | None:
         schema, must_call = body.answer_schema, isinstance(body, ChatRequest) and body.must_call

@@ -49,8 +49,10 @@ class Reply:
 
 
 def _timings(end: Finished) -> Json:
-    """llama-server's field, so that its clients can read it, with two waits that it omits."""
+    """llama-server's field, so that its clients can read it, with the waits that it omits."""
+    transfer_ms = end.timings.transfer_ms
     return {
+        **({} if transfer_ms is None else {"transfer_ms": transfer_ms}),
         "tokenize_ms": end.timings.tokenize_ms,
         "queue_ms": end.timings.queue_ms,
         "cache_n": end.cached_tokens,

@@ -91,6 +91,13 @@ class Runner:
         llama.llama_synchronize(self._context)
         return {request: self._output(row) for request, row in rows.items()}
 
+    def copy_out(self, slot: int, salt: int, tokens: list[int]) -> Stored[State] | None:
+        size = llama.llama_state_seq_get_size(self._context, slot)
+        state = np.empty(size, np.uint8)
+        if size and llama.llama_state_seq_get_data(self._context, _at(state), size, slot):
+            return Stored(salt, tokens, size, state)
+        return None
+
     def _output(self, row: int) -> Output:
         pointer = llama.llama_get_logits_ith(self._context, row)
         logits = np.ctypeslib.as_array(pointer, (self._model.vocabulary_size,))
@@ -104,10 +111,8 @@ class Runner:
             case Share(source, slot, length):
                 llama.llama_memory_seq_cp(self._memory, source, slot, 0, length)
             case Save(slot, salt, tokens):
-                size = llama.llama_state_seq_get_size(self._context, slot)
-                state = np.empty(size, np.uint8)
-                if size and llama.llama_state_seq_get_data(self._context, _at(state), size, slot):
-                    self.on_saved(Stored(salt, tokens, size, state))
+                if stored := self.copy_out(slot, salt, tokens):
+                    self.on_saved(stored)
             case Restore(stored, slot):
                 state, size = stored.place, stored.size_bytes
                 if llama.llama_state_seq_set_data(self._context, _at(state), size, slot) != size:

@@ -1,6 +1,7 @@
 """Choosing a request's next token."""
 
 import weakref
+import zlib
 from collections import Counter
 
 import llama_cpp as llama
@@ -31,7 +32,9 @@ class Sampler:
             self._bias |= dict.fromkeys(model.end_tokens, -np.inf)
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         weakref.finalize(self, llama.llama_sampler_free, self._chain)
-        for stage in _stages(asked):
+        stages = _stages(asked)
+        self._is_seeded = len(stages) > 1 and asked.seed not in (None, -1)
+        for stage in stages:
             llama.llama_sampler_chain_add(self._chain, stage)
 
     def sample(self, output: Output) -> int:
@@ -39,12 +42,26 @@ class Sampler:
         self._adjust(output.logits)
         if self._constraint:
             self._constraint.forbid(output.logits)
+        if self._is_seeded:
+            self._reseed()
         token: int = llama.llama_sampler_sample(self._chain, output.context, output.row)
+        self.accept(token)
+        return token
+
+    def accept(self, token: int) -> None:
+        """Raises ConstraintError."""
         if self._constraint:
             self._constraint.accept(token)
         self._counts[token] += 1
         self._recent = [*self._recent[1 - _REPETITION_WINDOW_TOKENS :], token]
-        return token
+
+    def _reseed(self) -> None:
+        """Each draw depends on its position alone, so that another engine can go on from it."""
+        seed = zlib.crc32(b"%d %d" % (self._asked.seed or 0, self._counts.total()))
+        last = llama.llama_sampler_chain_n(self._chain) - 1
+        llama.llama_sampler_free(llama.llama_sampler_chain_remove(self._chain, last))
+        draw = llama.llama_sampler_init_dist(seed % llama.LLAMA_DEFAULT_SEED)
+        llama.llama_sampler_chain_add(self._chain, draw)
 
     def _adjust(self, logits: NDArray[np.float32]) -> None:
         asked = self._asked
@@ -63,12 +80,10 @@ def _stages(asked: Common) -> "list[llama.llama_sampler_p]":
     temperature = 1.0 if asked.temperature is None else asked.temperature
     if temperature < _GREEDY_BELOW:
         return [llama.llama_sampler_init_greedy()]
-    random = llama.LLAMA_DEFAULT_SEED  # The largest value asks llama.cpp for a random seed.
-    seed = random if asked.seed is None or asked.seed == -1 else asked.seed % random
     return [
         llama.llama_sampler_init_temp(temperature),
         llama.llama_sampler_init_top_k(asked.top_k or 0),
         llama.llama_sampler_init_top_p(1.0 if asked.top_p is None else asked.top_p, 1),
         llama.llama_sampler_init_min_p(asked.min_p or 0.0, 1),
-        llama.llama_sampler_init_dist(seed),
+        llama.llama_sampler_init_dist(llama.LLAMA_DEFAULT_SEED),  # Asks for a random one.
     ]

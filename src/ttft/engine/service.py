@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from ttft.engine.engine import Engine
+from ttft.engine.backend import Backend
 from ttft.engine.generation import Event, Failed, Finished
 from ttft.engine.metrics import Metrics
 from ttft.engine.prepare import Prepared, Preparer
@@ -36,15 +36,15 @@ class Job:
 
 class Service:
     def __init__(
-        self, engine: Engine, model_name: str, max_queue: int, on_record: Callable[[Record], None]
+        self, engine: Backend, model_name: str, max_queue: int, on_record: Callable[[Record], None]
     ) -> None:
         self.engine = engine
         self.model_name = model_name
         self.in_flight = 0
         self.is_draining = False
-        self.metrics = Metrics(engine, lambda: self.in_flight)
+        self.metrics = Metrics(engine.gauges, lambda: self.in_flight)
         self.preparer = Preparer(engine.model, engine.context_tokens)
-        self._most_in_flight = engine.settings.slots + max_queue
+        self._most_in_flight = engine.slots + max_queue
         self._on_record = on_record
         self._usual_queue_s = 0.0
 
@@ -53,7 +53,7 @@ class Service:
         """Holds a place for the request, and records how it ended. Raises ApiError."""
         arrival_s, reply = time.monotonic(), Reply(self.model_name, is_chat)
         record = Record(id=request_id or reply.id, due_at=time.time(), model=self.model_name)
-        record.queue_depth = max(self.in_flight - self.engine.scheduler.running, 0)
+        record.queue_depth = max(self.in_flight - self.engine.gauges().running, 0)
         record.hung_up = True  # Unless it gets to its end.
         self.in_flight += 1
         try:
@@ -117,7 +117,11 @@ class Service:
                     yield _timed(job, delta)
             if isinstance(event, Failed):
                 raise ApiError(event.message, status=event.status)
-            for delta in parser.feed("", is_last=True) if parser else ():
+            if parser:
+                last_deltas = parser.feed(event.last_text, is_last=True)
+            else:
+                last_deltas = [{"content": event.last_text}] if event.last_text else []
+            for delta in last_deltas:
                 yield _timed(job, delta)
             if parser and parser.calls and event.reason == "stop":
                 event = replace(event, reason="tool_calls")
@@ -133,7 +137,7 @@ class Service:
         record.hung_up, record.server = False, end.timings
         record.e2e_ms = job.since_arrival_ms(time.monotonic())
         record.input_tokens, record.cached_tokens = end.prompt_tokens, end.cached_tokens
-        record.output_tokens = end.output_tokens
+        record.output_tokens, record.host = end.output_tokens, ",".join(end.workers) or None
         self._usual_queue_s += ((end.timings.queue_ms or 0) / 1000 - self._usual_queue_s) / 8
 
 

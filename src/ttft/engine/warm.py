@@ -44,7 +44,10 @@ def _body(value: object, place: str) -> Json:
     return {**value, "max_completion_tokens": 0}
 
 
-def prefill(engine: Engine, preparer: Preparer, bodies: dict[str, Json]) -> None:
+def prefill(engine: Engine, bodies: dict[str, Json]) -> None:
+    if not bodies:
+        return
+    preparer = Preparer(engine.model, engine.context_tokens)
     for place, body in bodies.items():
         try:
             generation = preparer.prepare(msgspec.json.encode(body), "messages" in body).generation

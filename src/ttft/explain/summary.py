@@ -9,6 +9,7 @@ from ttft.explain.cold import mark_cold
 from ttft.explain.doubts import client_limit, doubts
 from ttft.explain.figures import Figures, figures_of, finite, warm
 from ttft.explain.gate import Gate, judge
+from ttft.explain.regions import Region, regions_of
 from ttft.record.imports.sources import Loaded
 from ttft.record.run import SEARCHED, LoadStep, RunInfo
 from ttft.record.slo import Slo
@@ -31,6 +32,7 @@ class Summary:
     cold_ttfts_ms: list[float]
     waterfall: list[Phase]
     steps: list[StepSummary]
+    regions: list[Region]
     slo: Slo | None
     gate: Gate | None
     warnings: list[str]
@@ -60,6 +62,7 @@ class Summary:
                 "max_ttft_ms": max(self.cold_ttfts_ms, default=None),
             },
             "waterfall": self.waterfall,
+            "regions": [region.to_json() for region in self.regions],
             "slo": self.gate,
             **({"max_rate": best and best.step.value} if self.is_search else {}),
             "steps": [
@@ -69,7 +72,7 @@ class Summary:
                     **each.figures.to_json(),
                     "slo": each.gate,
                 }
-                | {"client": each.step.client, "replicas": each.step.replicas}
+                | {name: getattr(each.step, name) for name in ("client", "replicas", "workers")}
                 for each in self.steps
             ],
             **{name: getattr(info, name, None) for name in ("url", "api", "model", "workload")},
@@ -100,6 +103,7 @@ def summarise(loaded: Loaded, slo: Slo | None = None) -> Summary:
         cold_ttfts_ms=[ms for ms in map(finite, cold_ms) if ms is not None],
         waterfall=mean_phases(_typical(warm(table))),
         steps=steps,
+        regions=regions_of(table) if any(step.workers for step in load_steps) else [],
         slo=slo,
         gate=_gate(info, table, steps, slo) if slo else None,
         warnings=warnings,

@@ -70,6 +70,12 @@ class Client:
     def idle_connections(self) -> int:
         return len(self._idle)
 
+    @property
+    def quickest_connect_ms(self) -> float | None:
+        """Of the idle connections: one round trip."""
+        times_ms = [channel.connection.handshake.connect_ms for channel in self._idle]
+        return round(min(times_ms), 3) if times_ms else None
+
     async def preconnect(self, count: int) -> None:
         """Have `count` connections idle. A failure is left for a request to meet and record."""
         self._idle[:] = [channel for channel in self._idle if channel.connection.is_open]

@@ -58,7 +58,7 @@ class Endpoint:
         # A proxy forwards plain HTTP/1.1 itself. All else goes through it in a tunnel.
         is_plain = not self.tls and options.transport is Transport.HTTP1
         self.is_forwarded = bool(self.proxy and is_plain)
-        self._key = _find_key(options, self.address, self.provider, environ) if sends_key else None
+        self.key = _find_key(options, self.address, self.provider, environ) if sends_key else None
         self._user_headers = dict(map(_parse_header, options.headers))
         self._secrets = self._find_secrets()
 
@@ -78,8 +78,8 @@ class Endpoint:
             headers["anthropic-version"] = "2023-06-01"
         if self.address.user_info:
             headers["authorization"] = basic_authorization(self.address.user_info)
-        if self._key:
-            headers.update(self._key_headers(self._key, api))
+        if self.key:
+            headers.update(self._key_headers(self.key, api))
         if self.proxy and self.proxy.user_info and self.is_forwarded:
             headers["proxy-authorization"] = basic_authorization(self.proxy.user_info)
         return headers | self._user_headers
@@ -105,7 +105,7 @@ class Endpoint:
         named = [*self._user_headers.items(), *parse_qsl(query)]
         named += [(name, value) for name, _, value in (p.partition("=") for p in query.split("&"))]
         named += [(name, str(value)) for name, value in self.options.extra_body.items()]
-        secrets = [self._key or ""]
+        secrets = [self.key or ""]
         for name, value in named:
             if _SECRET_NAME.search(name) or (name in self._user_headers and len(value) >= 16):
                 secrets += [value, value.rpartition(" ")[2]]

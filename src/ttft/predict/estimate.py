@@ -59,8 +59,9 @@ def estimate(machine: Machine, call: Call) -> Estimate:
     terms = {
         "handshakes": 2 * call.round_trip_ms * call.is_new_connection,  # TCP, and TLS 1.3.
         "round trip": call.round_trip_ms,
-        "front end": machine.pace.outside_ms if isinstance(machine.pace, Profiled) else 0.0,
     }
+    if isinstance(machine.pace, Profiled):
+        terms |= {"front end": machine.pace.outside_ms, "each prompt": machine.pace.prompt_ms}
     if call.load_gb_s:
         if rig is None:
             raise InputError("--cold needs the model's size. Name it with --model.")

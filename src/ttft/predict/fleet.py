@@ -10,52 +10,50 @@ from ttft.predict.profiled import Profiled
 from ttft.predict.setup import Setup
 from ttft.predict.visit import Visit
 from ttft.predict.worker import Worker
+from ttft.schedule.pools import Pools, worker_names
 from ttft.schedule.replica import Replica, Ticket
-from ttft.schedule.router import Router
 
 
 class Fleet:
     def __init__(self, clock: Clock, machine: Machine, setup: Setup) -> None:
         self._clock, self._setup = clock, setup
-        self._entrances: list[Worker | BlackBox]
+        prefillers = [Replica() for _ in range(setup.prefill_workers)]
+        decoders = [Replica() for _ in range(setup.replicas)]
+        self._pools = Pools(prefillers, decoders, setup.routing)
+        self._names = dict(
+            zip(prefillers + decoders, worker_names(len(prefillers), len(decoders)), strict=True)
+        )
+        self._workers: dict[Replica, Worker | BlackBox]
         if machine.is_black_box and isinstance(machine.pace, Profiled):
-            if setup.prefill_workers:
+            if prefillers:
                 raise InputError("For separate pools, name the server's --engine.")
-            self._entrances = [BlackBox(clock, machine.pace, setup) for _ in range(setup.replicas)]
+            self._workers = {each: BlackBox(clock, machine.pace, setup) for each in decoders}
         else:
-            self._decoders = [Worker(clock, machine, setup) for _ in range(setup.replicas)]
-            count = setup.prefill_workers
-            prefillers = [Worker(clock, machine, setup, self._hand_over) for _ in range(count)]
-            self._entrances = [*(prefillers or self._decoders)]
-            self._arriving = dict.fromkeys(self._decoders, 0)
-        self._router = Router([Replica() for _ in self._entrances], setup.routing)
+            self._workers = {each: Worker(clock, machine, setup) for each in decoders}
+            for each in prefillers:
+                self._workers[each] = Worker(clock, machine, setup, self._hand_over)
         self._tickets: dict[Visit, Ticket] = {}
 
     def send(self, visit: Visit) -> None:
-        number, router, now_s = 0, self._router, self._clock.now_s
-        if len(self._entrances) > 1:
-            self._tickets[visit] = ticket = Ticket(visit.outline(), now_s)
-            replica = router.choose(ticket, router.replicas, now_s)
-            router.begin(ticket, replica, now_s)
-            visit.on_first_token = lambda: router.on_first_token(ticket, self._clock.now_s)
-            number = router.replicas.index(replica)
-        visit.host = f"{'prefill' if self._setup.prefill_workers else 'replica'}-{number + 1}"
-        self._entrances[number].add(visit)
+        replica = next(iter(self._workers))
+        if len(self._workers) > 1:
+            self._tickets[visit] = ticket = Ticket(visit.outline(), self._clock.now_s)
+            replica = self._pools.begin(ticket, self._clock.now_s)
+            visit.on_first_token = lambda: self._pools.on_first_token(ticket, self._clock.now_s)
+        visit.host = self._names[replica]
+        self._workers[replica].add(visit)
 
     def on_leaving(self, visit: Visit) -> None:
-        """It is done with the worker that the router chose."""
+        """It is done with the worker that it was on."""
         if ticket := self._tickets.pop(visit, None):
-            cached_share = visit.cached_tokens / visit.input_tokens
-            self._router.end(ticket, self._clock.now_s, visit.failure is None, cached_share)
+            is_own = visit.transfer_ms is None
+            cached_share = visit.cached_tokens / visit.input_tokens if is_own else None
+            self._pools.end(ticket, self._clock.now_s, visit.failure is None, cached_share)
 
     def _hand_over(self, visit: Visit) -> None:
         self.on_leaving(visit)
-        decoder = min(self._decoders, key=lambda each: each.in_flight + self._arriving[each])
-        self._arriving[decoder] += 1
+        self._tickets[visit] = ticket = Ticket(visit.outline(), self._clock.now_s)
+        decoder = self._workers[self._pools.take_over(ticket, self._clock.now_s)]
         visit.transfer_ms = visit.input_tokens * self._setup.transfer_token_ms
         at_s = self._clock.now_s + visit.transfer_ms / 1000
-        self._clock.call_at(at_s, partial(self._receive, decoder, visit))
-
-    def _receive(self, decoder: Worker, visit: Visit) -> None:
-        self._arriving[decoder] -= 1
-        decoder.add(visit)
+        self._clock.call_at(at_s, partial(decoder.add, visit))

@@ -87,6 +87,11 @@ def commands_for(machine: Machine, setup: Setup) -> list[str]:
         Engine.NIM: [f"# Give NIM's TensorRT-LLM backend the equal of: {flags}"],
         None: [],
     }[machine.engine]
+    if machine.engine is Engine.TTFT and setup.workers > 1:
+        size = f"--replicas {setup.replicas}"
+        if setup.prefill_workers:
+            size = f"--prefill-workers {setup.prefill_workers} --decode-workers {setup.replicas}"
+        return [f"{commands[0]} {size} --ray ADDRESS"]
     if setup.prefill_workers:
         pools = (
             f"{setup.prefill_workers} of these as prefill workers, and {setup.replicas} to decode"

@@ -16,6 +16,7 @@ class Profiled:
     cost: CostModel
     answer_ms: float  # What each further answer adds to a step.
     outside_ms: float  # A request's way to the engine and back.
+    prompt_ms: float  # The rest of the floor, which each prompt takes of the engine's own time.
 
     @classmethod
     def of(cls, profile: Profile) -> "Profiled":
@@ -29,7 +30,10 @@ class Profiled:
             answer_ms = float(np.clip(more @ slower_ms / (more @ more), 0, itl_ms))
         step_ms, pair_ms = itl_ms - answer_ms, 2 * fit.c_ms_per_token_squared
         cost = CostModel(step_ms, token_ms, pair_ms, profile.itl_ms_per_context_token or pair_ms)
-        return cls(profile, cost, answer_ms, max(fit.a_ms - step_ms, 0.0))
+        outside_ms = rest_ms = max(fit.a_ms - step_ms, 0.0)
+        if profile.outside_engine_ms is not None:
+            outside_ms = min(profile.outside_engine_ms, rest_ms)
+        return cls(profile, cost, answer_ms, outside_ms, rest_ms - outside_ms)
 
     def for_model(self, measured: Rig, wanted: Rig) -> "Profiled":
         """The same machine with another model: each cost grows as the work behind it does."""
@@ -42,7 +46,8 @@ class Profiled:
             *(cost.step_ms * reading, cost.token_ms * compute),
             *(cost.prefill_pair_ms * pairs, cost.decode_pair_ms * pairs),
         )
-        return replace(self, cost=scaled, answer_ms=self.answer_ms * compute)
+        answer_ms, prompt_ms = self.answer_ms * compute, self.prompt_ms * compute
+        return replace(self, cost=scaled, answer_ms=answer_ms, prompt_ms=prompt_ms)
 
     def terms_ms(self, spans: Sequence[Span]) -> dict[str, float]:
         cost, compute_ms, attention_ms = self.cost, 0.0, 0.0

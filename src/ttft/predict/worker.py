@@ -19,9 +19,8 @@ from ttft.schedule.scheduler import Scheduler
 from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
 
 MAX_COAST_STEPS = 128  # All take the same time, though their contexts grow.
-_SEEN_WAITING = (
-    64  # Any more wait in order of arrival, so that an overload stays quick to simulate.
-)
+# Any more wait in order of arrival, so that an overload stays quick to simulate.
+_SEEN_WAITING = 64
 _CACHED_PREFIXES = 2048
 
 
@@ -136,7 +135,7 @@ class Worker:
             salt, max_tokens = 0 if is_shared else visit.own_token, visit.output_tokens
             known = 0  # Tokens whose state it comes with.
             if not (is_new := visit.first_s is None):  # Its state came from a prefill worker.
-                known, max_tokens, salt = len(tokens), max_tokens - 1, visit.own_token
+                known, max_tokens = len(tokens), max_tokens - 1
                 tokens.append(visit.own_token)
             elif setup.has_prefix_cache and not is_shared:
                 known = self._finished.prefixes.common(0, tokens[:-1])[0]
@@ -154,8 +153,12 @@ class Worker:
         if not batches:
             return self._step()
         spans = [(chunk.start, len(chunk.tokens)) for chunk in batches[0]]
-        took_s = self._pace.step_ms(spans or [(0, 1)]) / 1000
-        self._clock.call_at(self._clock.now_s + took_s, partial(self._commit, batches))
+        took_ms = self._pace.step_ms(spans or [(0, 1)])
+        if isinstance(self._pace, Profiled):
+            took_ms += self._pace.prompt_ms * sum(
+                c.samples and len(c.tokens) > 1 for c in batches[0]
+            )
+        self._clock.call_at(self._clock.now_s + took_ms / 1000, partial(self._commit, batches))
 
     def _commit(self, batches: list[list[Chunk]]) -> None:
         visits, now_s = self._visits, self._clock.now_s

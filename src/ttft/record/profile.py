@@ -56,6 +56,7 @@ class Profile(Struct, kw_only=True):
     itl_ms_per_context_token: float | None = None
     stalls_streams: bool | None = None
     template_tokens: int | None = None
+    outside_engine_ms: float | None = None
 
 
 def read_profile(path: Path) -> Profile:

@@ -78,6 +78,7 @@ class Step(StrEnum):
     FIRST = "first"
     FLOOR = "floor"
     FRESH_CONNECTION = "fresh-connection"
+    NO_SYSTEM_PROMPT = "no-system-prompt"
     ANSWER = "answer"
     ANSWER_UNCOMPRESSED = "answer-uncompressed"
     LADDER = "ladder"
@@ -137,6 +138,21 @@ class ClientHealth(Struct):
     loop_lag_p99_ms: float = 0.0
 
 
+class WorkerInfo(Struct, omit_defaults=True):
+    """One sender of a step's load. Only one on a cluster has a region and an address."""
+
+    name: str
+    region: str | None = None
+    address: str | None = None
+    round_trip_ms: float | None = None  # Its quickest TCP handshake with the endpoint.
+    clock_offset_ms: float = 0.0  # Its time of day less ours, already taken off each `due_at`.
+    lost: str | None = None  # Why.
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} on {self.address}" if self.address else self.name
+
+
 class LoadStep(Struct, omit_defaults=True):
     """One level of load. Its records carry its label as their `step`."""
 
@@ -144,6 +160,7 @@ class LoadStep(Struct, omit_defaults=True):
     value: float | None = None  # Of whatever the run sweeps.
     client: ClientHealth | None = None
     replicas: list[ReplicaMetrics] = []
+    workers: list[WorkerInfo] = []
 
 
 class RunInfo(Line, tag="run", kw_only=True):

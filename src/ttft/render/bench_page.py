@@ -47,6 +47,8 @@ def bench_page(summary: Summary) -> str:
         rows=steps or bench_text.percentile_rows(summary.figures),
         footnote=bench_text.FOOTNOTE,
         phases=[] if steps else summary.waterfall,
+        regions=bench_text.region_rows(summary),
+        distances=bench_text.distance_lines(summary),
         replicas=bench_text.replica_lines(summary),
     )
 

@@ -30,6 +30,11 @@ def print_summary(summary: Summary, files: dict[str, Path | None]) -> None:
     if summary.waterfall and not steps:
         heading(console, "Where a typical first token's time goes")
         console.print(waterfall(summary.waterfall))
+    if regions := bench_text.region_rows(summary):
+        heading(console, "By region")
+        console.print(grid(regions))
+        for line in bench_text.distance_lines(summary):
+            hanging(console, "", line)
     if lines := bench_text.replica_lines(summary):
         heading(console, "Server metrics")
         for line in lines:

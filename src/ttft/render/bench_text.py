@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ttft.explain.figures import METRICS, Figures, Percentile
 from ttft.explain.summary import Summary
 from ttft.explain.units import counted, duration
@@ -72,6 +74,38 @@ def step_rows(summary: Summary) -> Rows:
     return rows
 
 
+def region_rows(summary: Summary) -> Rows:
+    rows = [["", "requests", "failed", "round trip", "TTFT p50", "TTFT p95", "distance adds"]]
+    for each in summary.regions:
+        ttft = each.figures.percentiles["ttft"]
+        trip, adds = (
+            "-" if ms is None else duration(ms) for ms in (each.round_trip_ms, each.adds_ms)
+        )
+        counts = (f"{count:,}" for count in (each.figures.requests, each.figures.failed))
+        rows.append([each.name, *counts, trip, marked(ttft["p50"]), marked(ttft["p95"]), adds])
+    return rows if summary.regions else []
+
+
+def distance_lines(summary: Summary) -> list[str]:
+    """What a nearer endpoint would save."""
+    if not summary.regions:
+        return []
+    nearest, *others = summary.regions
+    lines = [
+        f"{each.name} would save about {duration(each.adds_ms)} with an endpoint as near as this "
+        f"one is to {nearest.name}."
+        if each.adds_ms
+        else f"{each.name} is not shown to wait longer than {nearest.name}."
+        for each in others
+    ]
+    if (nearest.round_trip_ms or 0) >= 1:
+        lines.append(
+            f"{nearest.name} would save its round trip, {duration(nearest.round_trip_ms or 0)}, "
+            "with one next door."
+        )
+    return lines
+
+
 def replica_lines(summary: Summary) -> list[str]:
     lines = []
     for each in summary.steps:
@@ -113,8 +147,14 @@ def totals(summary: Summary) -> str:
 
 
 def notes(summary: Summary) -> list[str]:
-    """Sentences on cold requests and the SLO."""
+    """Sentences on hand-overs, cold requests and the SLO."""
     found = []
+    transfers_ms = summary.table["transfer_ms"]
+    if len(transfers_ms := transfers_ms[~np.isnan(transfers_ms)]):
+        found.append(
+            f"{counted(len(transfers_ms), 'request')} moved to a decode worker after the first "
+            f"token, in {duration(float(np.median(transfers_ms)))} at p50."
+        )
     if cold_ms := summary.cold_ttfts_ms:
         found.append(
             f"Cold, and kept apart: {counted(len(cold_ms), 'request')}, "

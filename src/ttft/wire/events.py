@@ -40,12 +40,13 @@ def read_openai(event: Event, reading: Reading) -> None:
             reading.on_end()
     if usage := event.get("usage"):
         _read_usage(usage, "prompt", "completion", reading)
-    if timings := event.get("timings"):  # llama.cpp, and ttft serve with two more fields
+    if timings := event.get("timings"):  # llama.cpp, and ttft serve with more fields
         reading.server = ServerTimings(
             tokenize_ms=_ms(timings, "tokenize_ms"),
             queue_ms=_ms(timings, "queue_ms"),
             prefill_ms=_ms(timings, "prompt_ms"),
             decode_ms=_ms(timings, "predicted_ms"),
+            transfer_ms=_ms(timings, "transfer_ms"),
         )
         if reading.cached_tokens is None:
             reading.cached_tokens = _count(timings, "cache_n")

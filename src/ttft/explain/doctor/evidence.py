@@ -68,8 +68,7 @@ class Evidence:
         rate, rate_interval = self.prefill_rate() or (None, None)
         facts, itl_ms = self.info.server, self.samples.itl_ms
         slowdown_ms = round((itl_ms or 0.0) * (self.decode_slowdown - 1), 2)
-        ladder = self.samples.of(Step.LADDER)
-        cached = [record.cached_tokens for record in ladder if record.cached_tokens is not None]
+        ladder, bare = self.samples.of(Step.LADDER), self.samples.of(Step.NO_SYSTEM_PROMPT)
         return Profile(
             server=facts.kind.value,
             model=self.info.model,
@@ -89,8 +88,17 @@ class Evidence:
             itl_ms_by_batch=self.concurrency.itl_ms_by_batch,
             itl_ms_per_context_token=slowdown_ms / self.reference.input_tokens or None,
             stalls_streams=self.interference.stalls_streams,
-            template_tokens=statistics.median_low(cached) if cached else None,
+            template_tokens=bare[-1].cached_tokens if bare else None,
+            outside_engine_ms=self._outside_engine_ms(),
         )
+
+    def _outside_engine_ms(self) -> float | None:
+        rests_ms = [
+            self.samples.wait_ms(record) - record.server.prefill_ms
+            for record in self.samples.tiny
+            if record.server and record.server.prefill_ms
+        ]
+        return round(max(statistics.median(rests_ms), 0.0), 3) if rests_ms else None
 
 
 def gather(info: RunInfo, records: list[Record]) -> Evidence | None:

@@ -9,7 +9,7 @@ from typing import Self
 
 from ttft.errors import InputError, TtftError
 from ttft.measure.bench.driver import Assignment, Driver
-from ttft.measure.bench.workers import run_in_workers
+from ttft.measure.bench.workers import Hire, hire_here, run_in_workers
 from ttft.measure.client import Client
 from ttft.measure.contact import first_contact
 from ttft.measure.detect import Detected, detect
@@ -36,6 +36,7 @@ class Manner:
 
     warmup: int = len(_WARM_UP_TOKENS)
     workers: int = 1
+    hire: Hire | None = None  # Finds workers on other machines.
     is_verbatim: bool = False
     calibration: tuple[list[str], TokenScale] | None = None
     metrics_urls: Sequence[str] = ()
@@ -82,7 +83,8 @@ class Session:
             )
         elif isinstance(error, RunStoppedError | TtftError):
             self.info.warnings.append(str(error))
-        self.info.is_complete = error is None
+        has_lost = any(each.lost for step in self.info.steps for each in step.workers)
+        self.info.is_complete = error is None and not has_lost
         self._writer.write(self.info)
 
     async def begin(self, load: Load) -> None:
@@ -121,16 +123,28 @@ class Session:
         self._writer.write(self.info)
         assignment = Assignment(load, replace(self._wording, seed=secrets.randbits(63) + 1), label)
         async with watching(self._replicas, step.replicas):
-            if self._manner.workers > 1:
-                options = self._client.endpoint.options
-                step.client = await run_in_workers(
-                    options, assignment, self._manner.workers, self._keep
-                )
+            if self._manner.workers > 1 or self._manner.hire:
+                await self._step_in_workers(step, assignment)
             else:
                 driver = Driver(self._client, assignment, self._keep)
                 await driver.prepare()
                 step.client = await driver.run(time.monotonic_ns() + _START_IN_NS)
         return step
+
+    async def _step_in_workers(self, step: LoadStep, assignment: Assignment) -> None:
+        count, endpoint = self._manner.workers, self._client.endpoint
+        hire = self._manner.hire or hire_here
+        workers = hire(endpoint, min(count, assignment.load.most_users or count))
+        step.workers = [worker.info for worker in workers]
+        try:
+            step.client = await run_in_workers(workers, endpoint, assignment, self._keep)
+        finally:
+            self.info.warnings += (
+                f"{each.title} was lost during {step.label}. {each.lost} Its records so far are "
+                "kept; the rest of its load was not sent."
+                for each in step.workers
+                if each.lost
+            )
 
     def _keep(self, record: Record) -> None:
         self._writer.write(record)

@@ -152,6 +152,9 @@ class Lab:
     def tiny(self, output_tokens: int = 1, group: int | None = None) -> Ask:
         return Ask(Prompt(QUESTION, output_tokens, self._text.words(TINY_WORDS)), TINY_WORDS, group)
 
+    def without_system_prompt(self) -> Ask:
+        return Ask(Prompt(f"{self._text.words(TINY_WORDS)} {QUESTION}", 1), TINY_WORDS)
+
     def never_seen(self, tokens: int, group: int | None = None) -> Ask:
         words = max(self.scale.words_for(tokens), TINY_WORDS)
         user = f"{self._text.words(words - TINY_WORDS)} {QUESTION}".lstrip()

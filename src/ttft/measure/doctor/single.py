@@ -29,6 +29,10 @@ async def probe_connection(lab: Lab) -> None:
                 return
             lab.require(lab.cost_s())
         await lab.send(Step.FLOOR if turn % 3 else Step.FRESH_CONNECTION, lab.tiny())
+    # A template may fill in a system prompt of its own, which the second of these finds cached.
+    if lab.samples.tiny[-1].cached_tokens is not None and lab.affords(4 * lab.cost_s()):
+        for _ in range(2):
+            await lab.send(Step.NO_SYSTEM_PROMPT, lab.without_system_prompt())
 
 
 async def _time_round_trips(lab: Lab) -> None:

@@ -1,0 +1,1 @@
+"""Engines and load workers on many machines. Only this package imports Ray."""
