@@ -23,11 +23,11 @@ SEEDS = 3
 
 
 def write_trace(path, seed):
-    """Short prompts with long answers, and every fourth a long prompt with a short one."""
+    """Every 2.5 s or so, in turn: a short prompt with a long answer, and the reverse."""
     draw = np.random.default_rng(seed)
     rows = ["TIMESTAMP,ContextTokens,GeneratedTokens"]
-    for number, at_s in enumerate(np.cumsum(draw.uniform(1, 2.5, 24))):
-        lengths = "800,16" if number % 4 == 2 else "48,48"
+    for number, at_s in enumerate(np.cumsum(draw.uniform(1.5, 3.5, 14))):
+        lengths = "800,16" if number % 2 else "48,250"
         rows.append(f"2026-01-01 00:{at_s // 60:02.0f}:{at_s % 60:06.3f},{lengths}")
     path.write_text("\n".join(rows))
 
@@ -50,12 +50,12 @@ def shapes():
                 predicted = ttft_json(
                     "simulate", *profile, *flags.split(), "--trace", run, "--out", f"{run}-sim"
                 )
-                keys = (("ttft_ms", "p50"), ("ttft_ms", "p95"), ("itl_ms", "p95"))
+                keys = (("ttft_ms", "p95"), ("itl_ms", "p95"), ("itl_ms", "p99"))
                 figures[shape].append([[r[m][p] for m, p in keys] for r in (real, predicted)])
                 print(seed, shape, figures[shape][-1], flush=True)
     for shape, runs in figures.items():
         real, predicted = np.median(runs, axis=0).round()
-        print(f"{shape}: TTFT p50, p95 and gap p95 {real} ms; predicted {predicted}")
+        print(f"{shape}: TTFT p95, gap p95 and p99 {real} ms; predicted {predicted}")
 
 
 def handover():

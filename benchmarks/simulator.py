@@ -57,8 +57,8 @@ def against(start_server):
 
 
 def tune():
-    load = "--input-tokens lognormal:80:1 --output-tokens 16 --rate 0.6 --requests 60 --seed 1"
-    flags = (*load.split(), "--slo", "ttft.p95<3s,itl.p95<120ms")
+    load = "--input-tokens 100-400 --output-tokens 32 --rate 0.4 --requests 50 --seed 1"
+    flags = (*load.split(), "--slo", "ttft.p95<4s,itl.p99<150ms")
     gguf = servers.demo_gguf()
 
     def real(server_flags):
@@ -66,7 +66,7 @@ def tune():
             done = ttft("bench", url, *flags, "--out", f"{folder}/run", "--json")
         result = json.loads(done.stdout)
         return (
-            f"{result['ttft_ms']['p95']:.0f} and {result['itl_ms']['p95']:.0f} ms, {result['slo']}"
+            f"{result['ttft_ms']['p95']:.0f} and {result['itl_ms']['p99']:.0f} ms, {result['slo']}"
         )
 
     with tempfile.TemporaryDirectory() as folder:

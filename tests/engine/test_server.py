@@ -140,7 +140,7 @@ def test_a_second_signal_cuts_answers_short_with_an_error(model):
 
 @pytest.fixture(scope="module")
 def keyed(model):
-    with served(model, "--api-key", "open-sesame", "--kv-type", "f16") as server:
+    with served(model, "--api-key", "open-sesame", "--kv-precision", "f16") as server:
         yield server
 
 

@@ -98,7 +98,7 @@ def test_a_floor_inside_the_engine_holds_others_up(simulated):
 
 def test_the_router_beats_round_robin(simulated):
     load = "--replicas 4 --rate 2 --requests 300 --input-tokens 1100 --shared-tokens 1000 "
-    load += "--prefix-groups 12 --output-tokens 10 --engine vllm --kv-tokens 5000 --routing "
+    load += "--prefix-groups 12 --output-tokens 10 --engine vllm --context 5000 --routing "
     ours, plain = (
         simulated(load + name)["ttft_ms"]["p50"] for name in ("first-token", "round-robin")
     )
@@ -108,7 +108,7 @@ def test_the_router_beats_round_robin(simulated):
 def test_separate_pools_spare_answers_and_pay_for_the_move(simulated, rows):
     load = "--engine vllm --rate 0.5 --input-tokens 1000 --output-tokens 100 --requests 60"
     assert simulated(f"{load} --replicas 2 --slo itl.p99.9<9s")["itl_ms"]["p99"] >= 10
-    simulated(f"{load} --prefill-workers 1 --decode-workers 1 --transfer-ms 40")
+    simulated(f"{load} --prefill-workers 1 --decode-workers 1 --transfer-time 40")
     with open("run.jsonl") as file:  # noqa: PTH123
         gaps_ms = [r["token_gaps_ms"] for r in map(json.loads, file) if "ttft_ms" in r]
     assert all(50 <= own[0] < 70 and max(own[1:]) < 20 and len(own) == 99 for own in gaps_ms)

@@ -59,7 +59,7 @@ def test_diagnose_names_the_message_in_which_the_prefix_broke(truth, proxy, cli,
 
 
 def test_files_rotate_and_kept_prompts_serve_lint_and_replay(truth, cli, tmp_path):
-    server, flags = truth("--prefix-cache"), ("--rotate-mb", 0.02, "--keep-prompts")
+    server, flags = truth("--prefix-cache"), ("--rotate-at", 0.02, "--keep-prompts")
     with proxied(server.url, *flags, "--out", tmp_path / "out/r.jsonl") as running:
         send(running.url, [PROMPTS["messages[0].content"](n) for n in range(40)])
     assert len(list((tmp_path / "out").iterdir())) > 2 and "40 requests" in running.said[-1]

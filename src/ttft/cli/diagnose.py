@@ -24,7 +24,7 @@ def _percentile(text: str) -> Percentile:
 
 def diagnose(
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE...", help=options.FILES_HELP)
+        list[str] | None, typer.Argument(metavar="FILE", help=options.FILES_HELP)
     ] = None,
     *,
     target: Annotated[

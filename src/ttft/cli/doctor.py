@@ -20,7 +20,7 @@ def doctor(
     url: Annotated[
         str | None,
         typer.Argument(
-            metavar="[URL]", help=f"{options.URL_HELP} Default: the embedded engine, on --model."
+            metavar="URL", help=f"{options.URL_HELP} Default: the embedded engine, on --model."
         ),
     ] = None,
     *,

@@ -46,7 +46,7 @@ def estimate(
         bool, typer.Option("--new-connection", help="Add TCP's and TLS's round trips.")
     ] = False,
     cold: Annotated[bool, typer.Option("--cold", help="Load the weights first.")] = False,
-    disk_gb_s: Annotated[float, number_option("GB/S", "How fast they load.")] = 2.0,
+    disk_speed: Annotated[float, number_option("GB/S", "How fast they load.")] = 2.0,
     html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -76,7 +76,7 @@ def estimate(
         )
         call = calculator.Call(
             *(tokens, output_tokens, cached_tokens, round_trip or 0.0, new_connection),
-            load_gb_s=disk_gb_s if cold else None,
+            load_gb_s=disk_speed if cold else None,
         )
         found.append(calculator.estimate(find_machine(wish, tokens + output_tokens), call))
     if html:

@@ -30,12 +30,12 @@ def lint(
         ),
     ] = None,
     min_prefix: Annotated[
-        int | None, count_option("The shortest prefix that your model caches.", 0, metavar="TOKENS")
+        int | None, count_option("The shortest prefix that your model caches.", 0)
     ] = None,
     profile: options.ProfileFile = None,
     tokenizer: options.TokenizerName = None,
     max_tokens: Annotated[
-        int | None, count_option("Also report what takes a prompt over this.", metavar="TOKENS")
+        int | None, count_option("Also report what takes a prompt over this.")
     ] = None,
     fail_over: Annotated[
         float | None,
@@ -43,7 +43,7 @@ def lint(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Find what keeps prompts from being cached, and what they could do without."""
+    """Find what breaks the prefix cache, and what prompts could lose."""
     from ttft.explain.lint.replay import Terms, replay
     from ttft.explain.lint.report import report
     from ttft.record.profile import PrefillFit, read_profile

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ttft.cli import options
-from ttft.cli.options import count_option, milliseconds_option, number_option
+from ttft.cli.options import count_option, milliseconds_option
 from ttft.cli.pool_flags import PoolFlags
 from ttft.errors import InputError
 from ttft.predict.engines import PRECISIONS, Engine
@@ -77,14 +77,16 @@ class SetupFlags(PoolFlags):
     itl_target: Annotated[
         float | None, milliseconds_option("Bound steps by time instead, as ttft serve does.")
     ] = None
-    kv_tokens: Annotated[int | None, count_option("The KV cache's size.", 64, 1 << 26)] = None
+    context: Annotated[
+        int | None, count_option("Tokens of KV cache, shared by all requests.", 64, 1 << 26)
+    ] = None
     static: Annotated[
         bool, typer.Option("--static", help="Start a batch only when the last has ended.")
     ] = False
     prefix_cache: Annotated[bool | None, typer.Option(help="Reuse prefixes.")] = None
-    transfer_ms: Annotated[
+    transfer_time: Annotated[
         float | None,
-        number_option("MS", "To move 1,000 tokens of KV between pools. Default: at 25 GB/s.", True),
+        milliseconds_option("To move 1,000 tokens of KV between pools. Default: at 25 GB/s."),
     ] = None
 
     def setup(self, machine: "Machine") -> "Setup":
@@ -93,7 +95,7 @@ class SetupFlags(PoolFlags):
         by_tokens = self.batch_tokens or self.chunk_tokens
         if self.itl_target and by_tokens:
             raise InputError("Bound steps by --itl-target or by tokens, not both.")
-        inner = (self.policy, self.slots, by_tokens, self.itl_target, self.kv_tokens, self.static)
+        inner = (self.policy, self.slots, by_tokens, self.itl_target, self.context, self.static)
         if machine.is_black_box and any(inner):
             raise InputError("The profiled server's scheduler is unknown. Name one with --engine.")
         usual = default_setup(machine)
@@ -105,7 +107,7 @@ class SetupFlags(PoolFlags):
             batch_tokens=None if self.itl_target else batch_tokens,
             chunk_tokens=self.chunk_tokens,
             itl_target_ms=self.itl_target,
-            kv_tokens=self.kv_tokens or usual.kv_tokens,
+            kv_tokens=self.context or usual.kv_tokens,
             is_static=self.static,
             has_prefix_cache=usual.has_prefix_cache
             if self.prefix_cache is None
@@ -114,6 +116,6 @@ class SetupFlags(PoolFlags):
             prefill_workers=self.prefillers,
             routing=self.routing,
             transfer_token_ms=usual.transfer_token_ms
-            if self.transfer_ms is None
-            else self.transfer_ms / 1000,
+            if self.transfer_time is None
+            else self.transfer_time / 1000,
         )

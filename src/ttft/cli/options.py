@@ -86,7 +86,7 @@ CaFile = Annotated[
 ]
 URL_HELP = "The endpoint: bare, with /v1, or the full path."
 FILES_HELP = "Records, tables, OTLP JSON or other load testers' results; or folders of them."
-RequestFiles = Annotated[list[Path], typer.Argument(metavar="FILE...", help=FILES_HELP)]
+RequestFiles = Annotated[list[Path], typer.Argument(metavar="FILE", help=FILES_HELP)]
 ColumnNames = Annotated[
     list[str] | None,
     typer.Option(

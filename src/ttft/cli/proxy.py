@@ -69,7 +69,7 @@ class CuttingFlags:
 
 def proxy(
     urls: Annotated[
-        list[str], typer.Argument(metavar="UPSTREAM...", help="The server, or its replicas.")
+        list[str], typer.Argument(metavar="UPSTREAM", help="The server, or its replicas.")
     ],
     *,
     host: options.Host = "127.0.0.1",
@@ -77,7 +77,7 @@ def proxy(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The records. Default: under ttft-runs/.")
     ] = None,
-    rotate_mb: Annotated[
+    rotate_at: Annotated[
         float, options.number_option("MB", "At this size FILE becomes FILE.1, then FILE.2.")
     ] = 100,
     keep_files: Annotated[
@@ -92,7 +92,7 @@ def proxy(
     ca_file: options.CaFile = None,
     cutting: CuttingFlags,
 ) -> None:
-    """Record and route real traffic, with no change to the application."""
+    """Record and route real traffic, with no change to the client."""
     from ttft.explain.units import counted
     from ttft.measure.address import is_loopback
     from ttft.measure.bench.open_files import raise_open_file_limit
@@ -127,7 +127,7 @@ def proxy(
     raise_open_file_limit()
     with (
         listen(host, port) as listener,
-        appending(out, warn, Rotation(round(rotate_mb * 2**20), keep_files)) as write,
+        appending(out, warn, Rotation(round(rotate_at * 2**20), keep_files)) as write,
     ):
         url, server = url_of(listener.getsockname()), Proxy(dispatch, listener, write)
         if not is_loopback(listener.getsockname()[0]):

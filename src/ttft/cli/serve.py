@@ -42,8 +42,8 @@ class EngineFlags:
             "Default: about what 128 prompt tokens take."
         ),
     ] = None
-    kv_type: Annotated[
-        KvType, typer.Option(metavar="TYPE", help=f"Of the KV cache: {', '.join(KvType)}.")
+    kv_precision: Annotated[
+        KvType, typer.Option(metavar="P", help=f"Of the KV cache: {', '.join(KvType)}.")
     ] = _DEFAULT.kv_type
     cache_ram: Annotated[
         int, count_option("Memory for prefixes that leave the KV cache.", 0, metavar="MB")
@@ -63,7 +63,7 @@ class EngineFlags:
             self.slots,
             self.policy,
             self.itl_target,
-            self.kv_type,
+            self.kv_precision,
             self.cache_ram,
             self.cache_dir,
             self.cache_disk,
@@ -73,7 +73,7 @@ class EngineFlags:
 def serve(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="[MODEL]", help=f"{MODEL_HELP} Default: a small demo model."),
+        typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} Default: a small demo model."),
     ] = None,
     *,
     host: Host = "127.0.0.1",

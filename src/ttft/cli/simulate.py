@@ -26,7 +26,7 @@ def simulate(
     html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Predict a load's waits, by running the scheduler and the router on a cost model."""
+    """Predict a load's waits, with the real scheduler and router."""
     from ttft.predict import simulation
     from ttft.predict.setup import KINDS, describe
     from ttft.record.run import LoadStep, RunInfo, ServerFacts, ServerKind
@@ -47,7 +47,7 @@ def simulate(
     info = RunInfo(
         id=secrets.token_hex(4),
         started_at=time.time(),
-        url=f"simulated {machine.hardware}",
+        url=f"{machine.hardware}, simulated",
         model=machine.model,
         server=ServerFacts(kind, slots=setup.slots),
         workload=load_flags.description(load),

@@ -63,6 +63,8 @@ class Answer:
             call = link.actor.begin.remote(
                 leg, self._order, self._answered, pools.hands_over(link), parcel
             )
+            if parcel:  # Or the store would hold the state until the answer ends.
+                parcel.reference = None
             beginning = asyncio.create_task(self._await_beginning(call, inbox))
             try:
                 while (report := await inbox.get()) and report.event != STOPPING:

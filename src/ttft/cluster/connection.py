@@ -98,6 +98,10 @@ def _init(**options: Any) -> None:
 
 def reason_of(error: BaseException) -> str:
     """Ray's messages hold whole tracebacks, whose last line tells most."""
-    lines = str(getattr(error, "cause", None) or error).strip().splitlines()
-    line = (lines[-1] if "Traceback" in str(lines) else lines[0]) if lines else type(error).__name__
-    return line.strip().rstrip(".")[:300] + "."
+    from ray.exceptions import RayActorError
+
+    lines = str(getattr(error, "cause", None) or error).strip().splitlines() or [repr(error)]
+    has_traceback = any("Traceback" in line or 'File "' in line for line in lines)
+    if isinstance(error, RayActorError) and not has_traceback:
+        return "Its process died, or can't be reached."
+    return lines[-has_traceback].strip().rstrip(".")[:300] + "."

@@ -47,7 +47,7 @@ class Layout(NamedTuple):
                 raise InputError(f"Its {name} differs from this machine's.")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Parcel:
     """A KV state in the object store. Only the reference passes through the front."""
 

@@ -137,4 +137,4 @@ def _from_profile(profile: Profile, wish: Wish, engine: Engine | None) -> Machin
             "If it is not, say what it is of with --profiled-model."
         )
     model = rig.shape.name if rig else name
-    return Machine(pace, rig, engine, model, f"the profiled {profile.server}", assumptions)
+    return Machine(pace, rig, engine, model, _ANY_HARDWARE.name, assumptions)
