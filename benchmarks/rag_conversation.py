@@ -2,15 +2,13 @@
 
     python -m benchmarks.rag_conversation [ttft llama]
 
-Then the lint's prediction is checked: the naive run's own requests are sent again with the prefix
-mended and nothing cut.
+Then the lint's prediction is checked: the naive run's own requests are sent again, in turn as they
+were and with the prefix mended, so that the machine's drift cancels.
 """
 
 import re
 import statistics
 import sys
-import tempfile
-from pathlib import Path
 
 import openai
 
@@ -21,6 +19,7 @@ from examples.rag_chat.app import create_app
 from examples.rag_chat.prompts import INSTRUCTIONS
 from examples.rag_chat.questions import QUESTIONS
 from tests.support.processes import ttft_json
+from ttft.cli.output import default_path
 from ttft.record.file import read_run
 
 SERVERS = {"ttft": servers.ttft_serve, "llama": servers.llama_server}
@@ -38,18 +37,17 @@ def chat(url, mode):
         converse(app_url, list(QUESTIONS))
 
 
-def with_the_prefix_mended(url, records):
+def as_they_were_and_mended(url, records):
     with ttft.instrument(openai.OpenAI(base_url=f"{url}/v1", api_key="none")) as client:
         for record in records:
             system, *history, asked = record.body["messages"]
+            uncached = {**system, "content": f"Again. {system['content']}"}
             changing = "".join(system["content"].split(INSTRUCTIONS))
-            messages = [{**system, "content": INSTRUCTIONS}, *history]
-            messages.append({**asked, "content": f"{changing}\n\n{asked['content']}"})
-            list(
-                client.chat.completions.create(
-                    **record.body | {"messages": messages, "max_tokens": 1}
-                )
-            )
+            stable = {**system, "content": INSTRUCTIONS}
+            last = {**asked, "content": f"{changing}\n\n{asked['content']}"}
+            for messages in ([uncached, *history, asked], [stable, *history, last]):
+                body = record.body | {"messages": messages, "max_tokens": 1}
+                list(client.chat.completions.create(**body))
 
 
 def answers_in_prompt(records):
@@ -63,14 +61,25 @@ def answers_in_prompt(records):
     )
 
 
+def check_prediction(lint, before, after):
+    before_ms, after_ms = (statistics.fmean(r.ttft_ms for r in run) for run in (before, after))
+    predicted_ms, saved_ms = lint["prefix_gain_ms"], before_ms - after_ms
+    cached_share = sum(r.cached_tokens for r in after) / sum(r.input_tokens for r in after)
+    print(
+        f"  mending the prefix: predicted {predicted_ms:.0f} of {lint['prefill_ms']:.0f} ms, saved "
+        f"{saved_ms:.0f} of {before_ms:.0f} ({predicted_ms / saved_ms - 1:+.0%}); predicted "
+        f"{lint['cacheable_share']:.0%} cached, got {cached_share:.0%}"
+    )
+
+
 def run(name, folder):
     with SERVERS[name](servers.demo_gguf()) as url:
-        ttft_json("doctor", url, "--out", folder, "--budget", 45)
+        ttft_json("doctor", url, "--out", folder)
         runs = {
             mode: recorded(folder / mode, lambda mode=mode: chat(url, mode))
             for mode in ("naive", "tuned")
         }
-        mended = recorded(folder / "mended", lambda: with_the_prefix_mended(url, runs["naive"]))
+        again = recorded(folder / "again", lambda: as_they_were_and_mended(url, runs["naive"]))
     p50_ms = {mode: statistics.median(r.ttft_ms for r in records) for mode, records in runs.items()}
     for mode, records in runs.items():
         lint = ttft_json("lint", folder / mode, "--profile", folder, "--max-tokens", 1100)
@@ -81,18 +90,10 @@ def run(name, folder):
             f"{[(f['why'], f['gain_ms']) for f in lint['findings']]}"
         )
         if mode == "naive":
-            saved_ms = statistics.fmean(
-                a.ttft_ms - b.ttft_ms for a, b in zip(records, mended, strict=True)
-            )
-            predicted_ms = lint["prefix_gain_ms"]
-            print(
-                f"  mending the prefix: predicted {predicted_ms:.0f} ms, "
-                f"saved {saved_ms:.0f} ms ({predicted_ms / saved_ms - 1:+.0%})"
-            )
+            check_prediction(lint, again[::2], again[1::2])
     print(f"{name}: tuned is {p50_ms['naive'] / p50_ms['tuned']:.1f} times as quick", flush=True)
 
 
 if __name__ == "__main__":
     for server_name in sys.argv[1:] or SERVERS:
-        with tempfile.TemporaryDirectory() as scratch:
-            run(server_name, Path(scratch))
+        run(server_name, default_path(f"rag-{server_name}"))

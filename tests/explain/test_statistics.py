@@ -108,3 +108,15 @@ def test_gaps_are_thinned_evenly_in_a_long_run():
     )
     gaps_ms = table.token_gaps_ms()
     assert len(gaps_ms) <= MAX_GAPS and np.median(gaps_ms) == pytest.approx(2500, rel=0.01)
+
+
+def test_cache_hits_show_the_attention_that_a_noisy_ladder_hides():
+    def true_ms(tokens, cached=0):
+        return 50 + 2 * (tokens - cached) + 0.001 * (tokens**2 - cached**2)
+
+    noises = {100: 1.2, 200: 0.9, 400: 1.25, 700: 1.2, 1000: 1.1, 1500: 0.9}
+    ladder = [(24, true_ms(24))] * 9 + [(n, true_ms(n) * noise) for n, noise in noises.items()]
+    alone = fit_with_uncertainty(ladder).fit
+    helped = fit_with_uncertainty(ladder, [(1500, 1125, true_ms(1500, 1125))] * 2).fit
+    assert alone.ttft_ms(1500, 1125) < 0.75 * true_ms(1500, 1125)
+    assert helped.ttft_ms(1500, 1125) == pytest.approx(true_ms(1500, 1125), rel=0.1)

@@ -31,13 +31,21 @@ def fit_prefill(samples: Sequence[tuple[int, float]]) -> PrefillFit:
     return _to_fit(_solve(design, times_ms, _terms(design, times_ms)), samples)
 
 
-def fit_with_uncertainty(samples: Sequence[tuple[int, float]]) -> Fitted:
+def fit_with_uncertainty(
+    samples: Sequence[tuple[int, float]], hits: Sequence[tuple[int, int, float]] = ()
+) -> Fitted:
     """Intervals come from a seeded bootstrap that redraws each residual at its own size.
 
     That keeps the noise where it was seen: a long prompt's differs from a short one's.
+
+    `hits` are (tokens, cached tokens, ms). Their new tokens lie deep in a prompt, so they show the
+    cost of attention where a noisy ladder can't.
     """
     design, times_ms = _arrays(samples)
-    terms = _terms(design, times_ms)
+    for tokens, cached_tokens, ms in hits:
+        whole, cached = _arrays([(tokens, 0), (cached_tokens, 0)])[0]
+        design, times_ms = np.vstack([design, whole - cached + (1, 0, 0)]), np.append(times_ms, ms)
+    terms = [0, 1, 2] if hits else _terms(design, times_ms)
     best = _solve(design, times_ms, terms)
     predicted_ms = design @ best
     # The fit bends towards the few long prompts, so their residuals understate their noise.
@@ -47,7 +55,7 @@ def fit_with_uncertainty(samples: Sequence[tuple[int, float]]) -> Fitted:
     # Even so, one that lies on the curve by luck is no more exact than the others.
     usual_ms = np.mean(residuals_ms * _weights(predicted_ms)) / _weights(predicted_ms)
     noises_ms = np.random.default_rng(0).normal(
-        0, np.maximum(residuals_ms, usual_ms), (_RESAMPLES, len(samples))
+        0, np.maximum(residuals_ms, usual_ms), (_RESAMPLES, len(times_ms))
     )
     draws = np.array([_solve(design, predicted_ms + row, terms) for row in noises_ms])
     intervals = [_interval(list(column)) for column in (draws * _TO_PER_TOKEN).T]

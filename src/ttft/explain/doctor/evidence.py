@@ -106,7 +106,7 @@ def gather(info: RunInfo, records: list[Record]) -> Evidence | None:
     examination, samples = info.examination, Samples(records)
     if examination is None or not samples.tiny:
         return None
-    fitted = fit_with_uncertainty(samples.uncached())
+    fitted = fit_with_uncertainty(samples.uncached(), samples.hits())
     reference = examination.reference.within(examination.prompt_limit_tokens)
     trips_ms = examination.round_trips_ms
     round_trip = Estimate(statistics.median(trips_ms), spread(trips_ms)) if trips_ms else None

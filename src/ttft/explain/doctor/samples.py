@@ -97,6 +97,17 @@ class Samples:
             if not was_truncated(record)
         ]
 
+    def hits(self) -> list[tuple[int, int, float]]:
+        """(tokens, cached tokens, wait) on an engine that tells its timings, and so has no cache
+        service of unknown cost."""
+        return [
+            (record.input_tokens, record.cached_tokens, self.wait_ms(record))
+            for record in self.of(Step.CACHE_REPEAT)
+            if record.server and record.server.prefill_ms
+            if record.input_tokens and record.cached_tokens
+            if record.input_tokens / 2 < record.cached_tokens < record.input_tokens
+        ]
+
     def median(self, values_ms: Sequence[float]) -> Estimate:
         """Few values can't show their own noise, so the tiny prompts' is a floor under it."""
         noise_ms = max(spread(values_ms), self.noise_ms)
