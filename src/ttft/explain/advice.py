@@ -70,7 +70,8 @@ def on_pools(tuning: Tuning) -> str:
     if pools_pay(tuning):
         without = f"{size_of(together)}, with {figures_of(together)}"
         return f"Separate pools pay. Without them, the best is {without}."
-    return f"Separate pools would not pay: at best, {size_of(apart)} gives {figures_of(apart)}."
+    why = "they save no worker" if apart.meets else "they miss too"
+    return f"Separate pools would not pay, as {why}: {size_of(apart)} gives {figures_of(apart)}."
 
 
 def doubts(tuning: Tuning) -> list[str]:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from ttft.record.record import DIGEST_CHARS, Fingerprint
 
 _REMEMBERED = 1 << 20
-# Text behind a change counts as stable if this much of it, in one run, was sent before. Passages
-# that two searches both happened to find make shorter runs.
-_LEAST_RUN_BYTES = 1000
-_LEAST_RUN_SHARE = 0.4
+# Text behind a change counts as stable if one run of it, of so many bytes and such a share, was
+# sent before. Passages that two searches both happened to find make shorter runs.
+_STABLE_RUNS = ((1000, 0.4), (500, 0.7))
 
 
 class Reuse(NamedTuple):
@@ -59,7 +58,7 @@ class ReuseFinder:
         self._prefixes.add(chains)
         self._pairs.add(pairs)
         total, shared = sum(sizes), sum(sizes[:first])
-        if longest < max(_LEAST_RUN_BYTES, _LEAST_RUN_SHARE * (total - shared)):
+        if longest < min(max(size, share * (total - shared)) for size, share in _STABLE_RUNS):
             return Reuse(shared / total)
         return Reuse(shared / total, longest / total, places[first])
 

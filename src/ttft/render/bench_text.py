@@ -137,10 +137,10 @@ def totals(summary: Summary) -> str:
     )
     if summary.info and summary.info.swept:
         return text + "."
-    text += f": {_rate(figures.requests_per_s)} a second"
+    text += f". Each second: {_rate(figures.requests_per_s)} requests"
     if figures.input_tokens_per_s is not None and figures.output_tokens_per_s is not None:
         text += (
-            f", with {_rate(figures.input_tokens_per_s)} tokens in and "
+            f", {_rate(figures.input_tokens_per_s)} tokens in and "
             f"{_rate(figures.output_tokens_per_s)} out"
         )
     return text + "."

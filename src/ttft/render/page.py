@@ -35,7 +35,8 @@ class Chart:
     target_ms: float | None = None
 
     def figure(self) -> dict[str, Any]:
-        axis = {"gridcolor": "#8a93a333", "zeroline": False, "automargin": True}
+        axis: dict[str, Any] = {"gridcolor": "#8a93a333", "zeroline": False, "automargin": True}
+        axis["minorloglabels"] = "complete"  # 500, not a small 5.
         layout: dict[str, Any] = {
             "xaxis": {**axis, "title": {"text": self.x_title}, **self.x_axis},
             "yaxis": {

@@ -212,10 +212,8 @@ def _doubts(table: Table, ledger: Ledger, result: TrafficDiagnosis) -> list[str]
     ]
     if untimed := int((table.ok & np.isnan(table["ttft_ms"])).sum()):
         doubts.append(f"{counted(untimed, 'request')} ended with no first token and no error.")
-    if len(ledger.wait_ms) < 100:
-        doubts.append(
-            f"With only {counted(len(ledger.wait_ms), 'request')}, the tail is uncertain."
-        )
+    if (timed := int((~ledger.table.flag("warmup")).sum())) < 100:
+        doubts.append(f"With only {counted(timed, 'request')}, the tail is uncertain.")
     phases = result.groups[0].waterfall
     if any(phase.name == UNSPLIT for phase in phases):
         if ledger.is_shared:

@@ -141,8 +141,9 @@ def _queueing(ledger: Ledger, text: str) -> tuple[str, str]:
     slots = fix_for(Cause.QUEUEING, ledger.server, slots=at_once)
     return (
         f"{text}, with up to {at_once} in flight.",
-        f"{capacity_fix(ledger.server, None)} If `ttft doctor --concurrency {at_once}` finds "
-        f"compute to spare, more slots will do: {slots[0].lower()}{slots[1:]}",
+        f"{capacity_fix(ledger.server, None)} If it has fewer than {at_once} slots, and "
+        f"`ttft doctor --concurrency {at_once}` finds compute to spare, "
+        f"{slots[0].lower()}{slots[1:]}",
     )
 
 
