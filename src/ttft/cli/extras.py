@@ -10,7 +10,7 @@ from ttft.errors import InputError
 
 _ENGINE_MODULES = (
     *("llama_cpp", "gguf", "granian"),
-    *("llguidance", "starlette"),
+    *("huggingface_hub", "llguidance", "starlette"),
 )
 
 

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import tempfile
 from dataclasses import fields, replace
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from ttft.predict.gguf_header import read_header
 from ttft.predict.shape import Shape
 from ttft.record.file import open_text
 
+_HUB_TIMEOUT_S = 15
 _MAX_CONFIG_CHARS = 1 << 24
 _DECORATION = re.compile(
     r"(?i)^meta-|[-_.:](instruct|chat|hf|it|latest|gguf|v0\.\d|b?fp?(8|16)|q\d\w*|awq|\d{4})\b"
@@ -75,15 +78,23 @@ def find_shape(name: str) -> Shape:
 
 
 def _from_hub(repository: str) -> Shape:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download
+    """One small file is not worth the hub's client, which would add 45 MB to the base install."""
+    import urllib.request
 
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
     try:
-        path = Path(hf_hub_download(repository, "config.json"))
-    except Exception as error:  # The hub's client raises those of whichever HTTP library it has.
-        why = f"Hugging Face gave no config.json ({type(error).__name__}); if gated, set HF_TOKEN."
+        request = urllib.request.Request(f"{hub}/{repository}/resolve/main/config.json")
+        if token := os.environ.get("HF_TOKEN", "").strip():
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        with urllib.request.urlopen(request, timeout=_HUB_TIMEOUT_S) as answer:
+            config = answer.read(_MAX_CONFIG_CHARS)
+    except (OSError, ValueError, HTTPException) as error:
+        reason = getattr(error, "reason", type(error).__name__)
+        why = f"Hugging Face gave no config.json ({reason}); if gated, set HF_TOKEN."
         raise unknown("model", repository, table("models"), why) from None
-    return replace(_from_path(path), name=repository)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "config.json").write_bytes(config)
+        return replace(_from_path(path), name=repository)
 
 
 def _from_path(path: Path) -> Shape:
