@@ -92,16 +92,16 @@ def distance_lines(summary: Summary) -> list[str]:
         return []
     nearest, *others = summary.regions
     lines = [
-        f"{each.name} would save about {duration(each.adds_ms)} with an endpoint as near as this "
-        f"one is to {nearest.name}."
+        f"Region {each.name} would save about {duration(each.adds_ms)} with an endpoint as near "
+        f"as this one is to {nearest.name}."
         if each.adds_ms
-        else f"{each.name} is not shown to wait longer than {nearest.name}."
+        else f"Region {each.name} is not shown to wait longer than {nearest.name}."
         for each in others
     ]
     if (nearest.round_trip_ms or 0) >= 1:
         lines.append(
-            f"{nearest.name} would save its round trip, {duration(nearest.round_trip_ms or 0)}, "
-            "with one next door."
+            f"Region {nearest.name} would save its round trip, "
+            f"{duration(nearest.round_trip_ms or 0)}, with an endpoint next door."
         )
     return lines
 
