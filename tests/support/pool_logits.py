@@ -42,7 +42,7 @@ def through_both_pools(gguf, prompt):
                     return report.event
 
     settings = Settings(threads=1, context_tokens=512)
-    setup = Recipe(str(gguf), None, None, settings, {}), Layout.of(gguf, settings), 1
+    setup = Recipe(str(gguf), None, None, settings, {}), Layout.of(gguf), 1
     prefill, decode = actors = Watched.remote(), Watched.remote()
     ray.get([actor.start.remote(*setup) for actor in actors])
     ray.get(decode.watch.remote())

@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 
 from ttft.cluster.engine_actor import Parcel, Report
 from ttft.cluster.engine_link import EngineLink, Inbox
-from ttft.engine.generation import STOPPING, Failed, Finished, Generation
+from ttft.engine.generation import STOPPING, Failed, Finished, Generation, Order
 from ttft.schedule.pools import Pools
 from ttft.schedule.replica import Outline, Ticket
 
@@ -26,6 +26,7 @@ class Answer:
     def __init__(self, generation: Generation, pools: Pools, any_is_up: Callable[[], bool]) -> None:
         self._generation, self._order = generation, generation.order
         self._pools, self._any_is_up = pools, any_is_up
+        self._outline = _outline_of(generation.order)
         self._answered: list[int] = []
         self._workers: list[str] = []
         self._opening: Finished | None = None
@@ -54,7 +55,7 @@ class Answer:
     async def _run_leg(self, parcel: Parcel | None) -> Finished | Failed | Parcel | None:
         """None if the engine was lost."""
         pools, sent_s = self._pools, time.monotonic()
-        ticket = Ticket(self._outline(), sent_s)
+        ticket = Ticket(self._outline, sent_s)
         link = (pools.take_over if parcel else pools.begin)(ticket, sent_s)
         assert isinstance(link, EngineLink)
         self._workers.append(link.name)
@@ -111,10 +112,10 @@ class Answer:
         workers = tuple(self._workers)
         return replace(end, cached_tokens=opening.cached_tokens, timings=timings, workers=workers)
 
-    def _outline(self) -> Outline:
-        prompt, salt = self._order.prompt, self._order.salt
-        starts = range(0, len(prompt), _BLOCK_TOKENS)
-        return Outline(
-            [hash((salt, *prompt[at : at + _BLOCK_TOKENS])) for at in starts],
-            [float(min(at + _BLOCK_TOKENS, len(prompt))) for at in starts],
-        )
+
+def _outline_of(order: Order) -> Outline:
+    prompt, starts = order.prompt, range(0, len(order.prompt), _BLOCK_TOKENS)
+    return Outline(
+        [hash((order.salt, *prompt[at : at + _BLOCK_TOKENS])) for at in starts],
+        [float(min(at + _BLOCK_TOKENS, len(prompt))) for at in starts],
+    )

@@ -19,7 +19,7 @@ from ttft.engine.generation import Event, Finished, Generation, Order
 from ttft.engine.prepare import Preparer
 from ttft.engine.recipe import Recipe
 from ttft.engine.runner import State
-from ttft.engine.settings import Settings, default_threads
+from ttft.engine.settings import default_threads
 from ttft.errors import InputError, TtftError
 from ttft.schedule.shelf import Stored
 
@@ -28,20 +28,21 @@ _FETCH_S = 30.0
 
 
 class Layout(NamedTuple):
-    """Engines can take up each other's answers only if they agree on all of this."""
+    """Engines can take up each other's answers only if they agree on all of this.
+
+    The KV type needs no check, as every engine takes it from the same recipe.
+    """
 
     model: str
-    kv_type: str
     kernels: str
     ttft: str
 
     @classmethod
-    def of(cls, path: Path, settings: Settings) -> "Layout":
-        versions = llama_cpp.__version__, version("ttft")
-        return cls(portable_layout_key(path), settings.kv_type.value, *versions)
+    def of(cls, path: Path) -> "Layout":
+        return cls(portable_layout_key(path), llama_cpp.__version__, version("ttft"))
 
     def check(self, other: "Layout") -> None:
-        names = ("model file", "KV type", "version of llama-cpp-python", "version of ttft")
+        names = ("model file", "version of llama-cpp-python", "version of ttft")
         for name, own, others in zip(names, self, other, strict=True):
             if own != others:
                 raise InputError(f"Its {name} differs from this machine's.")
@@ -89,7 +90,7 @@ class EngineActor:
 
     def _load(self, recipe: Recipe, layout: Layout, cpus: int) -> None:
         path, settings = recipe.pull(), recipe.settings
-        layout.check(Layout.of(path, settings))
+        layout.check(Layout.of(path))
         # Ray counts a core's second thread as a CPU.
         cores = cpus * default_threads() // (os.cpu_count() or 1)
         threads = settings.threads or min(max(cores, 1), default_threads())

@@ -15,7 +15,7 @@ from ttft.cluster.nodes import PLACEMENT_S
 from ttft.engine.backend import Gauges
 from ttft.engine.recipe import Recipe
 from ttft.errors import InputError, TtftError
-from ttft.schedule.replica import Replica, Sharing
+from ttft.schedule.replica import Replica
 
 # An engine that is silent for this long is frozen, or cut off.
 SILENCE_S = 10.0
@@ -38,7 +38,7 @@ class EngineLink(Replica):
         super().__init__()
         self.name = self.title = name
         self.gauges, self.context_tokens = Gauges(), 0
-        self.is_up, self.sharing = False, Sharing.IN_FLIGHT
+        self.is_up = False
         self._setup, self._warn = (recipe, layout, cpus), warn
         self._inboxes: dict[int, Inbox] = {}
         self._legs = itertools.count()

@@ -39,7 +39,7 @@ class Engines:
         cpus = cpus_each(nodes, len(names), recipe.settings.threads)
         uses_gpu = recipe.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
         gpus = gpu_share(nodes, len(names)) if uses_gpu else 0.0
-        layout = Layout.of(gguf, recipe.settings)
+        layout = Layout.of(gguf)
         self._links = [
             EngineLink(name, _own(recipe, name), layout, cpus, gpus, warn) for name in names
         ]
