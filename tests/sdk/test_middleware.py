@@ -1,6 +1,7 @@
 """FastAPI applications on a real server, in front of a model that takes 50 + 20 × 10 ms."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -48,7 +49,7 @@ def truth():
 
 
 @pytest.fixture(scope="module")
-def app_url(truth):
+def app(truth):
     app = FastAPI()
     app.add_middleware(ttft.TraceMiddleware, paint_path="/painted")
     client = ttft.instrument(openai.OpenAI(base_url=f"{truth.url}/v1", api_key="-"))
@@ -91,13 +92,20 @@ def app_url(truth):
 
         return StreamingResponse(events(), media_type="text/event-stream")
 
-    with client, serving(app) as url:
-        yield url
+    with client:
+        yield app
+
+
+@contextlib.contextmanager
+def visiting(app):
+    """A request is recorded after its last byte has left. Stopping the server waits for that."""
+    with serving(app) as url, httpx.Client(base_url=url, verify=False) as user:
+        yield user
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_an_application_that_holds_its_stream_is_caught(recorded, app_url, style):
-    with httpx.Client(base_url=app_url, verify=False) as user:
+def test_an_application_that_holds_its_stream_is_caught(recorded, app, style):
+    with visiting(app) as user:
         for holds in (False, True):
             user.get(f"/stream/{style}", params={"holds": holds})
         user.get("/no-model-here")
@@ -107,15 +115,15 @@ def test_an_application_that_holds_its_stream_is_caught(recorded, app_url, style
     assert live.stages[0].charged_ms >= 20
 
 
-def test_a_whole_answer_and_a_model_that_is_not_instrumented(recorded, app_url):
-    with httpx.Client(base_url=app_url, verify=False) as user:
+def test_a_whole_answer_and_a_model_that_is_not_instrumented(recorded, app):
+    with visiting(app) as user:
         user.get("/whole"), user.get("/own-model"), user.get("/no-model-here")
     whole, own = recorded()
     assert whole.held_ms > 100 and own.ttft_ms > 100
 
 
-def test_a_front_ends_report_is_a_last_phase(recorded, app_url, rows):
-    with httpx.Client(base_url=app_url, verify=False) as user:
+def test_a_front_ends_report_is_a_last_phase(recorded, app, rows):
+    with visiting(app) as user:
         request_id = user.get("/whole").headers["x-ttft-id"]
         reports = (
             {"id": request_id, "ms": 9000},
