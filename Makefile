@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Builds libllama alone, in a third of the time. CMAKE_ARGS of your own (CUDA, Metal) are kept.
 LIBRARY_ONLY := -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/libllama-only.cmake'
+# An editable install comes uncompiled, and the tests start hundreds of processes from it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo example test lint wheel-check
 
@@ -44,6 +46,7 @@ $(BIN)/python:
 	@$(INSTALL) --editable .
 	@echo "Compiling llama.cpp for this machine, unless pip has it cached: about 3 minutes on 2 cores."
 	@CMAKE_ARGS="$(LIBRARY_ONLY) $(CMAKE_ARGS)" $(BIN)/python scripts/with_heartbeat.py $(INSTALL) --editable '.[engine]'
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 	@echo "Installed: $(BIN)/ttft"
 
