@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -69,8 +70,9 @@ def test_a_lost_worker_is_reported_and_its_records_are_kept(cluster, tmp_path):
 
 def process_named(title):
     for path in sorted(Path("/proc").glob("[0-9]*/cmdline"), key=lambda p: -int(p.parent.name)):
-        if path.exists() and path.read_bytes().startswith(title.encode()):
-            return int(path.parent.name)
+        with suppress(OSError):  # It has ended since.
+            if path.read_bytes().startswith(title.encode()):
+                return int(path.parent.name)
 
 
 def test_other_machines_are_not_sent_to_loopback(two_nodes, tmp_path):

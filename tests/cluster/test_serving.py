@@ -18,6 +18,7 @@ import pytest
 from tests.engine.test_logits import TOLERANCES
 from tests.support import namespaces
 from tests.support.processes import served, ttft
+from tests.support.raw_http import eventually
 
 # The openai client's own, about the completions API.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -134,11 +135,13 @@ def test_a_killed_prefill_workers_prompt_is_redone(pools):
 
 
 def test_a_hang_up_stops_the_worker(pools):
-    with pools.complete("1, 2, 3,", 1900, stream=True, extra_body={"ignore_eos": True}) as stream:
-        next(stream)
-    time.sleep(1.2)  # Two polls.
-    page = pools.client._client.get(pools.server.root + "/metrics").text
-    assert "ttft_requests_running 0" in page and "ttft_engines_up 2" in page
+    def page():
+        return pools.client._client.get(pools.server.root + "/metrics").text
+
+    with pools.complete("1, 2, 3,", 1900, stream=True, extra_body={"ignore_eos": True}):
+        eventually(lambda: "ttft_requests_running 1" in page())
+    eventually(lambda: "ttft_requests_running 0" in page(), within_s=5)
+    assert "ttft_engines_up 2" in page()
 
 
 def test_logits_through_both_pools_are_those_of_one_engine(cluster, demo_gguf):

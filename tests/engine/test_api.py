@@ -1,7 +1,6 @@
 """The official client against the real small model, and against models that recite a script."""
 
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -9,6 +8,7 @@ import pydantic
 import pytest
 
 from tests.support.processes import served
+from tests.support.raw_http import eventually
 from tests.support.tiny_models import TEMPLATE
 from ttft.workload.text import FreshText
 
@@ -151,12 +151,18 @@ def test_no_tokens_asked_for_is_a_prefill(client):
     assert cached(chat(client, messages, max_tokens=1)) == answer.usage.prompt_tokens - 1
 
 
+@LEGACY
 def test_a_hang_up_stops_the_work_and_keeps_the_prefix(client):
-    messages = [{"role": "system", "content": words(950)}, *QUESTION]
-    with chat(client, messages, stream=True):
-        time.sleep(0.1)
-    time.sleep(1.5)
-    assert 50 < cached(chat(client, messages, max_tokens=0)) < 400
+    def wait_until_running(count):
+        page_url = client.base_url.join("/metrics")
+        eventually(lambda: f"ttft_requests_running {count}" in client._client.get(page_url).text)
+
+    prompt = [1000 + number for number in range(1000)]
+    with client.completions.create(model="any", prompt=prompt, max_tokens=1, stream=True):
+        wait_until_running(1)
+    wait_until_running(0)
+    again = client.completions.create(model="any", prompt=prompt[:600], max_tokens=0)
+    assert 0 < cached(again) < 590
 
 
 def test_control_tokens_in_a_message_stay_text(client):

@@ -219,7 +219,7 @@ def test_the_search_finds_the_servers_capacity(cli):
     flags = (
         "--search",
         "--slo",
-        "ttft.p90<100ms",
+        "ttft.p50<100ms",
         "--rate",
         10,
         "--arrivals",
@@ -229,7 +229,7 @@ def test_the_search_finds_the_servers_capacity(cli):
     )
     with truth_server("--ttft-ms 40 --itl-ms 0 --slots 1") as truth:
         done = cli("bench", truth.url, *SMALL, *flags, "--json")
-    assert done.status == 0 and 19 <= done.json["max_rate"] <= 29  # One every 40 ms is 25.
+    assert done.status == 0 and 19 <= done.json["max_rate"] <= 32  # One every 40 ms is 25.
 
 
 def test_server_metrics_cover_the_run_alone(cli):

@@ -7,21 +7,20 @@ import socketserver
 import threading
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pytest
 import trustme
 
 from tests.support.processes import truth_server
-from tests.support.replay_stream import load_case, serve
+from tests.support.replay_stream import serve
 from tests.support.scripted import chat_stream, models, posted, scripted
+from tests.support.stream_cases import check_records
 from ttft.measure.client import Client
 from ttft.measure.connection import KERNEL_TIMESTAMPS
 from ttft.measure.endpoint import Endpoint, EndpointOptions, Timeouts
 from ttft.wire.api import Api
 from ttft.wire.request import Dialect, Prompt
 
-CASES = sorted((Path(__file__).parents[1] / "support/streams").glob("*.json"))
 CHAT = "/v1/chat/completions"
 
 
@@ -32,22 +31,12 @@ async def measure(url, api="openai-chat", environ=None, max_tokens=3, **options)
 
 
 def test_every_stream_case_over_a_socket():
-    cases = list(map(load_case, CASES))
+    async def measure_all(cases):
+        with ExitStack() as servers:
+            urls = [servers.enter_context(serve(case)) for case in cases]
+            return await asyncio.gather(*map(measure, urls, [case["api"] for case in cases]))
 
-    async def measure_all(urls):
-        return await asyncio.gather(*map(measure, urls, [case["api"] for case in cases]))
-
-    with ExitStack() as servers:
-        records = asyncio.run(measure_all([servers.enter_context(serve(case)) for case in cases]))
-    for case, record in zip(cases, records, strict=True):
-        for name, expected in case["expect"].items():
-            if name.endswith("_ms") and expected is not None:
-                # Writes are 80 ms apart, so this picks out one of them.
-                assert -1 < getattr(record, name) - record.headers_ms - expected + 30 < 75, case[
-                    "name"
-                ]
-            else:
-                assert getattr(record, name) == expected, (case["name"], name)
+    check_records(lambda cases: asyncio.run(measure_all(cases)))
 
 
 @pytest.mark.skipif(not KERNEL_TIMESTAMPS, reason="the platform has no receive timestamps")

@@ -1,7 +1,7 @@
 """Routing, admission and the first-token deadline, over real sockets."""
 
 import random
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -20,8 +20,7 @@ CHAT = "/v1/chat/completions"
 def ask(stack):
     client = stack.enter_context(httpx.Client(timeout=20))
 
-    def ask(running, prompt="Hi", after_s=0.0, headers=None, query="", **fields):
-        time.sleep(after_s)
+    def ask(running, prompt="Hi", headers=None, query="", **fields):
         body = {"model": "m", "messages": [{"content": prompt}], "stream": True, "max_tokens": 2}
         return client.post(running.url + CHAT + query, json=body | fields, headers=headers)
 
@@ -101,27 +100,33 @@ def test_so_is_one_that_is_always_late(truth, proxy, ask):
     assert sum(record.retries for record in running.records(12)) == 3
 
 
-def test_the_queue_goes_by_priority_then_length_and_is_bounded(truth, proxy, ask, pool):
-    running = proxy(truth("--ttft-ms 5 --cold-ms 700").url, max_in_flight=1, max_queue=3)
-    asked = {
-        "first": ("Hi", ""),
-        "long": ("word " * 2000, ""),
-        "displaced": ("Hi there", "batch"),
-        "short": ("Hello", ""),
-        "urgent": ("more " * 4000, "interactive"),
-        "refused": ("Hey", ""),
-    }
-    answers = {}
-    for number, (name, (prompt, priority)) in enumerate(asked.items()):
-        headers = {"X-Request-Id": name, "X-Ttft-Priority": priority}
-        answers[name] = pool.submit(ask, running, prompt, 0.07 * number, headers)
-    for name in ("displaced", "refused"):
-        assert answers[name].result().status_code == 429
-        assert answers[name].result().headers["retry-after"] == "1"
-    served = [record for record in running.records(6) if record.ok]
-    served.sort(key=lambda record: record.due_at + record.admission_ms / 1000)
-    assert [record.id for record in served] == ["first", "urgent", "short", "long"]
-    assert served[-1].admission_ms > 400 and served[1].queue_depth == 3
+def test_the_queue_goes_by_priority_then_length_and_is_bounded(stack, proxy, ask, pool):
+    may_answer = threading.Event()
+    url, seen = stack.enter_context(
+        scripted({CHAT: lambda _: may_answer.wait(20) and chat_stream()})
+    )
+    running = proxy(url, max_in_flight=1, max_queue=3)
+
+    def send(name, prompt, priority=""):
+        return pool.submit(
+            ask, running, prompt, {"X-Request-Id": name, "X-Ttft-Priority": priority}
+        )
+
+    send("first", "Hi")
+    eventually(lambda: posted(seen))
+    send("long", "word " * 2000)
+    eventually(lambda: running.dispatch.waiting == 1)
+    displaced, _ = send("displaced", "Hi there", "batch"), send("short", "Hello")
+    eventually(lambda: running.dispatch.waiting == 3)
+    send("urgent", "more " * 4000, "interactive")
+    for response in (displaced.result(), send("refused", "Hey").result()):
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    may_answer.set()
+    records = {record.id: record for record in running.records(6)}
+    order = [request.headers["x-request-id"] for request in seen if request.method == "POST"]
+    assert order == ["first", "urgent", "short", "long"]
+    assert records["long"].admission_ms > records["urgent"].admission_ms > 0
+    assert records["urgent"].queue_depth == 3
 
 
 @pytest.mark.parametrize(("owner", "hits"), [("llamacpp", 3), ("truth", 3), ("vllm", 0)])
@@ -174,7 +179,7 @@ def test_an_answer_that_is_not_streamed_has_no_deadline(stack, truth, proxy, ask
 
 def test_connections_are_opened_ahead(truth, proxy, ask):
     running = proxy(truth().url, keeps_warm=True)
-    time.sleep(0.1)
+    eventually(running.dispatch.replicas[0].count_idle)
     ask(running)
     assert running.records(1)[0].connect_ms is None
 

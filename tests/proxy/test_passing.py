@@ -6,7 +6,6 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import anthropic
 import httpx
@@ -19,13 +18,13 @@ from websockets.sync.server import serve as serve_websocket
 
 from tests.support.processes import proxied
 from tests.support.raw_http import eventually, exchange, raw_server, read_until
-from tests.support.replay_stream import load_case, payload, serve
+from tests.support.replay_stream import payload, serve
 from tests.support.scripted import chat_stream, models, scripted
+from tests.support.stream_cases import CASES, check_records
 from ttft.measure.address import Address
 from ttft.proxy.upstream import joined_path
 from ttft.wire.api import Api
 
-CASES = [load_case(p) for p in sorted(Path(__file__).parents[1].glob("support/streams/*.json"))]
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 ASKED = {"model": "m", "messages": MESSAGES, "stream": True}
@@ -40,34 +39,28 @@ def post(body=ASKED, headers=b"", version=b"1.1"):
 
 @pytest.mark.parametrize("deadline_ms", [None, 20_000])
 def test_every_stream_case_arrives_byte_for_byte_and_is_recorded(stack, proxy, deadline_ms):
-    proxies = [proxy(stack.enter_context(serve(c)), deadline_ms=deadline_ms) for c in CASES]
     client = stack.enter_context(httpx.Client(limits=httpx.Limits(max_connections=None)))
 
     def fetch(case, running):
         path, data = Address.parse("x").generation_path(Api(case["api"]), "m"), b""
+        end = "close-clean"
         with client.stream("POST", running.url + path, json=ASKED) as response:
             try:
                 for part in response.iter_raw():
                     data += part
             except httpx.TransportError:
-                return response, data, "reset"
-        return response, data, "close-clean"
-
-    with ThreadPoolExecutor(len(CASES)) as pool:
-        answers = list(pool.map(fetch, CASES, proxies))
-    for case, running, (response, data, end) in zip(CASES, proxies, answers, strict=True):
-        sent = b"".join(map(payload, case["writes"]))
-        assert (response.status_code, data, end) == (case["status"], sent, case["end"]), case[
-            "name"
-        ]
+                end = "reset"
+        sent = (case["status"], b"".join(map(payload, case["writes"])), case["end"])
+        assert (response.status_code, data, end) == sent, case["name"]
         assert all(response.headers[name] == value for name, value in case["headers"].items())
-        (record,) = running.records(1)
-        for name, expected in case["expect"].items():
-            if name.endswith("_ms") and expected is not None:
-                late_ms = getattr(record, name) - record.headers_ms - expected
-                assert -40 < late_ms < 60, (case["name"], name)
-            else:
-                assert getattr(record, name) == expected, (case["name"], name)
+        return running.records(1)[0]
+
+    def fetch_all(cases):
+        proxies = [proxy(stack.enter_context(serve(c)), deadline_ms=deadline_ms) for c in cases]
+        with ThreadPoolExecutor(len(cases)) as pool:
+            return list(pool.map(fetch, cases, proxies))
+
+    check_records(fetch_all)
 
 
 def test_the_vendors_clients_work_unchanged(stack, proxy):

@@ -1,4 +1,4 @@
-"""FastAPI applications on a real server, in front of a model that takes 50 + 20 × 10 ms."""
+"""FastAPI applications on a real server, in front of a model that takes 50 + 20 × 20 ms."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ STYLES = {
 
 @pytest.fixture(scope="module")
 def truth():
-    with truth_server("--ttft-ms 50 --itl-ms 10") as server:
+    with truth_server("--ttft-ms 50 --itl-ms 20") as server:
         yield server
 
 
@@ -110,7 +110,7 @@ def test_an_application_that_holds_its_stream_is_caught(recorded, app, style):
             user.get(f"/stream/{style}", params={"holds": holds})
         user.get("/no-model-here")
     live, held = recorded()
-    assert live.held_ms < 100 < held.held_ms and held.ttft_ms > 220
+    assert live.held_ms < 200 < held.held_ms and held.ttft_ms > 420
     assert (live.region, live.request_type) == ("eu", "/stream/{style}")
     assert live.stages[0].charged_ms >= 20
 
