@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -158,6 +159,23 @@ def test_the_fix_names_the_servers_own_flag(cli, owner, flag):
             "findings"
         ][0]
     assert finding["cause"] == "no-prefix-cache" and flag in finding["fix"]
+
+
+def test_a_host_that_speeds_up_is_no_batch_wait(cli):
+    in_flight, had_company = threading.Semaphore(), threading.Event()
+
+    def answer(_):
+        if is_alone := in_flight.acquire(blocking=False):
+            had_company.wait(0.15)
+            in_flight.release()
+        if not is_alone:
+            had_company.set()
+        return chat_stream()
+
+    with scripted({"/v1/models": models("m"), "/v1/chat/completions": answer}) as (url, _):
+        flags = ("--json", "--target", 50, "--shared-tokens", 0)
+        findings = cli("doctor", url, *flags).json["findings"]
+    assert had_company.is_set() and "batch-wait" not in [each["cause"] for each in findings]
 
 
 def test_ollama_tells_of_layers_on_the_cpu_and_of_its_context(cli):

@@ -38,15 +38,18 @@ def read_concurrency(samples: Samples, fit: PrefillFit, round_trip_ms: float) ->
     decode_bursts = samples.groups(Step.DECODE_BURST)
     tiny_service_ms = max(samples.tiny_wait_ms - round_trip_ms, 0.0)
     result.slots = _slots(decode_bursts, tiny_service_ms)
+    lone_ms = samples.tiny_wait_ms
     for size, bursts in _by_size(decode_bursts).items():
+        waits_ms = [samples.wait_ms(record) for burst in bursts for record in burst]
+        if size == 1:  # Sent after the others, to confirm that a lone request is still slower.
+            lone_ms = min(lone_ms, statistics.median(waits_ms))
+            continue
         gaps_ms = [r.itl_ms for burst in bursts for r in burst if r.itl_ms is not None]
         if gaps_ms and size <= (result.slots or size):
             # The quickest streams are the last, which no other request's prefill held up.
             result.itl_ms_by_batch[size] = round(sorted(gaps_ms)[len(gaps_ms) // 4], 3)
-        saved = samples.median(
-            [samples.tiny_wait_ms - samples.wait_ms(r) for b in bursts for r in b]
-        )
-        if size > 1 and saved.is_significant and saved.ms > result.batch_wait.ms:
+        saved = samples.median([lone_ms - wait_ms for wait_ms in waits_ms])
+        if saved.is_significant and saved.ms > result.batch_wait.ms:
             result.batch_wait, result.batch_wait_size = saved, size
     if decode_bursts:
         tiny_prefill_ms = fit.prefill_ms(prompt_tokens(decode_bursts[0][0]))

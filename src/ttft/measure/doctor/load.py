@@ -24,6 +24,10 @@ async def probe_concurrency(lab: Lab) -> None:
         slots = _known(lab).slots
         if slots and size >= 2 * slots:
             break
+    if _known(lab).batch_wait.is_significant:
+        # The lone requests that it is held against came earlier, and the host may have sped up.
+        for _ in range(_REPEATS):
+            await _decode_burst(lab, 1, keep_s=0.0)
     await _prefill_bursts(lab, sizes)
 
 
@@ -80,7 +84,9 @@ async def _prefill_bursts(lab: Lab, sizes: list[int]) -> None:
         if not await burst(size):
             raise ProbeStoppedError(f"prefill bursts of {size}: {OUT_OF_TIME}")
     is_noisy = lab.samples.noise_ms > 0.02 * lab.fit.ttft_ms(tokens)
-    for size in sorted({1, wave, done[-1]}) * (_REPEATS - 1) * is_noisy:
+    # The reference's own burst prices the queue, which one pause of the host must not decide.
+    repeated = {1, wave, done[-1]} if is_noisy else {wave} - {1}
+    for size in sorted(repeated) * (_REPEATS - 1):
         await burst(size)
 
 
