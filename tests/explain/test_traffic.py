@@ -132,6 +132,17 @@ def test_a_load_run_on_real_sockets(cli, fault, load, cause):
     assert causes(cli("diagnose", "run.jsonl", "--json").json)[0] == cause
 
 
+def test_prompts_of_one_length_give_only_a_bound(cli, tmp_path):
+    tokens = np.random.default_rng(0).integers(1000, 3000, 100)
+    for lengths, is_bound in ((tokens, False), (np.full(100, 2000), True)):
+        columns = {"input_tokens": lengths.tolist(), "ttft_ms": (0.4 * lengths).tolist()}
+        path = tmp_path / "waits.json"
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        path.write_text("\n".join(map(json.dumps, rows)))
+        first = cli("diagnose", path, "--json").json["findings"][0]
+        assert (first["cause"], "at most" in first["evidence"]) == ("long-prompt", is_bound)
+
+
 def vllm_page(queue_s, prefill_s, hit_share=0.8):
     scrapes = count(50)
 

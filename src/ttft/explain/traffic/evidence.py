@@ -91,6 +91,11 @@ def describe(ledger: Ledger, cause: Cause, target_ms: float) -> tuple[str, str]:
                 f"{who} have more than {after_tokens:,} tokens to prefill, typically {before:,}, "
                 f"and the excess takes {usual}."
             )
+            if not (ledger.prompts.has_slope or ("prefill", Source.REPORTED) in ledger.phases):
+                text += (
+                    " That is at most: the prompts are too alike in length to show how much of "
+                    "the wait is fixed. A doctor's --profile would tell."
+                )
             return text, fix_for(cause, server, before=before, after=after_tokens)
         case _:
             typical_ms = float(np.median(cost_ms)) + target_ms / 2

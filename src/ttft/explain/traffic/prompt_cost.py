@@ -21,6 +21,7 @@ class PromptCost:
     budget_tokens: int = MIN_BUDGET_TOKENS
     hit_share: float | None = None  # None if no cached tokens are reported.
     missed_tokens: float = 0.0  # Of a typical miss.
+    has_slope: bool = False  # Otherwise a fixed cost may have been taken for prefill.
 
 
 class Sizes(NamedTuple):
@@ -41,6 +42,7 @@ def prompt_cost(
     # Prompts too alike to show a slope are taken to cost in proportion to their length.
     by_tokens_ms = prefill_ms * (tokens > 0)
     if baseline and baseline.has_slope:
+        cost.has_slope = True
         expected_ms = np.maximum(baseline.expected_ms(tokens, hit_tokens), 1e-9)
         by_tokens_ms = prefill_ms * baseline.prefill_ms(tokens, hit_tokens) / expected_ms
     per_token_ms = by_tokens_ms / uncached
