@@ -100,6 +100,19 @@ def test_groups_share_a_prefix_across_workers(cli, rows):
     assert not any("cached" in warning for warning in result["warnings"])
 
 
+@pytest.mark.parametrize("shared_tokens", [0, 40])
+def test_lengths_allow_for_a_templates_own_system_prompt(cli, rows, shared_tokens):
+    def answer(request):
+        messages = request.body["messages"]
+        tokens = sum(4 + len(message["content"].split()) for message in messages)
+        return chat_stream(prompt_tokens=tokens + 20 * (messages[0]["role"] != "system"))
+
+    with scripted({"/v1/models": models("m"), CHAT: answer}) as (url, _):
+        flags = f"--input-tokens 200 --shared-tokens {shared_tokens} --requests 3 --out run.jsonl"
+        cli("bench", url, *flags.split())
+    assert [row["input_tokens"] for row in rows("run.jsonl")] == [200] * 3
+
+
 def test_conversations_quote_the_answers_and_think(cli, rows):
     numbers = count()
     routes = {"/v1/models": models("m"), CHAT: lambda _: chat_stream(f"answer {next(numbers)}")}

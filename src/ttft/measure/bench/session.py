@@ -95,10 +95,12 @@ class Session:
         if self._manner.calibration:
             self._wording.vocabulary, self._wording.scale = self._manner.calibration
         short_tokens, long_tokens = _WARM_UP_TOKENS
-        long_tokens = min(long_tokens, max(next(load.jobs()).turns[0].input_tokens, 64))
+        first = next(load.jobs()).turns[0]
+        long_tokens = min(long_tokens, max(first.input_tokens, 64))
         for number in range(self._manner.warmup):
             is_short = number == 0 and self._manner.warmup > 1
-            record = await self._warm_up(detected, short_tokens if is_short else long_tokens)
+            tokens = short_tokens if is_short else long_tokens
+            record = await self._warm_up(detected, tokens, has_system=bool(first.blocks))
             record.warmup, record.cold = True, number == 0 and detected.facts.was_loaded is False
             self._writer.write(record)
             if not record.ok:
@@ -107,11 +109,17 @@ class Session:
         self.info.api, self.info.model = detected.dialect.api.value, detected.dialect.model
         self.info.server = detected.facts
 
-    async def _warm_up(self, detected: Detected, tokens: int) -> Record:
-        """Synthetic text whatever the workload, so that it shares nothing with the run."""
-        scale = self._wording.scale
-        words = max(scale.words_for(tokens), 1)
-        prompt = Prompt(FreshText(self._wording.vocabulary).words(words), _WARM_UP_OUTPUT_TOKENS)
+    async def _warm_up(self, detected: Detected, tokens: int, has_system: bool) -> Record:
+        """Synthetic text whatever the workload, so that it shares nothing with the run.
+
+        It has the run's shape, as a template adds a system prompt of its own where there is none.
+        """
+        scale, text = self._wording.scale, FreshText(self._wording.vocabulary)
+        words = max(scale.words_for(tokens), 2)
+        system_words = words // 2 * has_system
+        prompt = Prompt(
+            text.words(words - system_words), _WARM_UP_OUTPUT_TOKENS, text.words(system_words)
+        )
         record = await first_contact(self._client, detected, prompt)
         if record.input_tokens and not self._manner.calibration:
             scale.observe(words, record.input_tokens)
