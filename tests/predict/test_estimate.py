@@ -51,6 +51,10 @@ def test_a_hub_id_a_gguf_and_a_config_give_the_models_own_shape(tmp_path):
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"text_config": DEEPSEEK_CONFIG}), encoding="utf-8-sig")
     assert find_shape(str(tmp_path)).params == find_shape("DeepSeek-V2-Lite").params
+    for spell in (str, float):
+        config = {name: spell(v) if type(v) is int else v for name, v in DEEPSEEK_CONFIG.items()}
+        path.write_text(json.dumps(config))
+        assert find_shape(str(path)).params == find_shape("DeepSeek-V2-Lite").params
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,8 @@ def _from_config(config: dict[str, Any], name: str, path: Path) -> Shape:
         value = next((config[each] for each in names if config.get(each)), default)
         if isinstance(value, list) and all(isinstance(each, int) for each in value):
             value = max(value)  # By layer.
+        elif re.fullmatch(r"\d{1,10}(\.0*)?", str(value)):  # As a converter may have saved it.
+            value = int(float(str(value)))
         if not isinstance(value, int) or not 0 <= value < 1 << 31:
             raise InputError(f"{path} has no usable {names[0]}. Is it a language model's?")
         return value
