@@ -10,7 +10,7 @@ import time
 import httpx
 import openai
 import pytest
-from fastapi import FastAPI
+from fastapi import BackgroundTasks, FastAPI
 from fastapi.responses import StreamingResponse
 from playwright.sync_api import sync_playwright
 
@@ -83,7 +83,9 @@ def app(truth):
         return {"result": "".join(tokens())}
 
     @app.get("/own-model")
-    async def own_model():
+    async def own_model(later: BackgroundTasks):
+        later.add_task(asyncio.sleep, 1)
+
         async def events():
             with ttft.stage("retrieval"):
                 yield STYLES["named"][0]
@@ -120,6 +122,7 @@ def test_a_whole_answer_and_a_model_that_is_not_instrumented(recorded, app):
         user.get("/whole"), user.get("/own-model"), user.get("/no-model-here")
     whole, own = recorded()
     assert whole.held_ms > 100 and own.ttft_ms > 100
+    assert own.e2e_ms - own.ttft_ms < 900  # The background task is no part of the answer.
 
 
 def test_a_front_ends_report_is_a_last_phase(recorded, app, rows):

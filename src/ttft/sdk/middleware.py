@@ -114,6 +114,8 @@ class _Response:
         is_settled = self._likeness is Likeness.TOKEN or not self._chunks_left
         if self._outgoing and not (is_settled and (self._call or not call)):
             self._read(self._outgoing, message, at_ns, call, bool(is_early))
+        if request.forwarded and not message.get("more_body"):
+            request.answered_ns = at_ns
 
     def _on_start(self, message: Message) -> Message:
         headers = {name.lower(): value for name, value in message.get("headers", ())}

@@ -38,7 +38,7 @@ def to_record(request: Request) -> Record:
     marks_ms |= {name: since_ms(at_ns) for name, at_ns in marks_ns.items()}
     if request.forwarded:
         marks_ms.setdefault(FORWARDED, since_ms(request.forwarded[0]))
-    end_ms = since_ms(request.root.end_ns or start_ns)
+    end_ms = since_ms(request.answered_ns or request.root.end_ns or start_ns)
     _read_stages(record, request, attempts, marks_ms, since_ms, end_ms)
     if marks_ns or not attempts:
         _read_marks(record, marks_ms, end_ms)

@@ -27,6 +27,7 @@ class Request:
         )
         self.is_served = False  # By the middleware.
         self.forwarded: tuple[int, Call | None] | None = None
+        self.answered_ns: int | None = None  # Background tasks may keep the block open after this.
         self._holders: set[object] = {self.root}
         self._unsent = [True]
         self._record: Record | None = None
