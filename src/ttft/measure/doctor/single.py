@@ -24,13 +24,14 @@ async def probe_connection(lab: Lab) -> None:
     await lab.send(Step.FLOOR, lab.tiny())
     await _time_round_trips(lab)
     for turn in range(13):
-        if not lab.affords(lab.cost_s()):
+        # The last turns give way to the two requests below.
+        if not lab.affords(lab.cost_s() * (3 if turn >= 6 else 1)):
             if turn >= 2:
-                return
+                break
             lab.require(lab.cost_s())
         await lab.send(Step.FLOOR if turn % 3 else Step.FRESH_CONNECTION, lab.tiny())
     # A template may fill in a system prompt of its own, which the second of these finds cached.
-    if lab.samples.tiny[-1].cached_tokens is not None and lab.affords(4 * lab.cost_s()):
+    if lab.samples.tiny[-1].cached_tokens is not None and lab.affords(1.5 * lab.cost_s()):
         for _ in range(2):
             await lab.send(Step.NO_SYSTEM_PROMPT, lab.without_system_prompt())
 
