@@ -6,6 +6,7 @@ python -m benchmarks.simulator vllm RUN_FOLDER RUN_FOLDER    # LLMServingSim's e
 """
 
 import csv
+import itertools
 import json
 import sys
 import tempfile
@@ -40,20 +41,25 @@ def percentiles(path):
 
 
 def against(start_server):
-    """At a load of 100%, a server that took one request at a time would always be busy."""
+    """At a load of 100%, a server that took one request at a time would always be busy.
+
+    A profile is taken before each load, and each predicts all three: they differ as the host does.
+    """
     folder = Path("ttft-runs") / start_server.__name__  # Kept, for `ttft compare`.
+    shares, full_rate = (0.3, 0.6, 0.85), None
     with start_server(servers.demo_gguf()) as url:
-        ttft_json("doctor", url, "--out", folder)
-        flags = ("--profile", folder, *SHAPE.split(), "--out", folder / "alone")
-        alone = ttft_json("simulate", *flags)
-        for share in (0.3, 0.6, 0.85):
-            real, simulated = folder / f"real-{share}", folder / f"simulated-{share}"
-            rate = share * alone["requests_per_s"]
-            load = f"{SHAPE} --rate {rate:.3f} --requests 300".split()
-            ttft_json("bench", url, *load, "--out", real, timeout=900)
-            # The same arrivals, and the lengths that the server counted.
-            ttft_json("simulate", "--profile", folder, "--trace", real, "--out", simulated)
-            print(f"{share:.0%}, {rate:.2f}/s:", errors(*map(percentiles, (real, simulated))))
+        for share in shares:
+            ttft_json("doctor", url, "--out", profile := folder / f"doctor-{share}")
+            flags = ("--profile", profile, *SHAPE.split(), "--out", folder / "alone")
+            full_rate = full_rate or ttft_json("simulate", *flags)["requests_per_s"]
+            load = f"{SHAPE} --rate {share * full_rate:.3f} --requests 300".split()
+            ttft_json("bench", url, *load, "--out", folder / f"real-{share}", timeout=900)
+    for share, taken_at in itertools.product(shares, shares):
+        real, simulated = folder / f"real-{share}", folder / f"simulated-{share}-{taken_at}"
+        # The same arrivals, and the lengths that the server counted.
+        flags = ("--profile", folder / f"doctor-{taken_at}", "--trace", real, "--out", simulated)
+        ttft_json("simulate", *flags)
+        print(f"{share:.0%}, profile {taken_at}:", errors(*map(percentiles, (real, simulated))))
 
 
 def tune():

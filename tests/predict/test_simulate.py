@@ -91,9 +91,24 @@ def test_a_conversation_and_a_users_prompts_reuse_their_prefixes(simulated, rows
 def test_a_floor_inside_the_engine_holds_others_up(simulated):
     fit = {"a_ms": 110, "b_ms_per_token": 1, "c_ms_per_token_squared": 0}
     slow = {"prefill_fit": fit | {"longest_prompt_tokens": 4000}}
-    load = "--concurrency 4 --requests 4 --input-tokens 10 --output-tokens 1"
-    outside, inside = (simulated(load, **slow, outside_engine_ms=ms) for ms in (None, 1))
-    assert inside["ttft_ms"]["p95"] - outside["ttft_ms"]["p95"] == 3 * 100
+
+    def added_ms(flags):
+        load = f"--concurrency 4 --requests 4 --output-tokens 1 {flags}"
+        outside, inside = (simulated(load, **slow, outside_engine_ms=ms) for ms in (None, 1))
+        return inside["ttft_ms"]["p95"] - outside["ttft_ms"]["p95"]
+
+    assert added_ms("--input-tokens 30 --slots 1") == pytest.approx(3 * 100, rel=0.06)
+    assert added_ms("--input-tokens 30 --engine llama.cpp") == 0  # They share one step.
+    assert added_ms("--input-tokens 3 --engine llama.cpp") == -50
+
+
+def test_answers_keep_the_pace_measured_at_their_batch_size(simulated):
+    def gap_ms(streams):
+        load = f"--concurrency {streams} --requests {streams} --input-tokens 5 --output-tokens 50"
+        return simulated(load, itl_ms_by_batch={"2": 20, "8": 26})["itl_ms"]["p50"]
+
+    assert [gap_ms(streams) for streams in (1, 2, 5, 8)] == [10, 20, 23, 26]
+    assert gap_ms(12) > 26
 
 
 def test_the_router_beats_round_robin(simulated):

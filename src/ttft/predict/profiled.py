@@ -9,6 +9,9 @@ from ttft.predict.physics import Rig
 from ttft.record.profile import Profile
 from ttft.schedule.cost import CostModel, Span
 
+_SHORTEST_PROBE_TOKENS = 24
+_MAX_BENT_ANSWERS = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Profiled:
@@ -16,7 +19,9 @@ class Profiled:
     cost: CostModel
     answer_ms: float  # What each further answer adds to a step.
     outside_ms: float  # A request's way to the engine and back.
-    prompt_ms: float  # The rest of the floor, which each prompt takes of the engine's own time.
+    prompt_ms: float  # The rest of the floor, which is the engine's own time.
+    # What a step of n answers takes beyond that line. Kernels change with the batch's size.
+    bends_ms: tuple[float, ...]
 
     @classmethod
     def of(cls, profile: Profile) -> "Profiled":
@@ -33,7 +38,11 @@ class Profiled:
         outside_ms = rest_ms = max(fit.a_ms - step_ms, 0.0)
         if profile.outside_engine_ms is not None:
             outside_ms = min(profile.outside_engine_ms, rest_ms)
-        return cls(profile, cost, answer_ms, outside_ms, rest_ms - outside_ms)
+        sizes, steps_ms = np.array(sorted(by_batch.items())).T
+        counts = np.arange(min(sizes[-1], _MAX_BENT_ANSWERS) + 1)
+        curve_ms = np.interp(counts, sizes, np.maximum.accumulate(steps_ms))
+        bends_ms = tuple((curve_ms - step_ms - answer_ms * counts).tolist())
+        return cls(profile, cost, answer_ms, outside_ms, rest_ms - outside_ms, bends_ms)
 
     def for_model(self, measured: Rig, wanted: Rig) -> "Profiled":
         """The same machine with another model: each cost grows as the work behind it does."""
@@ -47,7 +56,10 @@ class Profiled:
             *(cost.prefill_pair_ms * pairs, cost.decode_pair_ms * pairs),
         )
         answer_ms, prompt_ms = self.answer_ms * compute, self.prompt_ms * compute
-        return replace(self, cost=scaled, answer_ms=answer_ms, prompt_ms=prompt_ms)
+        bends_ms = tuple(ms * compute for ms in self.bends_ms)
+        return replace(
+            self, cost=scaled, answer_ms=answer_ms, prompt_ms=prompt_ms, bends_ms=bends_ms
+        )
 
     def terms_ms(self, spans: Sequence[Span]) -> dict[str, float]:
         cost, compute_ms, attention_ms = self.cost, 0.0, 0.0
@@ -55,7 +67,13 @@ class Profiled:
             compute_ms += self.answer_ms if count == 1 else count * cost.token_ms
             pair_ms = cost.decode_pair_ms if count == 1 else cost.prefill_pair_ms
             attention_ms += count * (start + count / 2) * pair_ms
+        if spans and all(count == 1 for _, count in spans):
+            compute_ms += self.bends_ms[min(len(spans), len(self.bends_ms) - 1)]
         return {"compute": compute_ms, "attention": attention_ms, "each step": cost.step_ms}
 
     def step_ms(self, spans: Sequence[Span]) -> float:
         return sum(self.terms_ms(spans).values())
+
+    def floor_ms(self, prompt_tokens: int) -> float:
+        """Prompts that end in one step share it. Fewer tokens than any probe's pay only a part."""
+        return self.prompt_ms * min(prompt_tokens / _SHORTEST_PROBE_TOKENS, 1)

@@ -155,9 +155,8 @@ class Worker:
         spans = [(chunk.start, len(chunk.tokens)) for chunk in batches[0]]
         took_ms = self._pace.step_ms(spans or [(0, 1)])
         if isinstance(self._pace, Profiled):
-            took_ms += self._pace.prompt_ms * sum(
-                c.samples and len(c.tokens) > 1 for c in batches[0]
-            )
+            last_chunks = (len(chunk.tokens) for chunk in batches[0] if chunk.samples)
+            took_ms += self._pace.floor_ms(sum(count for count in last_chunks if count > 1))
         self._clock.call_at(self._clock.now_s + took_ms / 1000, partial(self._commit, batches))
 
     def _commit(self, batches: list[list[Chunk]]) -> None:
