@@ -154,13 +154,20 @@ def test_odd_events_never_raise(api, events):
     assert read(api, [(MS, wire)])["ttft_ms"] in (None, 1)
 
 
-@given(st.lists(st.sampled_from(["a", "b c", "", "content", '"', "\\", "é", "<", "/think>", "\n"])))
-def test_skipping_the_decoding_of_alike_events_changes_nothing(texts):
+TEXTS = st.sampled_from(["a", "b c", "", "content", '"', "\\", "é", "<", "/think>", "\n"])
+ENDS = st.sampled_from([None, None, None, "stop"])
+PADS = st.sampled_from(["", "x", "Zq7", "a-b"])
+
+
+@given(st.lists(st.tuples(TEXTS, ENDS, PADS)), st.booleans())
+def test_skipping_the_decoding_of_alike_events_changes_nothing(events, is_padded):
     def reading_of(ids):
         parser = StreamParser(Api.OPENAI_CHAT)
-        for at_ns, (text, name) in enumerate(zip(texts, ids, strict=True)):
-            event = {"id": name, "choices": [{"delta": {"content": text}}]}
+        for at_ns, ((text, end, padding), name) in enumerate(zip(events, ids, strict=True)):
+            event = {"id": name, "choices": [{"delta": {"content": text}, "finish_reason": end}]}
+            event |= {"obfuscation": padding} if is_padded else {}
             parser.feed(b"data: %b\n\n" % json.dumps(event, ensure_ascii=False).encode(), at_ns)
-        return parser.event_count, parser.reading.token_times_ns, parser.reading.first_visible_ns
+        reading = parser.reading
+        return parser.event_count, reading.token_times_ns, reading.first_visible_ns, reading.ended
 
-    assert reading_of([0] * len(texts)) == reading_of(range(len(texts)))
+    assert reading_of([0] * len(events)) == reading_of(range(len(events)))

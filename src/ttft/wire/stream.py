@@ -20,7 +20,10 @@ READERS: dict[Api, Callable[[events.Event, Reading], None]] = {
     Api.OLLAMA: events.read_ollama,
 }
 _decode_strictly = msgspec.json.Decoder().decode
-_plain_text = re.compile(rb'[^"\\<\x00-\x1f]+').fullmatch
+# From the end of an event's text to the end of the random padding that OpenAI adds.
+_PADDED = rb'(?:(".*"obfuscation": ?")\w*)?'
+_padded = re.compile(_PADDED).match
+_plain_text = re.compile(rb'[^"\\<\x00-\x1f]+' + _PADDED).fullmatch
 
 
 def decode_json(payload: bytes) -> object:
@@ -46,6 +49,7 @@ class StreamParser:
         self._framing = JsonLines() if api is Api.OLLAMA else ServerSentEvents()
         # What stood before and after the text in the last read, if that was one event of text.
         self._head = self._tail = b""
+        self._middle: bytes | None = None  # Between its text and its padding.
 
     def feed(self, data: bytes, at_ns: int) -> None:
         reading = self.reading
@@ -56,7 +60,8 @@ class StreamParser:
             head
             and data.startswith(head)
             and data.endswith(tail)
-            and _plain_text(data, len(head), len(data) - len(tail))
+            and (inside := _plain_text(data, len(head), len(data) - len(tail)))
+            and inside[1] == self._middle
         ):
             self.event_count += 1
             reading.token_times_ns.append(at_ns)
@@ -78,8 +83,9 @@ class StreamParser:
         text = self.reading.last_text
         if self.reading.only_counts_text and isinstance(text, str) and b"\\" not in data:
             head, *rest = data.split(b'"%b"' % text.encode(errors="replace"))
-            if len(rest) == 1:
-                self._head, self._tail = head + b'"', b'"' + rest[0]
+            if len(rest) == 1 and (padded := _padded(after := b'"' + rest[0])):
+                self._head, self._middle = head + b'"', padded[1]
+                self._tail = after[padded.end() :]
 
     def finish(self) -> None:
         """Call when the body has ended cleanly."""
