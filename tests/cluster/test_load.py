@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -73,6 +74,15 @@ def process_named(title):
         with suppress(OSError):  # It has ended since.
             if path.read_bytes().startswith(title.encode()):
                 return int(path.parent.name)
+
+
+def test_another_version_of_ray_is_refused(two_nodes, tmp_path):
+    older = "import ray; ray.__version__ = '2.0.0'; from ttft.cli.main import main; main()"
+    flags = ("bench", "localhost:9", "--ray", two_nodes.address, "--out", tmp_path / "run")
+    command = [*two_nodes.launcher, sys.executable, "-c", older, *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and "Version mismatch" in done.stderr, done.stderr
+    assert "Ray: 2.0.0" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_other_machines_are_not_sent_to_loopback(two_nodes, tmp_path):

@@ -104,4 +104,7 @@ def reason_of(error: BaseException) -> str:
     has_traceback = any("Traceback" in line or 'File "' in line for line in lines)
     if isinstance(error, RayActorError) and not has_traceback:
         return "Its process died, or can't be reached."
-    return lines[-has_traceback].strip().rstrip(".")[:300] + "."
+    reason = lines[-has_traceback].strip()
+    if reason.endswith(":") and not has_traceback:  # It goes on, as a list of versions does.
+        reason = " ".join(" ".join(lines).split())
+    return reason.rstrip(".")[:300] + "."
