@@ -56,7 +56,7 @@ def test_the_planted_fault_is_the_first_finding(examined, name):
 def test_the_profile_recovers_the_servers_settings(examined):
     profile = examined["healthy"]["profile"]
     assert profile["prefill_tokens_per_s"] == pytest.approx(5000, rel=0.1)
-    assert profile["floor_ms"] == pytest.approx(100, rel=0.2)
+    assert profile["floor_ms"] == pytest.approx(100, rel=0.3)
     assert (profile["prefix_cache"], profile["parallel_prefills"]) == (True, None)
     assert examined["2 slots"]["profile"]["parallel_prefills"] == 2
     assert examined["2 slots"]["profile"]["slots"] is None

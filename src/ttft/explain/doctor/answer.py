@@ -7,6 +7,8 @@ from ttft.explain.doctor.samples import Estimate, Samples, output_tokens, prompt
 from ttft.record.record import Record
 from ttft.record.run import Reference, Step
 
+_WHOLE_SPAN_SHARE = 0.05
+
 
 @dataclass(slots=True)
 class Buffering:
@@ -28,8 +30,11 @@ def first_clump_tokens(record: Record) -> int:
     """Tokens that arrived together with the first."""
     gaps_ms = record.token_gaps_ms
     events = 1 + next((i for i, gap_ms in enumerate(gaps_ms) if gap_ms > 1), len(gaps_ms))
-    shown_tokens = output_tokens(record) - record.hidden_reasoning_tokens
-    return round(events * max(shown_tokens / (len(gaps_ms) + 1), 1))
+    return round(events * max(_shown_tokens(record) / (len(gaps_ms) + 1), 1))
+
+
+def _shown_tokens(record: Record) -> int:
+    return output_tokens(record) - record.hidden_reasoning_tokens
 
 
 def read_decode_slowdown(samples: Samples, reference: Reference) -> float:
@@ -70,10 +75,12 @@ def read_buffering(samples: Samples, reference: Reference) -> Buffering:
         thinking_ms = record.hidden_reasoning_tokens * (samples.itl_ms or 0.0)
         return raw_wait_ms(record) - thinking_ms - samples.tiny_wait_ms
 
-    held = samples.median([held_ms(record) for record in alike])
-    shown_tokens = output_tokens(longest) - longest.hidden_reasoning_tokens
+    held, shown_tokens = samples.median(list(map(held_ms, alike))), _shown_tokens(longest)
+    # Answers differ in length, and a slow link may deliver one that was held whole in pieces.
+    if any(sum(record.token_gaps_ms) < _WHOLE_SPAN_SHARE * held_ms(record) for record in alike):
+        clump_tokens = shown_tokens = round(statistics.median(map(_shown_tokens, alike)))
     if clump_tokens >= shown_tokens or reference.output_tokens < clump_tokens:
-        held = held.scaled((reference.output_tokens - 1) / (clump_tokens - 1))
+        held = held.scaled((reference.output_tokens - 1) / max(clump_tokens - 1, 1))
     plain = samples.of(Step.ANSWER_UNCOMPRESSED)
     by_compressor = any(first_clump_tokens(record) < 3 for record in plain)
     return Buffering(held, clump_tokens, shown_tokens, by_compressor)

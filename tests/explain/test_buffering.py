@@ -1,0 +1,28 @@
+import pytest
+
+from ttft.explain.doctor.answer import read_buffering
+from ttft.explain.doctor.samples import Samples
+from ttft.record.record import Record
+from ttft.record.run import Reference, Step
+
+
+def answer(held_tokens, gaps_ms, step=Step.ANSWER):
+    """From a server that takes 10 ms to its first token, and 5 ms to each later one."""
+    ttft_ms = 10 + 5 * (held_tokens - 1)
+    return Record(id="", due_at=0, step=step, ttft_ms=ttft_ms, token_gaps_ms=gaps_ms)
+
+
+@pytest.mark.parametrize(
+    ("answers", "held_tokens"),
+    [
+        ([answer(32, [0] * 31)], 200),
+        ([answer(32, [0] * 31), answer(35, [0] * 34)], 200),
+        ([answer(32, [0] * 10 + [2] + [0] * 20)], 200),
+        ([answer(20, [0] * 19 + [5] * 80)], 20),
+    ],
+    ids=["whole", "of two lengths", "delivered in two pieces", "until a buffer is full"],
+)
+def test_what_holding_costs_the_reference_answer(answers, held_tokens):
+    samples = Samples([answer(1, [], Step.FLOOR), *answers])
+    held = read_buffering(samples, Reference(output_tokens=200)).held
+    assert held.ms == pytest.approx(5 * (held_tokens - 1), rel=0.03)
