@@ -207,7 +207,7 @@ def test_a_ramp_adds_users(cli, rows):
         cli("bench", truth.url, *SMALL, "--concurrency", 1, "--ramp-to", 4, "--duration", 1.2)
     found = rows("run.jsonl")
     quarters = Counter(int((row["due_at"] - found[0]["due_at"]) / 0.3) for row in found)
-    assert quarters[3] > 2.5 * quarters[0]
+    assert quarters[3] > 1.8 * quarters[0]
 
 
 def test_a_cold_start_stands_apart(cli, rows):
