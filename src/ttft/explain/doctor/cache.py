@@ -95,8 +95,9 @@ def _shared_in_flight(
 ) -> bool | None:
     prefix_tokens = burst[0].planned_cached_tokens or 0
     if all(record.cached_tokens is not None for record in burst):
-        computed = sum((record.cached_tokens or 0) < prefix_tokens / 2 for record in burst)
-        return computed == 1
+        # Counted in all, as requests that share a prefix may each compute a part of it.
+        computed = sum(max(prefix_tokens - (record.cached_tokens or 0), 0) for record in burst)
+        return computed < 1.5 * prefix_tokens
     if parallel_prefills is None or parallel_prefills >= len(burst):
         return None  # Repeated work would have cost no time.
     # Sharing still pays for each request's own tokens; repeating also pays for the prefix again.

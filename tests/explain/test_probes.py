@@ -1,7 +1,11 @@
+"""Reading the doctor's records, in cases that a live server gives only now and then."""
+
 import pytest
 
 from ttft.explain.doctor.answer import read_buffering
+from ttft.explain.doctor.cache import read_cache
 from ttft.explain.doctor.samples import Samples
+from ttft.record.profile import PrefillFit
 from ttft.record.record import Record
 from ttft.record.run import Reference, Step
 
@@ -26,3 +30,17 @@ def test_what_holding_costs_the_reference_answer(answers, held_tokens):
     samples = Samples([answer(1, [], Step.FLOOR), *answers])
     held = read_buffering(samples, Reference(output_tokens=200)).held
     assert held.ms == pytest.approx(5 * (held_tokens - 1), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("cached_tokens", "is_shared"),
+    [([3, 264, 264, 264], True), ([120, 124, 264, 264], True), ([0, 0, 264, 264], False)],
+)
+def test_a_prefix_is_shared_in_flight_if_it_is_computed_once_in_all(cached_tokens, is_shared):
+    def on_prefix(step, cached):
+        known = {"planned_input_tokens": 300, "planned_cached_tokens": 256, "group": 1}
+        return Record(id="", due_at=0, step=step, ttft_ms=50, cached_tokens=cached, **known)
+
+    burst = [on_prefix(Step.CACHE_BURST, cached) for cached in cached_tokens]
+    samples = Samples([on_prefix(Step.CACHE_REPEAT, 256), *burst])
+    assert read_cache(samples, PrefillFit(10, 1, 0, 300), 1).shared_in_flight is is_shared
