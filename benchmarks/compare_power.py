@@ -5,7 +5,7 @@ python -m benchmarks.compare_power
 
 import numpy as np
 
-from ttft.explain.compare import Verdict, compare_series, overall_verdict
+from ttft.diagnose.compare import Verdict, compare_series, overall_verdict
 from ttft.record.percentiles import Series
 
 REQUESTS = 500

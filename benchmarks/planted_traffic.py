@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.support import traffic
-from ttft.explain.traffic.diagnosis import diagnose
-from ttft.explain.traffic.ledger import Assumptions
-from ttft.record.imports.sources import load
+from ttft.diagnose.traffic.diagnosis import diagnose
+from ttft.diagnose.traffic.ledger import Assumptions
+from ttft.inputs.sources import load
 
 OUTSIDE_THE_SERVER = traffic.CAUSES[:3]
 CLOSE_ENOUGH = 0.8  # Two gains this alike may come in either order.

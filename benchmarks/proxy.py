@@ -20,7 +20,7 @@ from benchmarks.load_testers import streams_held, true_ms
 from benchmarks.serve_workloads import DIALECT, measure, ttft_ms
 from benchmarks.serve_workloads import burst as design_burst
 from tests.support.processes import exported, proxied, truth_server, ttft_json
-from ttft.wire.request import Prompt
+from ttft.apis.request import Prompt
 
 OWN_CORE, OTHER_CORE = (
     ("taskset", "-c", str(core)) for core in sorted(os.sched_getaffinity(0))[:2]

@@ -19,11 +19,11 @@ from pathlib import Path
 from benchmarks.serve_workloads import DIALECT
 from benchmarks.servers import demo_gguf
 from tests.support.processes import served
-from ttft.measure.client import Client
-from ttft.measure.endpoint import Endpoint, EndpointOptions
-from ttft.measure.loop import run
-from ttft.wire.api import Api
-from ttft.wire.request import Dialect, Prompt
+from ttft.apis.api import Api
+from ttft.apis.request import Dialect, Prompt
+from ttft.net.client import Client
+from ttft.net.endpoint import Endpoint, EndpointOptions
+from ttft.net.loop import run
 from ttft.workload.text import WORDS
 
 FLAGS = "--context 1024 --slots 8 --max-queue 8 --cache-ram 48 --cache-disk 96"

@@ -19,8 +19,8 @@ from benchmarks.serve_workloads import (
     measure,
     mixed,
 )
+from ttft.apis.request import Prompt
 from ttft.engine.models import QUANTIZATIONS
-from ttft.wire.request import Prompt
 
 
 def run_each(all_flags, workloads, quantization="q8_0"):

@@ -7,12 +7,12 @@ import time
 
 import numpy as np
 
-from ttft.measure.client import Client
-from ttft.measure.endpoint import Endpoint, EndpointOptions
-from ttft.measure.loop import run
+from ttft.apis.api import Api
+from ttft.apis.request import Dialect, Prompt
+from ttft.net.client import Client
+from ttft.net.endpoint import Endpoint, EndpointOptions
+from ttft.net.loop import run
 from ttft.record.run import ServerKind
-from ttft.wire.api import Api
-from ttft.wire.request import Dialect, Prompt
 from ttft.workload.text import WORDS
 
 DIALECT = Dialect(Api.OPENAI_CHAT, "demo", ServerKind.TTFT)

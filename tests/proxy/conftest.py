@@ -6,8 +6,8 @@ import pytest
 import uvloop
 
 from tests.support.processes import truth_server
-from ttft.measure.endpoint import Endpoint, EndpointOptions
-from ttft.measure.listener import listen, url_of
+from ttft.net.endpoint import Endpoint, EndpointOptions
+from ttft.net.listener import listen, url_of
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.server import Proxy
 from ttft.proxy.settings import Settings

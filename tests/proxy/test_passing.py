@@ -21,9 +21,9 @@ from tests.support.raw_http import eventually, exchange, raw_server, read_until
 from tests.support.replay_stream import payload, serve
 from tests.support.scripted import chat_stream, models, scripted
 from tests.support.stream_cases import CASES, check_records
-from ttft.measure.address import Address
+from ttft.apis.api import Api
+from ttft.net.address import Address
 from ttft.proxy.upstream import joined_path
-from ttft.wire.api import Api
 
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Hi"}]

@@ -22,7 +22,7 @@ import ttft
 from tests.support.processes import truth_server
 from tests.support.replay_stream import load_case, serve
 from tests.support.scripted import chat_stream, scripted
-from ttft.wire.api import PATH_ENDINGS
+from ttft.apis.api import PATH_ENDINGS
 
 STREAMS = Path(__file__).parents[1] / "support/streams"
 ASKED = {

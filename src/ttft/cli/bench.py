@@ -12,7 +12,7 @@ from ttft.cli.report import show_summary
 from ttft.errors import EndpointError, InputError
 
 if TYPE_CHECKING:
-    from ttft.measure.bench.runs import Level
+    from ttft.runs.bench.runs import Level
 
 _SWEEPS = {"rate": MAX_RATE_PER_S, "concurrency": MAX_CONCURRENCY, "input-tokens": 2_000_000}
 _SEARCH_TRIAL_S = 10.0
@@ -46,12 +46,12 @@ def bench(
     endpoint_flags: options.EndpointFlags,
 ) -> None:
     """Load an endpoint and time every token."""
-    from ttft.measure.bench import runs
-    from ttft.measure.bench.session import RunStoppedError, Session
-    from ttft.measure.loop import run
+    from ttft.cli.progress import BenchProgress
+    from ttft.net.loop import run
     from ttft.record.run import SEARCHED
     from ttft.record.slo import Slo
-    from ttft.render.bench_progress import BenchProgress
+    from ttft.runs.bench import runs
+    from ttft.runs.bench.session import RunStoppedError, Session
 
     slo = Slo.parse(slo_text) if slo_text is not None else None
     if search:
@@ -90,7 +90,7 @@ def _levels(
     flags: LoadFlags, sweep: str | None
 ) -> tuple[str | None, list["Level"], dict[str, str]]:
     """What is swept, each step, and a description of the whole."""
-    from ttft.measure.bench.runs import Level
+    from ttft.runs.bench.runs import Level
 
     if sweep is None:
         load = flags.load()

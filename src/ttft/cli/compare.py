@@ -47,8 +47,8 @@ def compare(
     else:
         paths = [Path(before), Path(after)]
 
-    from ttft.explain import compare as comparing
-    from ttft.explain.summary import summarise
+    from ttft.diagnose import compare as comparing
+    from ttft.diagnose.summary import summarise
     from ttft.render.compare_terminal import print_comparison
 
     comparison = comparing.compare(
@@ -87,10 +87,10 @@ def _load_both(
     sending: SendingFlags,
     endpoint_flags: options.EndpointFlags,
 ) -> list[Path]:
-    from ttft.measure.bench.runs import interleave
-    from ttft.measure.bench.session import RunStoppedError, Session
-    from ttft.measure.loop import run
-    from ttft.render.bench_progress import BenchProgress
+    from ttft.cli.progress import BenchProgress
+    from ttft.net.loop import run
+    from ttft.runs.bench.runs import interleave
+    from ttft.runs.bench.session import RunStoppedError, Session
 
     if load_flags.trace or load_flags.ramp_to:
         raise InputError(

@@ -71,8 +71,8 @@ def diagnose(
         raise InputError("For a URL, add --server-metrics, or run `ttft doctor` on it.")
 
     from ttft.cli.report import show_examination
-    from ttft.explain.traffic import diagnosis
-    from ttft.explain.traffic.ledger import Assumptions
+    from ttft.diagnose.traffic import diagnosis
+    from ttft.diagnose.traffic.ledger import Assumptions
     from ttft.record.profile import read_profile
 
     paths = list(map(Path, files))
@@ -97,10 +97,10 @@ def diagnose(
 def _watch(
     urls: list[str], seconds: float, target_ms: float, html: Path | None, as_json: bool
 ) -> None:
-    from ttft.explain.traffic.replicas import diagnose_fleet
-    from ttft.measure.loop import run
-    from ttft.measure.replicas import Replica, watch
+    from ttft.diagnose.traffic.replicas import diagnose_fleet
+    from ttft.net.loop import run
     from ttft.render.fleet import fleet_page, print_fleet
+    from ttft.runs.replicas import Replica, watch
 
     replicas = [Replica(url, options.EndpointFlags().endpoint(url)) for url in dict.fromkeys(urls)]
     say(f"Watching for {seconds:g} s, and sending no load. Ctrl-C reports sooner.")

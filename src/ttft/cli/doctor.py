@@ -72,12 +72,13 @@ def doctor(
     endpoint_flags: options.EndpointFlags,
 ) -> None:
     """Find where the wait for a first token goes, and what to change."""
-    from ttft.explain.doctor.diagnosis import diagnose
-    from ttft.measure.doctor.examine import choose_caps, examine
-    from ttft.measure.loop import run
+    from ttft.cli.progress import DoctorProgress
+    from ttft.diagnose.probes.diagnosis import diagnose
+    from ttft.inputs.reference import choose_reference
+    from ttft.net.loop import run
     from ttft.render.doctor_page import doctor_page
-    from ttft.render.doctor_terminal import DoctorProgress, print_diagnosis
-    from ttft.workload.reference import choose_reference
+    from ttft.render.doctor_terminal import print_diagnosis
+    from ttft.runs.doctor.examine import choose_caps, examine
 
     reference = choose_reference(
         like,

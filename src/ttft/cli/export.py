@@ -25,7 +25,7 @@ def export(
     column_names: options.ColumnNames = None,
 ) -> None:
     """Write requests as a table, one row each."""
-    from ttft.explain.cold import mark_cold
+    from ttft.diagnose.cold import mark_cold
     from ttft.record.export import to_csv, to_jsonl, to_parquet
 
     refuse_to_overwrite(files, out)

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
+from ttft.apis.api import Caching
 from ttft.cli import options
 from ttft.cli.options import count_option
 from ttft.cli.output import print_json, say
-from ttft.wire.api import Caching
 
 _DEFAULT_TOKENS_PER_S = 5000
 
@@ -44,10 +44,10 @@ def lint(
     as_json: options.AsJson = False,
 ) -> None:
     """Find what breaks the prefix cache, and what prompts could lose."""
-    from ttft.explain.lint.replay import Terms, replay
-    from ttft.explain.lint.report import report
+    from ttft.diagnose.prompts.replay import Terms, replay
+    from ttft.diagnose.prompts.report import report
+    from ttft.inputs.logged import read_logged
     from ttft.record.profile import PrefillFit, read_profile
-    from ttft.workload.logged import read_logged
 
     fit = read_profile(profile).prefill_fit if profile else None
     basis = (

@@ -15,8 +15,8 @@ from ttft.errors import InputError
 from ttft.workload.arrivals import Arrivals
 
 if TYPE_CHECKING:
-    from ttft.measure.bench.session import Manner
-    from ttft.measure.endpoint import Endpoint
+    from ttft.net.endpoint import Endpoint
+    from ttft.runs.bench.session import Manner
     from ttft.workload.load import Load
 
 MAX_CONCURRENCY = 65_536
@@ -161,11 +161,11 @@ class LoadFlags:
         output_tokens = Length.parse(self.output_tokens or "200", "--output-tokens")
         given: tuple[Job, ...] = ()
         if self.trace:
-            from ttft.workload.traces import read_trace
+            from ttft.inputs.traces import read_trace
 
             given = read_trace(self.trace, self.time_scale or 1.0, self.length_scale or 1.0)
         elif self.prompts:
-            from ttft.workload.prompts import read_prompts
+            from ttft.inputs.prompts import read_prompts
 
             given = read_prompts(
                 self.prompts, output_tokens, self.output_tokens is not None, self.turns or 1
@@ -247,8 +247,8 @@ class SendingFlags:
         is_open_ended: bool = False,
     ) -> "Manner":
         """Says what is about to be sent, and refuses what needs consent or can't be held open."""
-        from ttft.measure.bench.open_files import raise_open_file_limit
-        from ttft.measure.bench.session import Manner
+        from ttft.net.open_files import raise_open_file_limit
+        from ttft.runs.bench.session import Manner
 
         workers, most_streams = self.workers or 1, raise_open_file_limit()
         streams = -(-max(load.most_users for load in loads) // workers) * len(endpoints)

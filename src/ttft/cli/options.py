@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ttft.apis.api import Api, Transport
 from ttft.errors import InputError
-from ttft.wire.api import Api, Transport
 
 if TYPE_CHECKING:
-    from ttft.measure.endpoint import Endpoint
-    from ttft.record.imports.sources import Loaded
+    from ttft.inputs.sources import Loaded
+    from ttft.net.endpoint import Endpoint
 
 
 def number_option(metavar: str, help: str, allows_zero: bool = False, at_most: float = 1e9) -> Any:
@@ -120,7 +120,7 @@ SloText = Annotated[
 def load_files(
     paths: list[Path], column_names: list[str] | None, is_wide: bool = False
 ) -> "Loaded":
-    from ttft.record.imports.sources import load
+    from ttft.inputs.sources import load
 
     pairs = [text.partition("=") for text in column_names or ()]
     if not all(all(pair) for pair in pairs):
@@ -164,7 +164,7 @@ class EndpointFlags:
     stall_timeout: Annotated[float, number_option("SECONDS", "Between two tokens.")] = 60
 
     def endpoint(self, url: str) -> "Endpoint":
-        from ttft.measure.endpoint import Endpoint, EndpointOptions, Timeouts
+        from ttft.net.endpoint import Endpoint, EndpointOptions, Timeouts
 
         try:
             extra = json.loads(self.extra_body or "{}")

@@ -14,7 +14,7 @@ from ttft.proxy.settings import Settings
 from ttft.schedule.policy import Routing
 
 if TYPE_CHECKING:
-    from ttft.measure.endpoint import Endpoint
+    from ttft.net.endpoint import Endpoint
 
 _DEFAULT = Settings()
 
@@ -93,16 +93,16 @@ def proxy(
     cutting: CuttingFlags,
 ) -> None:
     """Record and route real traffic, with no change to the client."""
-    from ttft.explain.units import counted
-    from ttft.measure.address import is_loopback
-    from ttft.measure.bench.open_files import raise_open_file_limit
-    from ttft.measure.endpoint import Endpoint, EndpointOptions
-    from ttft.measure.listener import listen, url_of
-    from ttft.measure.loop import run
+    from ttft.net.address import is_loopback
+    from ttft.net.endpoint import Endpoint, EndpointOptions
+    from ttft.net.listener import listen, url_of
+    from ttft.net.loop import run
+    from ttft.net.open_files import raise_open_file_limit
     from ttft.proxy.dispatch import Dispatch
     from ttft.proxy.server import Proxy
     from ttft.proxy.upstream import Upstream
     from ttft.record.outbox import Rotation, appending
+    from ttft.units import counted
 
     def upstream(url: str, is_fallback: bool = False) -> Upstream:
         key_env = cutting.fallback_key_env if is_fallback else None

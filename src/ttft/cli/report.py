@@ -25,7 +25,7 @@ def show_summary(
     html: Path | None,
     as_json: bool,
 ) -> None:
-    from ttft.explain.summary import summarise
+    from ttft.diagnose.summary import summarise
     from ttft.record.slo import Slo
 
     slo, path = Slo.parse(slo_text) if slo_text is not None else None, paths[0]
@@ -56,7 +56,7 @@ def show_summary(
 def show_examination(
     path: Path, figures: dict[str, object], html: Path | None, as_json: bool
 ) -> None:
-    from ttft.explain.doctor.diagnosis import diagnose
+    from ttft.diagnose.probes.diagnosis import diagnose
     from ttft.record.file import read_run
     from ttft.render.doctor_page import doctor_page
     from ttft.render.doctor_terminal import print_diagnosis

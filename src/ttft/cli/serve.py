@@ -12,8 +12,8 @@ from ttft.cli.output import say, warn
 from ttft.cli.pool_flags import PoolFlags
 from ttft.cli.pull import MODEL_HELP, Quantize
 from ttft.engine.settings import DEMO_MODEL, KvType, Settings, default_threads
-from ttft.explain.units import counted
 from ttft.schedule.policy import Policy
+from ttft.units import counted
 
 if TYPE_CHECKING:
     from ttft.engine.backend import Backend
@@ -103,10 +103,10 @@ def serve(
     from ttft.engine.recipe import Recipe
     from ttft.engine.service import Service
     from ttft.engine.warm import read_warm_file
-    from ttft.measure.address import is_loopback
-    from ttft.measure.bench.open_files import raise_open_file_limit
-    from ttft.measure.listener import url_of
-    from ttft.measure.loop import run
+    from ttft.net.address import is_loopback
+    from ttft.net.listener import url_of
+    from ttft.net.loop import run
+    from ttft.net.open_files import raise_open_file_limit
     from ttft.record.outbox import appending
 
     model = model or DEMO_MODEL

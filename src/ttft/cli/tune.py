@@ -32,8 +32,7 @@ def tune(
     as_json: options.AsJson = False,
 ) -> None:
     """Search simulated set-ups for the cheapest that meets targets. Flags give the starting one."""
-    from ttft.explain import advice
-    from ttft.predict import tuning
+    from ttft.predict import advice, tuning
     from ttft.predict.setup import describe
     from ttft.record.slo import Slo
     from ttft.render.terminal import new_console

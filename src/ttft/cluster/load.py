@@ -13,12 +13,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ttft.cluster.connection import reason_of
 from ttft.cluster.nodes import PLACEMENT_S, Node, across_regions, live_nodes
 from ttft.errors import InputError
-from ttft.measure.address import is_loopback
-from ttft.measure.bench.open_files import raise_open_file_limit
-from ttft.measure.bench.worker_process import Brief, WorkerLostError, WorkerProcess
-from ttft.measure.bench.workers import Worker
-from ttft.measure.endpoint import Endpoint
+from ttft.net.address import is_loopback
+from ttft.net.endpoint import Endpoint
+from ttft.net.open_files import raise_open_file_limit
 from ttft.record.run import WorkerInfo
+from ttft.runs.bench.worker_process import Brief, WorkerLostError, WorkerProcess
+from ttft.runs.bench.workers import Worker
 
 Result = TypeVar("Result")
 

@@ -14,7 +14,7 @@ from granian.server.embed import Server
 from ttft.engine.app import create_app
 from ttft.engine.service import Service
 from ttft.errors import TtftError
-from ttft.measure.listener import listen
+from ttft.net.listener import listen
 
 DRAIN_S = 60.0
 _START_S = 10.0

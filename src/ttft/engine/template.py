@@ -5,10 +5,10 @@ from typing import Any
 
 import jinja2
 
+from ttft.apis.templates import compile_template, to_json
 from ttft.engine.answer import CALL_CLOSE, CALL_OPEN
 from ttft.engine.model import Model
 from ttft.engine.requests import Json
-from ttft.wire.templates import compile_template, to_json
 
 # A non-character, set inside any control token that a user's text spells out. The prompt is
 # tokenised piece by piece between them, so that such text stays text.

@@ -10,7 +10,7 @@ from ttft.engine.generation import Event, Failed
 from ttft.engine.prepare import Preparer
 from ttft.engine.requests import ApiError, Json
 from ttft.errors import InputError, TtftError
-from ttft.record.documents import json_values, read_text
+from ttft.inputs.documents import json_values, read_text
 
 
 def read_warm_file(path: Path) -> dict[str, Json]:

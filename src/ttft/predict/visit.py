@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ttft.inputs.bodies import prompt_text
 from ttft.record.record import FailureKind
 from ttft.schedule.replica import Outline
-from ttft.workload.bodies import prompt_text
 from ttft.workload.turns import Turn
 
 Runs = list[tuple[int, int]]  # A token, and how many times it stands. Equal tokens are equal text.

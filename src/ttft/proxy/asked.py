@@ -10,15 +10,15 @@ from urllib.parse import quote, unquote
 import msgspec
 import numpy as np
 
+from ttft.apis.api import GEMINI_PATH, Api, model_of_path
+from ttft.apis.request import Body
+from ttft.apis.segments import Segment, segments_of
+from ttft.apis.stream import decode_json
 from ttft.errors import InputError
 from ttft.proxy.messages import PRIORITY_HEADER, Incoming
 from ttft.record.record import DIGEST_CHARS, Fingerprint
 from ttft.schedule.replica import Outline
-from ttft.wire.api import GEMINI_PATH, Api, model_of_path
-from ttft.wire.request import Body
-from ttft.wire.stream import decode_json
-from ttft.wire.tap import asks_for_stream
-from ttft.workload.segments import Segment, segments_of
+from ttft.servers.tap import asks_for_stream
 
 _BYTES_PER_TOKEN = 4
 _BLOCK_CHARS = 256

@@ -6,13 +6,13 @@ from typing import Protocol
 
 import httptools
 
-from ttft.measure.connection import Connection, Handshake
-from ttft.measure.dial import FailureError, connect
+from ttft.net.connection import Connection, Handshake
+from ttft.net.dial import FailureError, connect
 from ttft.proxy.messages import MAX_HEAD_BYTES, Headers, Incoming, as_chunks
 from ttft.proxy.upstream import Upstream
 from ttft.record.record import Failure, FailureKind
 from ttft.schedule.replica import Ticket
-from ttft.wire.tap import Tap
+from ttft.servers.tap import Tap
 
 # A reused connection that dies this soon, in silence, was closed while idle.
 _STALE_WITHIN_NS = 500_000_000

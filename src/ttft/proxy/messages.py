@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from ttft.wire.api import Api, api_of_path
+from ttft.apis.api import Api, api_of_path
 
 Headers = list[tuple[bytes, bytes]]
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from ttft.measure.address import is_loopback
+from ttft.net.address import is_loopback
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front
 from ttft.proxy.messages import Incoming, Reply, error_reply

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from ttft.apis.request import Body
 from ttft.proxy.asked import Asked, storable
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.messages import Incoming
 from ttft.proxy.metrics import Metrics
 from ttft.record.file import MAX_LINE_CHARS
 from ttft.record.record import Failure, Record
-from ttft.wire.request import Body
 
 RECENT_RECORDS = 2000
 # Where request bodies carry credentials: for MCP servers, and as some gateways take them.

@@ -18,7 +18,7 @@ from ttft.proxy.recording import Passage
 from ttft.proxy.upstream import Upstream
 from ttft.record.record import Failure, FailureKind
 from ttft.schedule.replica import Ticket
-from ttft.wire.tap import Tap
+from ttft.servers.tap import Tap
 
 _WORTH_ANOTHER_TRY = (408, 429, 500, 502, 503, 504, 529)
 _MAX_REFUSALS = 3  # A request that every server refuses is not taken round them all.

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from ttft.measure.address import is_loopback
+from ttft.net.address import is_loopback
 from ttft.proxy import upkeep
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front, Handler

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from ttft.apis.api import Api
+from ttft.apis.request import Body, Dialect, Prompt
 from ttft.errors import TtftError
-from ttft.measure.client import Client
-from ttft.measure.detect import detect
-from ttft.measure.dial import FailureError, connect
-from ttft.measure.endpoint import Endpoint, Timeouts
+from ttft.net.client import Client
+from ttft.net.detect import detect
+from ttft.net.dial import FailureError, connect
+from ttft.net.endpoint import Endpoint, Timeouts
 from ttft.proxy.upstream import Upstream
 from ttft.record.run import ServerKind
-from ttft.wire.api import Api
-from ttft.wire.request import Body, Dialect, Prompt
 
 CHECK_EVERY_S = 1.0
 CHECK_TIMEOUT_S = 5.0

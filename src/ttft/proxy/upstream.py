@@ -4,13 +4,13 @@ import re
 import time
 from collections.abc import Callable
 
-from ttft.measure.address import API_VERSION
-from ttft.measure.connection import Connection
-from ttft.measure.endpoint import Endpoint
+from ttft.apis.api import Api
+from ttft.net.address import API_VERSION
+from ttft.net.connection import Connection
+from ttft.net.endpoint import Endpoint
 from ttft.proxy.messages import PRIORITY_HEADER, Headers, Incoming, encode_head, end_to_end
 from ttft.record.run import ServerKind
 from ttft.schedule.replica import Replica, Sharing
-from ttft.wire.api import Api
 
 _MAX_IDLE_CONNECTIONS = 1024
 _STRIKES_TO_EJECT = 3

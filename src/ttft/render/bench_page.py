@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ttft.explain.figures import finite, series_of, warm
-from ttft.explain.summary import Summary
+from ttft.diagnose.figures import finite, series_of, warm
+from ttft.diagnose.summary import Summary
 from ttft.record.run import SEARCHED
 from ttft.record.table import Table
 from ttft.render import bench_text

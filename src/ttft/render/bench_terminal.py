@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ttft.explain.summary import Summary
+from ttft.diagnose.summary import Summary
 from ttft.render import bench_text
 from ttft.render.terminal import (
     describe_endpoint,

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from ttft.explain.figures import METRICS, Figures, Percentile
-from ttft.explain.summary import Summary
-from ttft.explain.units import counted, duration
+from ttft.diagnose.figures import METRICS, Figures, Percentile
+from ttft.diagnose.summary import Summary
 from ttft.record.percentiles import PERCENTILES
 from ttft.render.fleet import describe_replica
+from ttft.units import counted, duration
 
 Rows = list[list[str]]
 

@@ -3,11 +3,11 @@
 import math
 from pathlib import Path
 
-from ttft.explain.compare import Change, Comparison, Verdict
-from ttft.explain.figures import METRICS
-from ttft.explain.units import counted
+from ttft.diagnose.compare import Change, Comparison, Verdict
+from ttft.diagnose.figures import METRICS
 from ttft.render.bench_text import value
 from ttft.render.terminal import grid, hanging, new_console, print_warnings
+from ttft.units import counted
 
 _STYLES = {Verdict.BETTER: "bold green", Verdict.WORSE: "bold red", Verdict.SAME: "bold"}
 

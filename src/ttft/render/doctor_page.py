@@ -2,8 +2,8 @@
 
 import statistics
 
-from ttft.explain.doctor.diagnosis import Diagnosis
-from ttft.explain.doctor.evidence import Evidence
+from ttft.diagnose.probes.diagnosis import Diagnosis
+from ttft.diagnose.probes.evidence import Evidence
 from ttft.record.run import Step
 from ttft.render.doctor_terminal import describe_reference
 from ttft.render.page import BLUE, GREEN, GREY, ORANGE, Chart, curve, points, render_page

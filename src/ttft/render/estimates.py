@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ttft.explain.breakdown import Phase, Source
-from ttft.explain.units import counted, duration
+from ttft.diagnose.breakdown import Phase, Source
 from ttft.predict.estimate import Estimate
 from ttft.render.terminal import grid, hanging, heading, new_console, print_ending, waterfall
+from ttft.units import counted, duration
 
 _FORMS = {
     "model": "{}",

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ttft.explain.traffic.replicas import FleetDiagnosis
-from ttft.explain.units import duration
+from ttft.diagnose.traffic.replicas import FleetDiagnosis
 from ttft.record.run import ReplicaMetrics
 from ttft.render.terminal import (
     hanging,
@@ -13,6 +12,7 @@ from ttft.render.terminal import (
     print_findings,
     waterfall,
 )
+from ttft.units import duration
 
 
 def describe_replica(replica: ReplicaMetrics) -> str:

@@ -2,9 +2,9 @@
 
 from rich.table import Table
 
-from ttft.explain.lint.report import LintFinding, LintReport
-from ttft.explain.units import counted, duration
+from ttft.diagnose.prompts.report import LintFinding, LintReport
 from ttft.render.terminal import hanging, heading, new_console, print_ending, print_findings
+from ttft.units import counted, duration
 
 _BAR_CELLS = 40
 

@@ -9,10 +9,10 @@ import numpy as np
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from ttft.explain.units import duration
 from ttft.record.stats import Floats
 from ttft.record.table import Column
 from ttft.render.terminal import describe_gain
+from ttft.units import duration
 
 Trace = dict[str, Any]
 _MAX_POINTS = 4000

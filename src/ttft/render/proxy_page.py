@@ -3,11 +3,10 @@
 import msgspec
 import numpy as np
 
+from ttft.diagnose.traffic.diagnosis import TrafficDiagnosis, diagnose
+from ttft.diagnose.traffic.ledger import Assumptions
 from ttft.errors import TtftError
-from ttft.explain.traffic.diagnosis import TrafficDiagnosis, diagnose
-from ttft.explain.traffic.ledger import Assumptions
-from ttft.explain.units import counted, duration
-from ttft.record.imports.sources import Loaded
+from ttft.inputs.sources import Loaded
 from ttft.record.record import Record
 from ttft.record.table import Table
 from ttft.record.tabulate import tabulate
@@ -15,6 +14,7 @@ from ttft.render import traffic_text
 from ttft.render.page import GREEN, GREY, Chart, curve, render_page
 from ttft.render.proxy_state import ProxyState
 from ttft.render.traffic_page import charts_of
+from ttft.units import counted, duration
 
 _TIME_BANDS = 40
 _UNKNOWN = "–"

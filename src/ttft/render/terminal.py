@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ttft.explain.breakdown import UNEXPLAINED, Phase
-from ttft.explain.finding import AnyFinding, Finding
-from ttft.explain.units import duration
+from ttft.diagnose.breakdown import UNEXPLAINED, Phase
+from ttft.diagnose.finding import AnyFinding, Finding
 from ttft.record.run import RunInfo
+from ttft.units import duration
 
 WIDTH = 80
 _BAR_CELLS = 32

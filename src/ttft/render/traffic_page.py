@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ttft.explain.traffic.diagnosis import TrafficDiagnosis
-from ttft.explain.traffic.ledger import Ledger
+from ttft.diagnose.traffic.diagnosis import TrafficDiagnosis
+from ttft.diagnose.traffic.ledger import Ledger
 from ttft.render import traffic_text
 from ttft.render.page import BLUE, ORANGE, Chart, curve, dots, render_page
 

@@ -3,9 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from ttft.explain.traffic.diagnosis import TrafficDiagnosis
-from ttft.explain.traffic.findings import TrafficFinding
-from ttft.explain.units import duration
+from ttft.diagnose.traffic.diagnosis import TrafficDiagnosis
+from ttft.diagnose.traffic.findings import TrafficFinding
 from ttft.render import traffic_text
 from ttft.render.terminal import (
     hanging,
@@ -15,6 +14,7 @@ from ttft.render.terminal import (
     print_findings,
     waterfall,
 )
+from ttft.units import duration
 
 _SLOWEST_SHOWN = 5
 

@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime
 
-from ttft.explain.traffic.diagnosis import Group, SlowRequest
-from ttft.explain.traffic.findings import TrafficFinding
-from ttft.explain.units import counted, duration
+from ttft.diagnose.traffic.diagnosis import Group, SlowRequest
+from ttft.diagnose.traffic.findings import TrafficFinding
+from ttft.units import counted, duration
 
 _UNIX_TIMES = (1e9, 1e10)  # Any other is on some machine's own clock.
 

@@ -3,11 +3,11 @@
 import math
 from pathlib import Path
 
-from ttft.explain import advice
-from ttft.explain.units import counted, duration
+from ttft.predict import advice
 from ttft.predict.knobs import commands_for, flags_for
 from ttft.predict.tuning import Trial, Tuning
 from ttft.render.terminal import grid, hanging, heading, new_console, plain, print_ending
+from ttft.units import counted, duration
 
 
 def _subject(tuning: Tuning) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
+from ttft.apis.api import Api
 from ttft.record.record import FailureKind
 from ttft.sdk import sinks
 from ttft.sdk.scopes import Scope
-from ttft.wire.api import Api
-from ttft.wire.tap import Tap, asks_for_stream
+from ttft.servers.tap import Tap, asks_for_stream
 
 _OPENING_CHARS = 48
 

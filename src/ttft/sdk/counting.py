@@ -94,7 +94,7 @@ def _length(result: Any) -> int:
 
 
 def _compile(source: str) -> Template:
-    from ttft.wire.templates import compile_template
+    from ttft.apis.templates import compile_template
 
     template = compile_template(source, bos_token="", eos_token="")
     return lambda messages, tools: template.render(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from enum import IntEnum
 
-from ttft.wire.stream import decode_json
+from ttft.apis.stream import decode_json
 
 _TOKEN_TYPE = re.compile(r"(?i)token|delta|text|message|content|chunk|answer|stream")
 _OTHER_TYPE = re.compile(r"(?i)progress|status|start|think|reason|ping|error")

@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ttft.apis.api import model_of_path
+from ttft.apis.stream import decode_json
 from ttft.record.critical_path import Span, charge, retrieval_window
 from ttft.record.record import MARKS, Failure, FailureKind, Marks, Record, ServerTimings
 from ttft.sdk.call import Call
 from ttft.sdk.request import Request
 from ttft.sdk.scopes import Scope
 from ttft.sdk.tracing import FORWARDED
-from ttft.wire.api import model_of_path
-from ttft.wire.stream import decode_json
 
 _TEXTS = ("id", "model", "region", "request_type")
 _COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "retrieved_tokens", "queue_depth")

@@ -5,9 +5,9 @@ import json
 import re
 from typing import Any
 
+from ttft.apis.request import takes_cache_breakpoints
 from ttft.sdk.counting import Json, dumps, text_of
 from ttft.sdk.turns import blocks_of, canonical
-from ttft.wire.request import takes_cache_breakpoints
 
 _EPHEMERAL = {"type": "ephemeral"}
 

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from ttft.apis.api import api_of_path
 from ttft.sdk import scopes
 from ttft.sdk.call import Call
 from ttft.sdk.request import Request
-from ttft.wire.api import api_of_path
 
 Client = TypeVar("Client")
 

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ttft.wire.api import Api
-from ttft.wire.request import Body, Dialect, Prompt, merged
-from ttft.workload.bodies import output_limit
+from ttft.apis.api import Api
+from ttft.apis.request import Body, Dialect, Prompt, merged
+from ttft.inputs.bodies import output_limit
 from ttft.workload.text import WORDS, FreshText, TokenScale
 from ttft.workload.turns import Job, Turn
 

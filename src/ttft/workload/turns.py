@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ttft.wire.request import Body
+from ttft.apis.request import Body
 
 
 @dataclass(frozen=True, slots=True)

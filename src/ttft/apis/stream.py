@@ -1,0 +1,117 @@
+"""The stream parser: bytes and the time they arrived go in, a reading comes out."""
+
+import json
+import re
+from collections.abc import Callable
+
+import msgspec
+
+from ttft.apis import events
+from ttft.apis.api import Api
+from ttft.apis.framing import EventTooLargeError, JsonLines, ServerSentEvents
+from ttft.apis.reading import Reading
+
+READERS: dict[Api, Callable[[events.Event, Reading], None]] = {
+    Api.OPENAI_CHAT: events.read_openai,
+    Api.OPENAI_COMPLETIONS: events.read_openai,
+    Api.OPENAI_RESPONSES: events.read_responses,
+    Api.ANTHROPIC: events.read_anthropic,
+    Api.GEMINI: events.read_gemini,
+    Api.OLLAMA: events.read_ollama,
+}
+_decode_strictly = msgspec.json.Decoder().decode
+# From the end of an event's text to the end of the random padding that OpenAI adds.
+_PADDED = rb'(?:(".*"obfuscation": ?")\w*)?'
+_padded = re.compile(_PADDED).match
+_plain_text = re.compile(rb'[^"\\<\x00-\x1f]+' + _PADDED).fullmatch
+
+
+def decode_json(payload: bytes) -> object:
+    """Decode, forgiving half a character or a NaN. Returns None for what isn't JSON."""
+    try:
+        return _decode_strictly(payload)
+    except (ValueError, RecursionError):
+        try:
+            return json.loads(payload.decode(errors="replace"))
+        except (ValueError, RecursionError):
+            return None
+
+
+class StreamParser:
+    """A token arrives when the last byte of its event does. Bad input never raises."""
+
+    def __init__(self, api: Api) -> None:
+        self.reading = Reading()
+        self.event_count = 0
+        self.malformed: str | None = None
+        self._api = api
+        self._read = READERS[api]
+        self._framing = JsonLines() if api is Api.OLLAMA else ServerSentEvents()
+        # What stood before and after the text in the last read, if that was one event of text.
+        self._head = self._tail = b""
+        self._middle: bytes | None = None  # Between its text and its padding.
+
+    def feed(self, data: bytes, at_ns: int) -> None:
+        reading = self.reading
+        reading.now_ns = at_ns
+        # Most events differ from the last in their text alone, and so need no decoding.
+        head, tail = self._head, self._tail
+        if (
+            head
+            and data.startswith(head)
+            and data.endswith(tail)
+            and (inside := _plain_text(data, len(head), len(data) - len(tail)))
+            and inside[1] == self._middle
+        ):
+            self.event_count += 1
+            reading.token_times_ns.append(at_ns)
+            return
+        self._head, reading.last_text = b"", None
+        is_whole, reasoning_events = self._framing.is_between_events, reading.reasoning_events
+        try:
+            payloads = self._framing.feed(data)
+        except EventTooLargeError:
+            self.malformed = "an event is longer than the limit of 16 MiB"
+            return
+        for payload in payloads:
+            self._on_payload(payload)
+        is_one_event = is_whole and len(payloads) == 1 and self._framing.is_between_events
+        if is_one_event and reading.reasoning_events == reasoning_events:
+            self._remember_envelope(data)
+
+    def _remember_envelope(self, data: bytes) -> None:
+        text = self.reading.last_text
+        if self.reading.only_counts_text and isinstance(text, str) and b"\\" not in data:
+            head, *rest = data.split(b'"%b"' % text.encode(errors="replace"))
+            if len(rest) == 1 and (padded := _padded(after := b'"' + rest[0])):
+                self._head, self._middle = head + b'"', padded[1]
+                self._tail = after[padded.end() :]
+
+    def finish(self) -> None:
+        """Call when the body has ended cleanly."""
+        leftover = decode_json(self._framing.leftover())
+        if isinstance(leftover, dict) and (leftover.get("error") or self._api is Api.OLLAMA):
+            self._on_payload(self._framing.leftover())
+
+    def _on_payload(self, payload: bytes) -> None:
+        reading = self.reading
+        event = decode_json(payload)
+        if not isinstance(event, dict):
+            if payload.strip() == b"[DONE]":
+                self.event_count += 1
+                if self._read is events.read_openai:
+                    reading.on_end()
+            elif payload.strip() not in (b"", b"ping", b"keep-alive"):
+                self.malformed = "an event is not a JSON object"
+            return
+        self.event_count += 1
+        if error := event.get("error"):
+            events.read_error(error, reading)
+            return
+        try:
+            self._read(event, reading)
+        except (AttributeError, TypeError):
+            self.malformed = f"an event does not have the shape of the {self._api} API"
+        if reading.has_output:
+            reading.has_output = False
+            reading.token_times_ns.append(reading.now_ns)

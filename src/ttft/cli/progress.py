@@ -1,0 +1,122 @@
+"""The live view of a run: one line, cheap enough to draw beside the timing."""
+
+import shutil
+import sys
+import time
+from collections import deque
+from typing import Self
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from ttft.record.record import Record
+from ttft.record.run import Probe
+from ttft.render.terminal import new_console
+from ttft.runs.bench.runs import Level
+from ttft.units import duration
+
+_RECENT = 200
+_REDRAW_S = 0.25
+_LOG_EVERY_S = 10.0
+
+
+class BenchProgress:
+    """Off a terminal, it logs a line now and then instead."""
+
+    def __init__(self) -> None:
+        self._is_live = sys.stderr.isatty()
+        self._level: Level | None = None
+        self._recent_ms: deque[float] = deque(maxlen=_RECENT)
+        self._done = self._failed = 0
+        self._started_s = self._drawn_s = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._draw("warming up")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw("")
+
+    def on_level(self, level: Level) -> None:
+        self._level, self._done, self._failed = level, 0, 0
+        self._recent_ms.clear()
+        self._started_s = self._drawn_s = time.monotonic()
+        self._draw(self._line(level, 0.0))
+
+    def on_record(self, record: Record) -> None:
+        self._done += 1
+        if not record.ok:
+            self._failed += 1
+        elif record.ttft_ms is not None:
+            self._recent_ms.append(record.ttft_ms)
+        now_s = time.monotonic()
+        if self._level and now_s - self._drawn_s >= (_REDRAW_S if self._is_live else _LOG_EVERY_S):
+            self._drawn_s = now_s
+            line = self._line(self._level, now_s - self._started_s)
+            if self._is_live:
+                self._draw(line)
+            else:
+                print(line, file=sys.stderr, flush=True)
+
+    def _line(self, level: Level, elapsed_s: float) -> str:
+        load = level.load
+        total = load.requests or (
+            len(load.given) if load.is_trace and not load.duration_s else None
+        )
+        parts = [
+            level.label,
+            f"{elapsed_s:.0f}{f'/{load.duration_s:g}' if load.duration_s else ''} s",
+            f"{self._done:,}{f'/{total:,}' if total else ''} done",
+        ]
+        if self._failed:
+            parts.append(f"{self._failed:,} failed")
+        if recent_ms := sorted(self._recent_ms):
+            p50, p95 = (duration(recent_ms[len(recent_ms) * share // 100]) for share in (50, 95))
+            parts += [f"{self._done / elapsed_s:,.1f}/s", f"TTFT p50 {p50}, p95 {p95}"]
+        return "  ".join(parts)
+
+    def _draw(self, line: str) -> None:
+        if self._is_live:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r\x1b[K{line[:width]}", end="", file=sys.stderr, flush=True)
+
+
+class DoctorProgress:
+    """A live line on a terminal; elsewhere, a line for each probe."""
+
+    def __init__(self, budget_s: float) -> None:
+        self._console = new_console(stderr=True)
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description:<14}"),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[detail]}"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,  # Drawing competes with the server for a small machine's cores.
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._progress.add_task("connecting", total=budget_s, detail="")
+        self._started_s = time.monotonic()
+        self._requests = 0
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._progress.stop()
+
+    def on_probe(self, probe: Probe) -> None:
+        self._progress.update(self._task, description=probe.value)
+        if not self._console.is_terminal:
+            self._console.print(f"{time.monotonic() - self._started_s:3.0f} s  probing {probe}")
+
+    def on_record(self, record: Record) -> None:
+        self._requests += 1
+        last = f", the last {duration(record.ttft_ms)}" if record.ttft_ms else ""
+        elapsed_s = time.monotonic() - self._started_s
+        self._progress.update(
+            self._task, completed=elapsed_s, detail=f"{self._requests} requests{last}"
+        )

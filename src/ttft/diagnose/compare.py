@@ -1,0 +1,206 @@
+"""Whether one run's TTFT differs from another's by more than their noise."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from ttft.diagnose.figures import finite, series_of, warm
+from ttft.diagnose.summary import Summary
+from ttft.record.percentiles import PERCENTILES, Series, wilson_interval
+from ttft.units import duration
+
+# The 5% chance of a false verdict is shared out, so that the intervals hold all together.
+_CONFIDENCE = {"p50": 0.96, "p90": 0.997, "p95": 0.997, "p99": 0.997}
+_FAILURES_CRITICAL = 2.58
+# Two runs of one set-up differ by this much, however many requests they hold.
+_LEAST_CHANGE, _LEAST_CHANGE_MS = 0.02, 0.5
+_PAIRED_COMPONENTS = 8
+_LOG_OF_TINY = math.log(1e-6)
+
+
+class Verdict(StrEnum):
+    BETTER = "better"
+    WORSE = "worse"
+    SAME = "not distinguishable"
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """Shares are relative to before: 0.2 is 20% slower. Infinity stands for unbounded."""
+
+    before_ms: float
+    after_ms: float
+    share: float
+    low_share: float
+    high_share: float
+    is_supported: bool
+    verdict: Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    before: Summary
+    after: Summary
+    changes: dict[str, dict[str, Change]]  # By metric, then percentile.
+    verdict: Verdict
+    reason: str
+    warnings: list[str]
+
+    def violations(self, tolerated_share: float) -> list[str]:
+        """For a gate: shown to be worse, and by more than is tolerated; or failing more."""
+        found = [
+            f"TTFT {name} is {f'{change.share:.0%} ' if math.isfinite(change.share) else ''}worse"
+            for name, change in self.changes["ttft"].items()
+            if change.verdict is Verdict.WORSE and change.share > tolerated_share
+        ]
+        before, after = _failed_share(self.before), _failed_share(self.after)
+        if after > before or after == 1:
+            found.append(f"{after:.1%} of requests failed, against {before:.1%} before")
+        if self.after.info and not self.after.info.is_complete:
+            found.append("the later run did not finish")
+        return found
+
+    def to_json(self) -> dict[str, object]:
+        sides = {"before": self.before, "after": self.after}
+        return {
+            "verdict": self.verdict,
+            "reason": self.reason,
+            **{
+                f"{metric}_ms": {name: _to_json(change) for name, change in changes.items()}
+                for metric, changes in self.changes.items()
+            },
+            **{
+                name: {"requests": s.figures.requests, "failed": s.figures.failed}
+                for name, s in sides.items()
+            },
+            "warnings": self.warnings,
+        }
+
+
+def _to_json(change: Change) -> dict[str, object]:
+    return {
+        "before": finite(change.before_ms),
+        "after": finite(change.after_ms),
+        "change_ms": finite(change.after_ms - change.before_ms),
+        "change_percent": finite(100 * change.share, 2),
+        "interval_percent": [finite(100 * change.low_share, 2), finite(100 * change.high_share, 2)],
+        "supported": change.is_supported,
+        "verdict": change.verdict,
+    }
+
+
+def compare(before: Summary, after: Summary) -> Comparison:
+    is_paired = bool(before.info and after.info and before.info.interleaved_with == after.info.id)
+    first, second = warm(before.table), warm(after.table)
+    changes = {
+        metric: compare_series(series_of(first, metric), series_of(second, metric), is_paired)
+        for metric in ("ttft", "ttfv", "tpot", "e2e")
+    }
+    verdict, name = overall_verdict(changes["ttft"])
+    change = changes["ttft"][name]
+    reason = f"TTFT {name} went from {_value(change.before_ms)} to {_value(change.after_ms)}"
+    if _fails_more(after, before):
+        verdict = Verdict.WORSE
+        reason = f"failures went from {_failed_share(before):.1%} to {_failed_share(after):.1%}"
+    return Comparison(before, after, changes, verdict, reason, _warnings(before, after))
+
+
+def _value(ms: float) -> str:
+    return duration(ms) if math.isfinite(ms) else "no value"
+
+
+def overall_verdict(changes: dict[str, Change]) -> tuple[Verdict, str]:
+    """Worse at any percentile is worse. Also returns the percentile that decided it."""
+    for verdict in (Verdict.WORSE, Verdict.BETTER):
+        for name, change in changes.items():
+            if change.verdict is verdict:
+                return verdict, name
+    return Verdict.SAME, "p50"
+
+
+def compare_series(before: Series, after: Series, is_paired: bool = False) -> dict[str, Change]:
+    return {name: _change(before, after, name, is_paired) for name in PERCENTILES}
+
+
+def _change(before: Series, after: Series, name: str, is_paired: bool) -> Change:
+    """Joins the two percentiles' own intervals on a log scale (Zou and Donner, 2008)."""
+    share = PERCENTILES[name]
+    before_ms, after_ms = before.quantile(share), after.quantile(share)
+    (before_low, before_high), (after_low, after_high) = (
+        map(_log, series.interval(share, _CONFIDENCE[name])) for series in (before, after)
+    )
+    centre = _log(after_ms) - _log(before_ms)
+    if math.isfinite(centre):
+        together = _drift_correlation(before, after, share) if is_paired else 0.0
+        low = centre - _joined(_log(after_ms) - after_low, before_high - _log(before_ms), together)
+        high = centre + _joined(after_high - _log(after_ms), _log(before_ms) - before_low, together)
+    else:
+        low, high = after_low - before_high, after_high - before_low
+    is_supported = before.supports(share) and after.supports(share)
+    matters = abs(centre) > _LEAST_CHANGE and abs(after_ms - before_ms) > _LEAST_CHANGE_MS
+    verdict = Verdict.SAME
+    if is_supported and matters and (low > 0 or high < 0):
+        verdict = Verdict.WORSE if low > 0 else Verdict.BETTER
+    change, low, high = map(math.expm1, (centre, low, high))
+    return Change(before_ms, after_ms, change, low, high, is_supported, verdict)
+
+
+def _log(ms: float) -> float:
+    return _LOG_OF_TINY if ms <= 0 else math.log(ms)
+
+
+def _joined(first: float, second: float, correlation: float) -> float:
+    if math.isinf(first + second):
+        return math.inf
+    return math.sqrt(max(first**2 + second**2 - 2 * correlation * first * second, 0.0))
+
+
+def _drift_correlation(before: Series, after: Series, share: float) -> float:
+    """How far interleaved runs drifted together. Taken low, since chance also correlates."""
+    if min(len(before), len(after)) < 4 * _PAIRED_COMPONENTS:
+        return 0.0
+    first, second = (series.components(share, _PAIRED_COMPONENTS) for series in (before, after))
+    size = float(np.linalg.norm(first) * np.linalg.norm(second))
+    correlation = min(max(float(first @ second) / size, 0.0), 0.999) if size else 0.0
+    return max(math.tanh(math.atanh(correlation) - 1 / math.sqrt(_PAIRED_COMPONENTS - 2)), 0.0)
+
+
+def _failed_share(summary: Summary) -> float:
+    return summary.figures.failed / summary.figures.requests if summary.figures.requests else 1.0
+
+
+def _fails_more(first: Summary, second: Summary) -> bool:
+    (low, _), (_, high) = (
+        wilson_interval(_failed_share(side), max(side.figures.requests, 1), _FAILURES_CRITICAL)
+        for side in (first, second)
+    )
+    return low > high or _failed_share(first) == 1 > _failed_share(second)
+
+
+def _warnings(before: Summary, after: Summary) -> list[str]:
+    differences = []
+    if before.info and after.info:
+        first, second = before.info.workload, after.info.workload
+        differences += [
+            f"{name} {first.get(name, 'unset')} against {second.get(name, 'unset')}"
+            for name in {**first, **second}
+            if first.get(name) != second.get(name) and name not in ("requests", "duration", "seed")
+        ]
+    for column in ("input_tokens", "output_tokens") if not differences else ():
+        first_median, second_median = (
+            Series(side.table[column]).quantile(0.5) for side in (before, after)
+        )
+        if abs(first_median - second_median) > 0.1 * first_median + 2:
+            differences.append(
+                f"median {column.replace('_', ' ')} {first_median:,.0f} against "
+                f"{second_median:,.0f}"
+            )
+    warnings = [f"The workloads differ: {'; '.join(differences)}."] if differences else []
+    for text in dict.fromkeys(before.warnings + after.warnings):
+        sides = [
+            name for name, side in (("Before", before), ("After", after)) if text in side.warnings
+        ]
+        warnings.append(f"{sides[0] if len(sides) == 1 else 'Both'}: {text}")
+    return warnings

@@ -1,0 +1,108 @@
+"""What repeated prefixes show of a prefix cache."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from ttft.diagnose.probes.samples import Samples, prompt_tokens
+from ttft.record.profile import PrefillFit
+from ttft.record.record import Record
+from ttft.record.run import Step
+
+
+@dataclass(slots=True)
+class Cache:
+    exists: bool | None = None
+    # Of the repeats at the prefix length that decided it.
+    prefix_tokens: int = 0
+    input_tokens: int = 0
+    hits_ms: list[float] = field(default_factory=list)
+    misses_ms: list[float] = field(default_factory=list)
+    never_seen_ms: float | None = None
+    miss_share: float = 1.0
+    # The longest prefix that never hit, where a longer one did.
+    too_short_tokens: int = 0
+    early_change_misses: bool | None = None
+    shared_in_flight: bool | None = None
+
+    @property
+    def is_intermittent(self) -> bool:
+        """One miss among many hits is an eviction or a slow write, not routing."""
+        misses = len(self.misses_ms)
+        return (
+            bool(self.hits_ms) and self.miss_share >= 0.25 and (misses > 1 or len(self.hits_ms) < 3)
+        )
+
+
+def is_hit(record: Record, samples: Samples, fit: PrefillFit) -> bool | None:
+    """By the server's count where it gives one, else by the clock. None if neither can tell."""
+    prefix_tokens = record.planned_cached_tokens or 0
+    if record.cached_tokens is not None and record.cached_tokens >= prefix_tokens / 2:
+        return True
+    input_tokens = prompt_tokens(record)
+    primes = [prime for prime in samples.of(Step.CACHE_PRIME) if prime.group == record.group]
+    miss_ms = fit.ttft_ms(input_tokens)
+    if primes:  # The prime is a miss of this very shape, but only one sample of it.
+        miss_ms = min(miss_ms, (miss_ms + samples.wait_ms(primes[0])) / 2)
+    saving_ms = fit.prefill_ms(prefix_tokens)
+    saved_ms = miss_ms - samples.wait_ms(record)
+    noise_ms = max(samples.noise_ms, 0.03 * miss_ms, 1.0)
+    if record.cached_tokens is not None:
+        # Some gateways report 0 whatever happened; only a plain saving overrules that.
+        return saving_ms > 10 * noise_ms and saved_ms > 0.75 * saving_ms
+    return saved_ms > saving_ms / 2 if saving_ms > 4 * noise_ms else None
+
+
+def read_cache(samples: Samples, fit: PrefillFit, parallel_prefills: int | None) -> Cache:
+    by_length: dict[int, list[tuple[Record, bool]]] = {}
+    for record in samples.of(Step.CACHE_REPEAT):
+        if (hit := is_hit(record, samples, fit)) is not None:
+            by_length.setdefault(record.planned_cached_tokens or 0, []).append((record, hit))
+    if not by_length:
+        return Cache()
+
+    def has_hits(repeats: list[tuple[Record, bool]]) -> bool:
+        hits = [record for record, hit in repeats if hit]
+        # Among many repeats judged by the clock alone, one quick answer is luck.
+        return len(hits) > (len(repeats) > 4) or any(record.cached_tokens for record in hits)
+
+    with_hits = [length for length, repeats in by_length.items() if has_hits(repeats)]
+    prefix_tokens = min(with_hits or by_length)
+    repeats = by_length[prefix_tokens]
+    cache = Cache(bool(with_hits), prefix_tokens, prompt_tokens(repeats[0][0]))
+    for record, hit in repeats:
+        (cache.hits_ms if hit and with_hits else cache.misses_ms).append(samples.wait_ms(record))
+    groups = {record.group for record, _ in repeats}
+    if primes := [prime for prime in samples.of(Step.CACHE_PRIME) if prime.group in groups]:
+        cache.never_seen_ms = statistics.median(map(samples.wait_ms, primes))
+    if not with_hits:
+        return cache
+
+    # Every replica learns a prefix in the end, so a prefix's first repeat is the telling one.
+    first_hits = list({record.group: hit for record, hit in reversed(repeats)}.values())
+    first_miss_share = first_hits.count(False) / len(first_hits)
+    cache.miss_share = max(first_miss_share, len(cache.misses_ms) / len(repeats))
+    cache.too_short_tokens = max((n for n in by_length if n < prefix_tokens), default=0)
+    for record in samples.of(Step.CACHE_EARLY_CHANGE):
+        hit = is_hit(record, samples, fit)
+        cache.early_change_misses = None if hit is None else not hit
+    for burst in samples.groups(Step.CACHE_BURST):
+        cache.shared_in_flight = _shared_in_flight(burst, samples, fit, parallel_prefills)
+    return cache
+
+
+def _shared_in_flight(
+    burst: list[Record], samples: Samples, fit: PrefillFit, parallel_prefills: int | None
+) -> bool | None:
+    prefix_tokens = burst[0].planned_cached_tokens or 0
+    if all(record.cached_tokens is not None for record in burst):
+        # Counted in all, as requests that share a prefix may each compute a part of it.
+        computed = sum(max(prefix_tokens - (record.cached_tokens or 0), 0) for record in burst)
+        return computed < 1.5 * prefix_tokens
+    if parallel_prefills is None or parallel_prefills >= len(burst):
+        return None  # Repeated work would have cost no time.
+    # Sharing still pays for each request's own tokens; repeating also pays for the prefix again.
+    rounds = -(-len(burst) // parallel_prefills)
+    input_tokens = prompt_tokens(burst[0])
+    shared_ms = fit.prefill_ms(prefix_tokens) + rounds * fit.ttft_ms(input_tokens, prefix_tokens)
+    repeated_ms = rounds * fit.ttft_ms(input_tokens)
+    return max(map(samples.wait_ms, burst)) < (shared_ms + repeated_ms) / 2

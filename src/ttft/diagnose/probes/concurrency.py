@@ -1,0 +1,129 @@
+"""What bursts of simultaneous requests show: slots, parallel prefills and batching."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from ttft.diagnose.probes.samples import Estimate, Samples, prompt_tokens
+from ttft.record.profile import PrefillFit
+from ttft.record.record import Record
+from ttft.record.run import Step
+
+Burst = list[Record]
+
+
+@dataclass(slots=True)
+class Concurrency:
+    # Requests served at once, each from its prefill to its last token.
+    slots: int | None = None
+    parallel_prefills: int | None = None
+    # Of the prefill bursts: their prompts, the wait that each turn in the queue adds, and by
+    # burst size the mean wait beyond that of a request on its own.
+    burst_tokens: int = 0
+    turn_ms: float = 0.0
+    extra_wait: dict[int, Estimate] = field(default_factory=dict)
+    # Tiny prompts need next to no compute, so if they take turns, a setting makes them.
+    tiny_prompts_queue: bool = False
+    itl_ms_by_batch: dict[int, float] = field(default_factory=dict)
+    batch_wait: Estimate = field(default_factory=Estimate)
+    batch_wait_size: int = 0
+
+    @property
+    def largest_burst(self) -> int:
+        return max([*self.extra_wait, *self.itl_ms_by_batch], default=0)
+
+
+def read_concurrency(samples: Samples, fit: PrefillFit, round_trip_ms: float) -> Concurrency:
+    result = Concurrency()
+    decode_bursts = samples.groups(Step.DECODE_BURST)
+    tiny_service_ms = max(samples.tiny_wait_ms - round_trip_ms, 0.0)
+    result.slots = _slots(decode_bursts, tiny_service_ms)
+    lone_ms = samples.tiny_wait_ms
+    for size, bursts in _by_size(decode_bursts).items():
+        waits_ms = [samples.wait_ms(record) for burst in bursts for record in burst]
+        if size == 1:  # Sent after the others, to confirm that a lone request is still slower.
+            lone_ms = min(lone_ms, statistics.median(waits_ms))
+            continue
+        gaps_ms = [r.itl_ms for burst in bursts for r in burst if r.itl_ms is not None]
+        if gaps_ms and size <= (result.slots or size):
+            # The quickest streams are the last, which no other request's prefill held up.
+            result.itl_ms_by_batch[size] = round(sorted(gaps_ms)[len(gaps_ms) // 4], 3)
+        saved = samples.median([lone_ms - wait_ms for wait_ms in waits_ms])
+        if saved.is_significant and saved.ms > result.batch_wait.ms:
+            result.batch_wait, result.batch_wait_size = saved, size
+    if decode_bursts:
+        tiny_prefill_ms = fit.prefill_ms(prompt_tokens(decode_bursts[0][0]))
+        limit, turn_ms = _turns(decode_bursts, samples, samples.tiny_wait_ms, tiny_service_ms / 2)
+        result.tiny_prompts_queue = limit is not None and turn_ms > max(4 * tiny_prefill_ms, 20)
+
+    if bursts := samples.groups(Step.PREFILL_BURST):
+        result.burst_tokens = prompt_tokens(bursts[0][0])
+        by_size = _by_size(bursts)
+        alone_ms = [samples.wait_ms(burst[0]) for burst in by_size.pop(1, [])]
+        solo_ms = statistics.median([*alone_ms, fit.ttft_ms(result.burst_tokens)])
+        least_turn_ms = 0.6 * fit.prefill_ms(result.burst_tokens)
+        result.parallel_prefills, result.turn_ms = _turns(bursts, samples, solo_ms, least_turn_ms)
+        for size, alike in by_size.items():
+            means_ms = [statistics.fmean(map(samples.wait_ms, burst)) - solo_ms for burst in alike]
+            result.extra_wait[size] = samples.median(means_ms)
+    return result
+
+
+def _by_size(bursts: list[Burst]) -> dict[int, list[Burst]]:
+    sizes = sorted({len(burst) for burst in bursts})
+    return {size: [burst for burst in bursts if len(burst) == size] for size in sizes}
+
+
+def _slots(bursts: list[Burst], service_ms: float) -> int | None:
+    """The count after which first tokens pause until an earlier answer ends, in every burst."""
+    seen = [(len(burst), _first_pause(burst, service_ms)) for burst in bursts]
+    for slots in sorted({pause for _, pause in seen if pause}):
+        larger = [(size, pause) for size, pause in seen if size > slots]
+        waited = sum(size - slots for size, _ in larger)
+        if all(pause == slots for _, pause in larger) and (waited > 1 or slots == 1):
+            return slots
+    return None
+
+
+def _first_pause(burst: Burst, service_ms: float) -> int | None:
+    spans_ms = sorted((r.ttft_ms, r.ttft_ms + sum(r.token_gaps_ms)) for r in burst if r.ttft_ms)
+    for count in range(1, len(spans_ms)):
+        first_ms, (previous_ms, previous_end_ms) = spans_ms[count][0], spans_ms[count - 1]
+        decode_ms = previous_end_ms - previous_ms
+        after_an_end = first_ms > min(end_ms for _, end_ms in spans_ms[:count])
+        if (
+            decode_ms > service_ms
+            and after_an_end
+            and first_ms - previous_ms > service_ms + decode_ms / 2
+        ):
+            return count
+    return None
+
+
+def _turns(
+    bursts: list[Burst], samples: Samples, solo_ms: float, least_turn_ms: float
+) -> tuple[int | None, float]:
+    """Fit a staircase: with P at once, the i-th first token waits ⌊i/P⌋ turns. Returns P and a
+    turn.
+
+    A server that prefills a whole burst in one batch ends it when a queue of one would, so it
+    counts as one.
+    """
+    waits_ms = [sorted(map(samples.wait_ms, burst)) for burst in bursts]
+    extras_ms = [(rank, ms - solo_ms) for waits in waits_ms for rank, ms in enumerate(waits)]
+    largest = max(map(len, bursts))
+    least_turn_ms = max(least_turn_ms, 3 * samples.noise_ms, 2.0)
+    best: tuple[int | None, float] = (None, 0.0)
+    unlimited_error = sum(extra_ms**2 for _, extra_ms in extras_ms)
+    best_error = unlimited_error / 2  # A limit must explain half.
+    for limit in range(1, math.floor(0.75 * largest) + 1):
+        steps = [(rank // limit, extra_ms) for rank, extra_ms in extras_ms]
+        turn_ms = sum(n * extra_ms for n, extra_ms in steps) / sum(n * n for n, _ in steps)
+        turn_ms = min(max(turn_ms, least_turn_ms), max(1.1 * solo_ms, least_turn_ms))
+        error = sum((extra_ms - n * turn_ms) ** 2 for n, extra_ms in steps)
+        # Jitter also spreads a burst out, but into a slope rather than a step.
+        rises_ms = [waits[limit] - waits[limit - 1] for waits in waits_ms if len(waits) > limit]
+        is_step = min(rises_ms) > turn_ms / 3 and error < unlimited_error / 5
+        if error < best_error and (limit == 1 or is_step):
+            best, best_error = (limit, turn_ms), error
+    return best

@@ -1,1 +1,0 @@
-"""Connections, load runs and the doctor's probes."""

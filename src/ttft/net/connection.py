@@ -1,0 +1,147 @@
+"""One TCP or TLS connection that knows when each byte arrived.
+
+It drives the socket itself, as asyncio's transports offer neither kernel receive times nor
+the separate phases of a handshake.
+"""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import struct
+import sys
+import time
+from typing import NamedTuple, Protocol
+
+from ttft.net.rounds import Rounds
+
+KERNEL_TIMESTAMPS = sys.platform == "linux"
+_SO_TIMESTAMPNS = 35  # The socket module does not name it.
+_TIMESPEC = struct.Struct("@ll")
+_READ_BYTES = 1 << 16
+_ANCILLARY_BYTES = 64
+
+
+class Handshake(NamedTuple):
+    dns_ms: float
+    connect_ms: float  # Through a proxy, this includes opening its tunnel.
+    tls_ms: float | None
+
+
+class Receiver(Protocol):
+    def on_sent(self, at_ns: int) -> None: ...
+    def on_bytes(self, data: bytes, at_ns: int) -> None: ...
+    def on_closed(self, reset: bool) -> None: ...
+
+
+class Connection:
+    def __init__(self, sock: socket.socket, handshake: Handshake) -> None:
+        self.handshake = handshake
+        self.receiver: Receiver | None = None
+        self.is_open = True
+        self._sock = sock
+        self._is_tls = isinstance(sock, ssl.SSLSocket)
+        self._unsent = memoryview(b"")
+        self._rounds: Rounds | None = None
+        self._is_stamped = False
+        if KERNEL_TIMESTAMPS:
+            with contextlib.suppress(OSError):  # Sandboxes may lack it; reads then go unstamped.
+                sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+                self._is_stamped = True
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(sock.fileno(), self._read)
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._unsent)
+
+    def send(self, data: bytes) -> None:
+        was_sending = self.is_sending
+        self._unsent = memoryview(bytes(self._unsent) + data if was_sending else data)
+        if not was_sending:
+            self._write()
+            if self._unsent and self.is_open:
+                self._loop.add_writer(self._sock.fileno(), self._resume_writing)
+
+    def read_in(self, rounds: Rounds | None) -> None:
+        """Leave reading to these rounds, or with None take it back."""
+        if not self.is_open or rounds is self._rounds or not self._is_stamped:
+            return
+        descriptor = self._sock.fileno()
+        if self._rounds:
+            self._rounds.remove(descriptor)
+            self._loop.add_reader(descriptor, self._read)
+        elif rounds:
+            self._loop.remove_reader(descriptor)
+            rounds.add(descriptor, self._read)
+        self._rounds = rounds
+
+    def set_reading(self, is_wanted: bool) -> None:
+        """While nothing is read, the kernel makes the sender wait."""
+        if self.is_open and is_wanted:
+            self._loop.add_reader(self._sock.fileno(), self._read)
+        elif self.is_open:
+            self._loop.remove_reader(self._sock.fileno())
+
+    def close(self) -> None:
+        if self.is_open:
+            self.read_in(None)
+            self.is_open, self.receiver = False, None
+            self._loop.remove_reader(self._sock.fileno())
+            self._loop.remove_writer(self._sock.fileno())
+            self._sock.close()
+
+    def _write(self) -> None:
+        try:
+            while self._unsent:
+                # Stamped first: on loopback the server may run before `send` returns.
+                at_ns = time.monotonic_ns()
+                self._unsent = self._unsent[self._sock.send(self._unsent) :]
+        except (BlockingIOError, ssl.SSLWantWriteError, ssl.SSLWantReadError):
+            return
+        except OSError:
+            # A server that refuses a large body may still have answered; the reader will tell.
+            self._unsent = memoryview(b"")
+            return
+        if self.receiver:
+            self.receiver.on_sent(at_ns)
+
+    def _resume_writing(self) -> None:
+        self._write()
+        if not self._unsent and self.is_open:
+            self._loop.remove_writer(self._sock.fileno())
+
+    def _read(self) -> None:
+        ancillary: list[tuple[int, int, bytes]] = []
+        try:
+            if self._is_stamped and not self._is_tls:
+                data, ancillary, _, _ = self._sock.recvmsg(_READ_BYTES, _ANCILLARY_BYTES)
+            else:
+                if self._is_stamped:  # Peek beneath TLS at when its next record arrived.
+                    peek = socket.socket.recvmsg
+                    ancillary = peek(self._sock, _READ_BYTES, _ANCILLARY_BYTES, socket.MSG_PEEK)[1]
+                data = self._sock.recv(_READ_BYTES)
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            return None
+        except OSError:
+            return self._lose(reset=True)
+        if data and self.receiver:
+            self.receiver.on_bytes(data, _arrival_ns(ancillary))
+        else:
+            self._lose(reset=False)
+
+    def _lose(self, reset: bool) -> None:
+        receiver = self.receiver
+        self.close()
+        if receiver:
+            receiver.on_closed(reset)
+
+
+def _arrival_ns(ancillary: list[tuple[int, int, bytes]]) -> int:
+    """The kernel stamps by the wall clock, so only the stamp's age carries over."""
+    now_ns = time.monotonic_ns()
+    if not ancillary:
+        return now_ns
+    seconds, nanoseconds = _TIMESPEC.unpack(ancillary[0][2])
+    age_ns: int = time.time_ns() - seconds * 1_000_000_000 - nanoseconds
+    return now_ns - age_ns if age_ns > 0 else now_ns

@@ -1,0 +1,38 @@
+"""The first request to an endpoint, which also settles how it wants to be spoken to."""
+
+from dataclasses import replace
+
+from ttft.apis.api import Api
+from ttft.apis.request import Prompt
+from ttft.net.client import Client
+from ttft.net.detect import Detected
+from ttft.record.record import FailureKind, Record
+
+_FALLBACK_APIS = (Api.OPENAI_COMPLETIONS, Api.OPENAI_RESPONSES, Api.ANTHROPIC, Api.OLLAMA)
+
+
+async def first_contact(client: Client, detected: Detected, prompt: Prompt) -> Record:
+    """Send one request, dropping options that the server refuses and trying other APIs if unsure.
+
+    Updates `detected.dialect`. If no API answers, the first refusal is the one returned.
+    """
+    untried = list(_FALLBACK_APIS) if detected.api_is_a_guess else []
+    dialect, first_refusal = detected.dialect, None
+    while True:
+        await client.preconnect(1)
+        record = await client.stream(dialect, dialect.body(prompt))
+        failure = record.failure
+        if (
+            failure
+            and failure.status in (400, 422, 500)
+            and (adapted := dialect.adapted_to(failure.message))
+        ):
+            dialect = adapted
+        elif failure and (failure.kind is FailureKind.PATH or "chat template" in failure.message):
+            first_refusal = first_refusal or record
+            if not untried:
+                return first_refusal
+            dialect = replace(dialect, api=untried.pop(0))
+        else:
+            detected.dialect = dialect
+            return record

@@ -1,0 +1,110 @@
+"""What a search of set-ups comes to, in words."""
+
+import math
+
+from ttft.predict.knobs import commands_for, flags_for
+from ttft.predict.tuning import Trial, Tuning
+from ttft.units import counted, duration
+
+_CLOSE = 0.85  # Nearer than this to a target is within the simulator's error.
+
+
+def size_of(trial: Trial) -> str:
+    setup = trial.setup
+    if setup.prefill_workers:
+        return f"{setup.prefill_workers} prefill + {setup.replicas} decode"
+    return counted(setup.replicas, "replica")
+
+
+def figures_of(trial: Trial) -> str:
+    if math.isinf(trial.ttft_ms):
+        return "failed requests"
+    return (
+        f"{duration(trial.ttft_ms)} to the first token and {duration(trial.itl_ms)} between tokens"
+    )
+
+
+def chosen(tuning: Tuning) -> Trial:
+    return tuning.best() or tuning.start
+
+
+def binding(tuning: Tuning) -> str | None:
+    """The target that no set-up met, or `both`, which may be met only one at a time."""
+    if chosen(tuning).meets:
+        return None
+    trials = [trial for trial in tuning.trials.values() if math.isfinite(trial.ttft_ms)]
+    can_ttft = any(trial.ttft_ms <= tuning.ttft.limit_ms for trial in trials)
+    can_itl = any(trial.itl_ms <= tuning.itl.limit_ms for trial in trials)
+    return "both" if can_ttft == can_itl else "itl" if can_ttft else "ttft"
+
+
+def verdict(tuning: Tuning) -> str:
+    best, trials = chosen(tuning), tuning.trials.values()
+    if best.meets:
+        lead = "The starting set-up" if best is tuning.start else f"The cheapest, {size_of(best)},"
+        return f"{lead} meets both targets, with {figures_of(best)}."
+    most = counted(max(trial.setup.workers for trial in trials), "worker")
+    text = f"Nothing meets both targets with up to {most}."
+    if math.isinf(best.ttft_ms):
+        return f"{text} Requests fail in every set-up: `ttft simulate` says why."
+    least_ttft, least_itl = (
+        duration(min(getattr(t, n) for t in trials)) for n in ("ttft_ms", "itl_ms")
+    )
+    if binding(tuning) == "ttft":
+        advice = "Shorten or cache the prompts, or use more compute for each."
+        return f"{text} TTFT binds: at best it is {least_ttft}. {advice}"
+    if binding(tuning) == "itl":
+        advice = "Use fewer bits, more memory bandwidth or more devices in a replica."
+        return f"{text} The time between tokens binds: at best it is {least_itl}. {advice}"
+    return f"{text} Both bind: TTFT is at best {least_ttft}, and a gap at best {least_itl}."
+
+
+def pools_pay(tuning: Tuning) -> bool | None:
+    return None if tuning.best(has_pools=True) is None else chosen(tuning).setup.prefill_workers > 0
+
+
+def on_pools(tuning: Tuning) -> str:
+    apart, together = tuning.best(has_pools=True), tuning.best(has_pools=False)
+    if apart is None or together is None:
+        return "Separate prefill and decode pools were not tried."
+    if pools_pay(tuning):
+        without = f"{size_of(together)}, with {figures_of(together)}"
+        return f"Separate pools pay. Without them, the best is {without}."
+    why = "they save no worker" if apart.meets else "they miss too"
+    return f"Separate pools would not pay, as {why}: {size_of(apart)} gives {figures_of(apart)}."
+
+
+def doubts(tuning: Tuning) -> list[str]:
+    found = list(tuning.machine.assumptions)
+    if _CLOSE < chosen(tuning).strain <= 1:
+        found.append(
+            "That is within the simulator's error of a target. Confirm it with `ttft bench`."
+        )
+    if tuning.machine.engine is None:
+        found.append("The server's settings are unknown, so only its number varied. See --engine.")
+    return found
+
+
+def to_json(tuning: Tuning) -> dict[str, object]:
+    def describe(trial: Trial) -> dict[str, object]:
+        return {
+            "meets": trial.meets,
+            "ttft_ms": round(trial.ttft_ms, 1) if math.isfinite(trial.ttft_ms) else None,
+            "itl_ms": round(trial.itl_ms, 2),
+            "flags": flags_for(tuning.machine.engine, trial.setup),
+            "setup": trial.setup,
+        }
+
+    best = chosen(tuning)
+    return {
+        "verdict": verdict(tuning),
+        "met": best.meets,
+        "binds": binding(tuning),
+        "commands": commands_for(tuning.machine, best.setup),
+        "best": describe(best),
+        "start": describe(tuning.start),
+        "separate_pools_pay": pools_pay(tuning),
+        "frontier": list(map(describe, tuning.frontier(best.setup.workers))),
+        "simulated": True,
+        "warnings": doubts(tuning),
+    }

@@ -1,0 +1,184 @@
+"""One endpoint under load: detection, warm-up, then any number of steps into one file."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ttft.apis.request import Dialect, Prompt
+from ttft.errors import InputError, TtftError
+from ttft.net.client import Client
+from ttft.net.contact import first_contact
+from ttft.net.detect import Detected, detect
+from ttft.net.endpoint import Endpoint
+from ttft.record.file import RecordWriter
+from ttft.record.record import FailureKind, Record
+from ttft.record.run import LoadStep, RunInfo, ServerFacts
+from ttft.runs.bench.driver import Assignment, Driver
+from ttft.runs.bench.workers import Hire, hire_here, run_in_workers
+from ttft.runs.replicas import Replica, watching
+from ttft.workload.compose import PROMPT_FIELD, Wording
+from ttft.workload.load import Load
+from ttft.workload.text import FreshText, TokenScale
+
+_WARM_UP_TOKENS = (24, 256)  # Two lengths tell a template's overhead from the cost of a word.
+_WARM_UP_OUTPUT_TOKENS = 2
+_DEAD_AFTER_S = 5.0
+_UNREACHABLE = (FailureKind.DNS, FailureKind.CONNECT, FailureKind.TLS, FailureKind.PROXY)
+_START_IN_NS = 20_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Manner:
+    """How a load is sent, as opposed to what it is."""
+
+    warmup: int = len(_WARM_UP_TOKENS)
+    workers: int = 1
+    hire: Hire | None = None  # Finds workers on other machines.
+    is_verbatim: bool = False
+    calibration: tuple[list[str], TokenScale] | None = None
+    metrics_urls: Sequence[str] = ()
+    # For a run whose size can't be known beforehand.
+    stop_after_tokens: int | None = None
+
+
+class RunStoppedError(Exception):
+    """No further load is to be sent. The message says why."""
+
+
+class Session:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        manner: Manner,
+        writer: RecordWriter,
+        on_record: Callable[[Record], None],
+    ) -> None:
+        self._client = Client(endpoint)
+        self._manner = manner
+        self._writer = writer
+        self._on_record = on_record
+        self._replicas = [Replica(url, endpoint) for url in manner.metrics_urls]
+        self._tokens = 0
+        self._unreachable_since_s: float | None = None
+        self.info = RunInfo(
+            id=self._client.id,
+            started_at=time.time(),
+            url=endpoint.address.public_url,
+            server=ServerFacts(),
+        )
+
+    async def __aenter__(self) -> Self:
+        await self._client.__aenter__()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Notes in the file how the run ended."""
+        await self._client.__aexit__()
+        if isinstance(error, asyncio.CancelledError):
+            self.info.warnings.append(
+                "Interrupted. Requests still in flight, often the slowest, are missing."
+            )
+        elif isinstance(error, RunStoppedError | TtftError):
+            self.info.warnings.append(str(error))
+        has_lost = any(each.lost for step in self.info.steps for each in step.workers)
+        self.info.is_complete = error is None and not has_lost
+        self._writer.write(self.info)
+
+    async def begin(self, load: Load) -> None:
+        await asyncio.gather(*(replica.check() for replica in self._replicas))
+        detected = await detect(self._client)
+        _check_bodies(load, detected.dialect)
+        self._wording = Wording(detected.dialect, is_verbatim=self._manner.is_verbatim)
+        if self._manner.calibration:
+            self._wording.vocabulary, self._wording.scale = self._manner.calibration
+        short_tokens, long_tokens = _WARM_UP_TOKENS
+        first = next(load.jobs()).turns[0]
+        long_tokens = min(long_tokens, max(first.input_tokens, 64))
+        for number in range(self._manner.warmup):
+            is_short = number == 0 and self._manner.warmup > 1
+            tokens = short_tokens if is_short else long_tokens
+            record = await self._warm_up(detected, tokens, has_system=bool(first.blocks))
+            record.warmup, record.cold = True, number == 0 and detected.facts.was_loaded is False
+            self._writer.write(record)
+            if not record.ok:
+                break  # The run itself will show whether that lasts.
+        self._wording.dialect = detected.dialect
+        self.info.api, self.info.model = detected.dialect.api.value, detected.dialect.model
+        self.info.server = detected.facts
+
+    async def _warm_up(self, detected: Detected, tokens: int, has_system: bool) -> Record:
+        """Synthetic text whatever the workload, so that it shares nothing with the run.
+
+        It has the run's shape, as a template adds a system prompt of its own where there is none.
+        """
+        scale, text = self._wording.scale, FreshText(self._wording.vocabulary)
+        words = max(scale.words_for(tokens), 2)
+        system_words = words // 2 * has_system
+        prompt = Prompt(
+            text.words(words - system_words), _WARM_UP_OUTPUT_TOKENS, text.words(system_words)
+        )
+        record = await first_contact(self._client, detected, prompt)
+        if record.input_tokens and not self._manner.calibration:
+            scale.observe(words, record.input_tokens)
+        return record
+
+    async def step(self, load: Load, label: str, value: float | None = None) -> LoadStep:
+        step = LoadStep(label, value)
+        self.info.steps.append(step)
+        self._writer.write(self.info)
+        assignment = Assignment(load, replace(self._wording, seed=secrets.randbits(63) + 1), label)
+        async with watching(self._replicas, step.replicas):
+            if self._manner.workers > 1 or self._manner.hire:
+                await self._step_in_workers(step, assignment)
+            else:
+                driver = Driver(self._client, assignment, self._keep)
+                await driver.prepare()
+                step.client = await driver.run(time.monotonic_ns() + _START_IN_NS)
+        return step
+
+    async def _step_in_workers(self, step: LoadStep, assignment: Assignment) -> None:
+        count, endpoint = self._manner.workers, self._client.endpoint
+        hire = self._manner.hire or hire_here
+        workers = hire(endpoint, min(count, assignment.load.most_users or count))
+        step.workers = [worker.info for worker in workers]
+        try:
+            step.client = await run_in_workers(workers, endpoint, assignment, self._keep)
+        finally:
+            self.info.warnings += (
+                f"{each.title} was lost during {step.label}. {each.lost} Its records so far are "
+                "kept; the rest of its load was not sent."
+                for each in step.workers
+                if each.lost
+            )
+
+    def _keep(self, record: Record) -> None:
+        self._writer.write(record)
+        self._on_record(record)
+        if record.ok:
+            self._tokens += record.input_tokens or record.planned_input_tokens or 0
+            self._tokens += record.output_tokens or len(record.token_gaps_ms)
+        if (cap := self._manner.stop_after_tokens) and self._tokens >= cap:
+            raise RunStoppedError(
+                f"Stopped at {cap:,} tokens, as the endpoint is remote. --yes lifts that."
+            )
+        if record.failure is None or record.failure.kind not in _UNREACHABLE:
+            self._unreachable_since_s = None
+        elif self._unreachable_since_s is None:
+            self._unreachable_since_s = time.monotonic()
+        elif time.monotonic() - self._unreachable_since_s > _DEAD_AFTER_S:
+            raise RunStoppedError(
+                f"Stopped early: the server was unreachable for {_DEAD_AFTER_S:g} s."
+            )
+
+
+def _check_bodies(load: Load, dialect: Dialect) -> None:
+    field = PROMPT_FIELD[dialect.api]
+    for number, job in enumerate(load.given, 1):
+        if any(turn.body is not None and field not in turn.body for turn in job.turns):
+            raise InputError(
+                f"Request body {number} has no {field!r}, which the {dialect.api} API needs. "
+                "Name the bodies' own API with --api."
+            )

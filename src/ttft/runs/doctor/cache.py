@@ -1,0 +1,140 @@
+"""The prefix-cache probe."""
+
+from dataclasses import replace
+
+from ttft.diagnose.probes.answer import read_buffering, read_thinking
+from ttft.diagnose.probes.cache import is_hit
+from ttft.diagnose.probes.samples import was_truncated
+from ttft.record.record import FailureKind
+from ttft.record.run import ServerKind, Step
+from ttft.runs.doctor.lab import OUT_OF_TIME, Ask, Lab, Prefix, ProbeStoppedError
+
+_MIN_PREFIX_TOKENS = 256
+# Above the highest minimum that any provider sets for caching, which is 4,096.
+_LONG_PREFIX_TOKENS = 4400
+_OWN_TOKENS = 48
+_MAX_PREFIXES = 5
+# Enough for round-robin over this many replicas to come back to the first.
+_MAX_REPEATS = 8
+_BURST_SIZE = 4
+_DEEP_ANSWER_TOKENS = 20
+
+
+async def probe_cache(lab: Lab) -> None:
+    """Repeat prefixes of the reference's own shape where that fits, so that it is measured too."""
+    while True:
+        input_tokens, prefix_tokens = _shape(lab)
+        limit_tokens = lab.longest_prompt_tokens
+        has_hit = await _repeat_prefixes(lab, input_tokens, prefix_tokens)
+        if lab.longest_prompt_tokens == limit_tokens:
+            break  # Otherwise the prompt proved too long, and the next one is shorter.
+
+    kind = lab.detected.facts.kind
+    may_have_minimum = kind.is_hosted or kind is ServerKind.UNKNOWN
+    long_tokens = _LONG_PREFIX_TOKENS + _OWN_TOKENS
+    if (
+        not has_hit
+        and may_have_minimum
+        and prefix_tokens < _LONG_PREFIX_TOKENS <= limit_tokens - _OWN_TOKENS
+    ):
+        if kind.is_hosted:
+            lab.require(2 * lab.cost_s(long_tokens), 2 * long_tokens)
+        if kind.is_hosted or lab.affords(2 * lab.cost_s(long_tokens), 2 * long_tokens):
+            prefix_tokens = _LONG_PREFIX_TOKENS
+            has_hit = await _repeat_prefixes(lab, long_tokens, prefix_tokens)
+    if has_hit:
+        if not may_have_minimum or lab.cost_s(prefix_tokens) > 1.5:
+            prefix_tokens = min(
+                max(lab.tokens_costing(300, prefix_tokens), _MIN_PREFIX_TOKENS), prefix_tokens
+            )
+        await _burst_then_change(lab, prefix_tokens)
+
+
+def _shape(lab: Lab) -> tuple[int, int]:
+    """Input and prefix tokens."""
+    reference = lab.reference
+    input_tokens, prefix_tokens = reference.input_tokens, reference.shared_tokens
+    if prefix_tokens < max(_MIN_PREFIX_TOKENS, input_tokens // 4):
+        # Too little is shared for a hit to show, so test with a prefix made for the purpose.
+        input_tokens = max(lab.tokens_costing(500, 2000), 2 * _MIN_PREFIX_TOKENS)
+        input_tokens = min(input_tokens, lab.longest_prompt_tokens)
+        prefix_tokens = input_tokens * 3 // 4
+    while input_tokens > 2 * _MIN_PREFIX_TOKENS and not lab.affords(
+        2 * lab.cost_s(input_tokens), 4 * input_tokens
+    ):
+        input_tokens = input_tokens * 3 // 4
+        prefix_tokens = input_tokens * 3 // 4
+    lab.require(2 * lab.cost_s(input_tokens), 2 * input_tokens)
+    return input_tokens, prefix_tokens
+
+
+async def _repeat_prefixes(lab: Lab, input_tokens: int, prefix_tokens: int) -> bool:
+    """Whether any repeat hit. Mixed results earn more prefixes, to tell routing from luck."""
+    outcomes: list[bool | None] = []
+    for count in range(_MAX_PREFIXES):
+        if count and not lab.affords(2.5 * lab.cost_s(input_tokens), 3 * input_tokens):
+            break
+        prefix = lab.new_prefix(prefix_tokens)
+        prime = await lab.send(Step.CACHE_PRIME, lab.on_prefix(prefix, input_tokens, False))
+        if was_truncated(prime) or (prime.failure and prime.failure.kind is FailureKind.TOO_LONG):
+            break
+        if prime.ok:
+            outcomes += await _repeat(lab, prefix, input_tokens)
+        if outcomes and (True not in outcomes or (count >= 2 and False not in outcomes)):
+            break
+    return True in outcomes
+
+
+async def _repeat(lab: Lab, prefix: Prefix, input_tokens: int) -> list[bool | None]:
+    outcomes: list[bool | None] = []
+    cost_s = 0.0
+    for count in range(_MAX_REPEATS):
+        # Past a few misses, leave half of what remains for a longer prefix.
+        reserve = 2 if count >= 4 else 1
+        if outcomes.count(True) >= 2 or (
+            count and not lab.affords(reserve * cost_s, 2 * reserve * input_tokens)
+        ):
+            break
+        ask = lab.on_prefix(prefix, input_tokens, True)
+        record = await lab.send(Step.CACHE_REPEAT, ask)
+        if record.ok:
+            outcomes.append(is_hit(record, lab.samples, lab.fit))
+            cost_s = (record.e2e_ms or 0.0) / 1000
+    if outcomes and _wants_pace_at_depth(lab) and not lab.samples.of(Step.DEEP_ANSWER):
+        await _answer_at_depth(lab, ask, 0.0 if outcomes[-1] else cost_s)
+    return outcomes
+
+
+def _wants_pace_at_depth(lab: Lab) -> bool:
+    """A simulation needs it. Where tokens are billed, only findings that wait on decoding do."""
+    if not lab.detected.facts.kind.is_hosted:
+        return True
+    samples, reference = lab.samples, lab.reference
+    is_held = read_buffering(samples, reference).held.is_significant
+    return is_held or read_thinking(samples).delay.is_significant or reference.concurrency > 1
+
+
+async def _answer_at_depth(lab: Lab, ask: Ask, prefill_s: float) -> None:
+    """The last prompt again, for the pace of tokens after a long prompt."""
+    cost_s = prefill_s + lab.cost_s(output_tokens=4 * _DEEP_ANSWER_TOKENS)
+    if lab.affords(cost_s / 2, lab.scale.tokens_of(ask.words)):
+        ask = replace(ask, prompt=replace(ask.prompt, max_tokens=_DEEP_ANSWER_TOKENS))
+        await lab.send(Step.DEEP_ANSWER, ask, within_s=2 * cost_s)
+
+
+async def _burst_then_change(lab: Lab, prefix_tokens: int) -> None:
+    input_tokens = min(prefix_tokens + _OWN_TOKENS, lab.longest_prompt_tokens)
+    size = min(_BURST_SIZE, lab.max_in_flight)
+    while size > 2 and not lab.affords(
+        (size + 1) * lab.cost_s(input_tokens), (size + 1) * input_tokens
+    ):
+        size -= 1
+    if not lab.affords(2 * lab.cost_s(input_tokens), 3 * input_tokens):
+        raise ProbeStoppedError(f"the burst and the early change: {OUT_OF_TIME}")
+    prefix = lab.new_prefix(prefix_tokens)
+    asks = [lab.on_prefix(prefix, input_tokens, size > 1) for _ in range(size)]
+    await lab.burst(Step.CACHE_BURST if size > 1 else Step.CACHE_PRIME, asks)
+    words = prefix.text.split(" ")
+    words[2] = "today"
+    changed = replace(prefix, text=" ".join(words))
+    await lab.send(Step.CACHE_EARLY_CHANGE, lab.on_prefix(changed, input_tokens, True))

@@ -1,0 +1,146 @@
+"""Running the probes in turn, each within its share of the budget."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ttft.errors import EndpointError
+from ttft.net.client import Client
+from ttft.net.contact import first_contact
+from ttft.net.detect import detect, read_settings
+from ttft.net.endpoint import Endpoint
+from ttft.record.file import RecordWriter
+from ttft.record.record import Record
+from ttft.record.run import Examination, Probe, Reference, Run, RunInfo, ServerFacts, Step
+from ttft.runs.doctor import cache, load, single
+from ttft.runs.doctor.lab import Caps, ExaminationStoppedError, Lab, ProbeStoppedError
+
+_REMOTE_IN_FLIGHT = 4
+_REMOTE_TOTAL_TOKENS = 100_000
+_LOCAL_IN_FLIGHT = 16
+# Room for the answer, and for a count that is a little off.
+_CONTEXT_MARGIN_TOKENS = 24
+
+
+@dataclass(frozen=True, slots=True)
+class _Planned:
+    probe: Probe
+    run: Callable[[Lab], Awaitable[None]]
+    time_weight: float
+    token_weight: float
+
+
+class Observer(Protocol):
+    def on_probe(self, probe: Probe) -> None: ...
+    def on_record(self, record: Record) -> None: ...
+
+
+def choose_caps(
+    endpoint: Endpoint, concurrency: int, in_flight: int | None, total_tokens: int | None
+) -> Caps:
+    """Asking for a reference of N at once is leave to send N at once."""
+    if endpoint.is_loopback:
+        return Caps(in_flight or max(_LOCAL_IN_FLIGHT, concurrency), total_tokens)
+    return Caps(
+        in_flight or max(_REMOTE_IN_FLIGHT, concurrency), total_tokens or _REMOTE_TOTAL_TOKENS
+    )
+
+
+def _plan(reference: Reference) -> list[_Planned]:
+    """Ordered so that each probe is sized by what the earlier ones found."""
+    is_shared = reference.concurrency > 1
+    return [
+        _Planned(Probe.CONNECTION, single.probe_connection, 8, 1),
+        _Planned(Probe.ANSWER, single.probe_answer, 10, 3),
+        _Planned(Probe.PROMPT_LENGTH, single.probe_prompt_length, 24, 22),
+        _Planned(Probe.CACHE, cache.probe_cache, 36, 50),
+        _Planned(Probe.CONCURRENCY, load.probe_concurrency, 28 if is_shared else 15, 14),
+        _Planned(Probe.INTERFERENCE, load.probe_interference, 10 if is_shared else 7, 10),
+    ]
+
+
+async def examine(
+    endpoint: Endpoint,
+    reference: Reference,
+    budget_s: float,
+    caps: Caps,
+    writer: RecordWriter,
+    observer: Observer,
+) -> Run:
+    """Examine an endpoint. If cancelled, returns what had been measured."""
+    examination = Examination(reference)
+    started = time.monotonic()
+
+    def on_record(record: Record) -> None:
+        run.records.append(record)
+        writer.write(record)
+        observer.on_record(record)
+
+    async with Client(endpoint) as client:
+        url = endpoint.address.public_url
+        info = RunInfo(
+            id=client.id,
+            started_at=time.time(),
+            url=url,
+            server=ServerFacts(),
+            examination=examination,
+        )
+        run = Run(info, [])
+        try:
+            detected = await detect(client)
+            info.model, info.server = detected.dialect.model, detected.facts
+            info.api = detected.dialect.api.value
+            writer.write(info)
+            lab = Lab(client, detected, examination, caps, on_record)
+            observer.on_probe(Probe.COLD_START)
+            await _probe_cold_start(lab)
+            info.api = detected.dialect.api.value
+            # However long the model took to load, half the budget is left for the rest.
+            lab.deadline = max(started + budget_s, time.monotonic() + budget_s / 2)
+            await _run_probes(lab, observer, lambda: writer.write(info))
+            info.is_complete = True
+        except asyncio.CancelledError:
+            info.warnings.append("Interrupted: this report covers what had been measured.")
+        finally:
+            writer.write(info)
+    run.records.sort(key=lambda record: record.due_at)
+    return run
+
+
+async def _probe_cold_start(lab: Lab) -> None:
+    ask = lab.tiny()
+    record = await first_contact(lab.client, lab.detected, ask.prompt)
+    record.cold = lab.detected.facts.was_loaded is False
+    lab.keep(Step.FIRST, ask, record)
+    lab.tokens_left -= (record.input_tokens or 0) + (record.output_tokens or 0)
+    if record.failure:
+        raise EndpointError(record.failure.message)
+    await read_settings(lab.client, lab.detected)
+    if context_tokens := lab.detected.facts.context_tokens:
+        lab.examination.prompt_limit_tokens = max(context_tokens - _CONTEXT_MARGIN_TOKENS, 32)
+
+
+async def _run_probes(lab: Lab, observer: Observer, save: Callable[[], None]) -> None:
+    """What a probe leaves of its share goes to the later ones."""
+    plan = _plan(lab.reference)
+    cut_short = lab.examination.cut_short
+    for index, planned in enumerate(plan):
+        save()
+        observer.on_probe(planned.probe)
+        now, remaining = time.monotonic(), plan[index:]
+        time_share = planned.time_weight / sum(each.time_weight for each in remaining)
+        token_share = planned.token_weight / sum(each.token_weight for each in remaining)
+        lab.probe_deadline = now + (lab.deadline - now) * time_share
+        lab.probe_tokens_left = lab.tokens_left * token_share
+        try:
+            await planned.run(lab)
+        except ExaminationStoppedError as stop:
+            cut_short.update((each.probe, str(stop)) for each in remaining)
+            return
+        except ProbeStoppedError as stop:
+            cut_short[planned.probe] = str(stop)
+        except asyncio.CancelledError:
+            cut_short.update((each.probe, "interrupted") for each in remaining)
+            raise

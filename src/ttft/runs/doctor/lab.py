@@ -1,0 +1,294 @@
+"""What all probes share: fresh prompts, the budget, the caps, and the records so far."""
+
+import asyncio
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ttft.apis.request import Prompt
+from ttft.diagnose.fit import fit_prefill
+from ttft.diagnose.probes.samples import Samples, raw_wait_ms, was_truncated
+from ttft.net.client import Client
+from ttft.net.detect import Detected
+from ttft.net.exchange import Until
+from ttft.record.profile import PrefillFit
+from ttft.record.record import FailureKind, Record
+from ttft.record.run import Examination, Reference, Step
+from ttft.workload.text import FreshText, TokenScale
+
+QUESTION = "Explain tides in 100 words."
+TINY_WORDS = 4
+OUT_OF_TIME = "it did not fit the budget"
+OUT_OF_TOKENS = "it did not fit the token cap"
+
+_MAX_FAILURES_IN_A_ROW = 3
+_OVERLOAD = (FailureKind.RATE_LIMIT, FailureKind.OVERLOADED)
+
+
+class ProbeStoppedError(Exception):
+    """This probe can't go on. The message says why."""
+
+
+class ExaminationStoppedError(ProbeStoppedError):
+    """Nor can any other."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caps:
+    in_flight: int
+    total_tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    text: str
+    words: int
+    tokens: int
+    group: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """A request about to be sent."""
+
+    prompt: Prompt
+    words: int
+    group: int | None = None
+    cached_tokens: int = 0
+
+
+class Lab:
+    def __init__(
+        self,
+        client: Client,
+        detected: Detected,
+        examination: Examination,
+        caps: Caps,
+        on_record: Callable[[Record], None],
+    ) -> None:
+        self.client = client
+        self.detected = detected
+        self.examination = examination
+        self.max_in_flight = caps.in_flight
+        self.records: list[Record] = []
+        self.scale = TokenScale()
+        self.deadline = self.probe_deadline = float("inf")
+        self.tokens_left = self.probe_tokens_left = float(caps.total_tokens or "inf")
+        self.groups = itertools.count(1)
+        self._on_record = on_record
+        self._text = FreshText()
+        self._failures_in_a_row = 0
+        self._overloads = 0
+        self._knowledge: tuple[Samples, PrefillFit] | None = None
+
+    # What is known so far.
+
+    @property
+    def reference(self) -> Reference:
+        return self.examination.reference.within(self.examination.prompt_limit_tokens)
+
+    @property
+    def longest_prompt_tokens(self) -> int:
+        return self.examination.prompt_limit_tokens or 1 << 20
+
+    @property
+    def samples(self) -> Samples:
+        return self._known()[0]
+
+    @property
+    def fit(self) -> PrefillFit:
+        return self._known()[1]
+
+    def _known(self) -> tuple[Samples, PrefillFit]:
+        if self._knowledge is None:
+            samples = Samples(list(self.records))
+            self._knowledge = samples, fit_prefill(samples.uncached())
+        return self._knowledge
+
+    def cost_s(
+        self, input_tokens: int = 0, cached_tokens: int = 0, output_tokens: int = 1
+    ) -> float:
+        """How long a request on its own should take."""
+        tiny = self.samples.tiny
+        # Unlike the fit's floor, this counts thinking that is hidden or held back.
+        floor_ms = statistics.median(map(raw_wait_ms, tiny)) + tiny[-1].handshake_ms
+        prefill_ms = self.fit.prefill_ms(input_tokens, cached_tokens)
+        # Short prompts can't show how attention grows; on a CPU it doubles the cost by 4,000.
+        prefill_ms *= 1 + max(input_tokens - self.fit.longest_prompt_tokens, 0) / 6000 * (
+            prefill_ms > 1000
+        )
+        decode_ms = (output_tokens - 1) * (self.samples.itl_ms or 30.0)
+        return (floor_ms + prefill_ms + decode_ms) / 1000
+
+    def tokens_costing(self, prefill_ms: float, at_most: int) -> int:
+        """About the shortest prompt whose prefill takes this long."""
+        tokens = 32
+        while tokens < at_most and self.fit.prefill_ms(tokens) < prefill_ms:
+            tokens += tokens // 8
+        return min(tokens, at_most, self.longest_prompt_tokens)
+
+    # The budget.
+
+    @property
+    def time_left_s(self) -> float:
+        return self.probe_deadline - time.monotonic()
+
+    def affords(self, seconds: float, tokens: int = 0) -> bool:
+        """Whether this fits the current probe's share."""
+        return seconds <= self.time_left_s and tokens <= self.probe_tokens_left
+
+    def require(self, seconds: float, tokens: int = 0) -> None:
+        """For what a probe can't do without, which may eat into later probes' shares."""
+        if tokens > self.tokens_left:
+            raise ProbeStoppedError(OUT_OF_TOKENS)
+        if seconds > self.deadline - time.monotonic():
+            raise ProbeStoppedError(OUT_OF_TIME)
+
+    # Prompts. Each opens with words of its own, which also displace a template's default system
+    # text.
+
+    def tiny(self, output_tokens: int = 1, group: int | None = None) -> Ask:
+        return Ask(Prompt(QUESTION, output_tokens, self._text.words(TINY_WORDS)), TINY_WORDS, group)
+
+    def without_system_prompt(self) -> Ask:
+        return Ask(Prompt(f"{self._text.words(TINY_WORDS)} {QUESTION}", 1), TINY_WORDS)
+
+    def never_seen(self, tokens: int, group: int | None = None) -> Ask:
+        words = max(self.scale.words_for(tokens), TINY_WORDS)
+        user = f"{self._text.words(words - TINY_WORDS)} {QUESTION}".lstrip()
+        return Ask(Prompt(user, 1, self._text.words(TINY_WORDS)), words, group)
+
+    def new_prefix(self, tokens: int) -> Prefix:
+        words = max(round(tokens / self.scale.tokens_per_word), TINY_WORDS)
+        return Prefix(self._text.words(words), words, tokens, next(self.groups))
+
+    def on_prefix(self, prefix: Prefix, input_tokens: int, is_repeat: bool) -> Ask:
+        own_words = max(self.scale.words_for(input_tokens) - prefix.words, 1)
+        user = f"{self._text.words(own_words)} {QUESTION}"
+        prompt = Prompt(user, 1, prefix.text, cache_key=f"ttft-{self.client.id}-{prefix.group}")
+        return Ask(prompt, prefix.words + own_words, prefix.group, prefix.tokens * is_repeat)
+
+    # Sending.
+
+    async def send(
+        self,
+        step: Step,
+        ask: Ask,
+        *,
+        until: Until | None = None,
+        within_s: float = float("inf"),
+        accept_gzip: bool = True,
+    ) -> Record:
+        """Send one request on its own, on an open connection unless that is what the step tests."""
+        if step is Step.FRESH_CONNECTION:
+            self.client.close_idle()
+        else:
+            await self.client.preconnect(1)
+        record = await self.start(
+            step, ask, until=until, within_s=within_s, accept_gzip=accept_gzip
+        )
+        await self.recover_from([record])
+        return record
+
+    async def burst(self, step: Step, asks: list[Ask]) -> list[Record]:
+        self.require(0, sum(map(self._tokens_of, asks)))
+        await self.client.preconnect(len(asks))
+        records = await asyncio.gather(*(self.start(step, ask) for ask in asks))
+        await self.recover_from(records)
+        return records
+
+    async def start(
+        self,
+        step: Step,
+        ask: Ask,
+        *,
+        until: Until | None = None,
+        within_s: float = float("inf"),
+        accept_gzip: bool = True,
+        on_first_token: Callable[[], None] | None = None,
+    ) -> Record:
+        """Send one request of several; the caller passes their records to `recover_from`."""
+        tokens = self._tokens_of(ask)
+        if tokens > self.tokens_left:
+            raise ProbeStoppedError(OUT_OF_TOKENS)
+        self.tokens_left -= tokens
+        self.probe_tokens_left -= tokens
+        dialect = self.detected.dialect
+        record = await self.client.stream(
+            dialect,
+            dialect.body(ask.prompt),
+            until=until or self._until(ask),
+            hang_up_after_s=max(min(within_s, self.deadline - time.monotonic()), 0.0),
+            accept_gzip=accept_gzip,
+            on_first_token=on_first_token,
+        )
+        self.keep(step, ask, record)
+        return record
+
+    def _tokens_of(self, ask: Ask) -> int:
+        # With a margin, as the count is a prediction and some APIs answer in no fewer than 16.
+        return round(1.02 * self.scale.tokens_of(ask.words)) + max(ask.prompt.max_tokens, 16)
+
+    def _until(self, ask: Ask) -> Until:
+        """Hang up on a server that goes on long after its one token, if counts can wait."""
+        needs_counts = ask.cached_tokens or (
+            ask.words > TINY_WORDS and not self.scale.is_calibrated
+        )
+        runs_on = sum(self.records[0].token_gaps_ms) > 400
+        is_enough = runs_on and ask.prompt.max_tokens == 1 and not needs_counts
+        return Until.FIRST_TOKEN if is_enough else Until.END
+
+    def keep(self, step: Step, ask: Ask, record: Record) -> None:
+        record.step, record.group = step.value, ask.group
+        record.planned_cached_tokens = ask.cached_tokens
+        record.planned_output_tokens = ask.prompt.max_tokens
+        record.planned_input_tokens = self.scale.tokens_of(ask.words)
+        if self.scale.is_calibrated and was_truncated(record):
+            self._limit_prompts(int(0.95 * (record.input_tokens or 0)))
+        elif record.input_tokens and not ask.cached_tokens:
+            self.scale.observe(ask.words, record.input_tokens)
+            record.planned_input_tokens = self.scale.tokens_of(ask.words)
+            if not self.scale.is_calibrated and ask.words > TINY_WORDS:
+                record.input_tokens = (
+                    None  # It does not count this text, so it must not steer the fit.
+                )
+        if record.failure and record.failure.kind is FailureKind.TOO_LONG:
+            self._on_too_long(record.planned_input_tokens)
+        self.records.append(record)
+        self._knowledge = None
+        self._on_record(record)
+
+    def _on_too_long(self, refused_tokens: int) -> None:
+        taken = [record.planned_input_tokens or 0 for record in self.records if record.ok]
+        candidates = [*taken, refused_tokens // 2, self.examination.reference.input_tokens]
+        self._limit_prompts(max(n for n in candidates if n < 0.98 * refused_tokens))
+
+    def _limit_prompts(self, tokens: int) -> None:
+        self.examination.prompt_limit_tokens = max(min(tokens, self.longest_prompt_tokens), 32)
+
+    async def recover_from(self, records: list[Record]) -> None:
+        """Back off when the server asks for it, and give up on one that keeps failing."""
+        if time.monotonic() >= self.deadline:
+            raise ExaminationStoppedError(OUT_OF_TIME)
+        failures = [
+            r.failure for r in records if r.failure and r.failure.kind is not FailureKind.TOO_LONG
+        ]
+        self._failures_in_a_row = (
+            self._failures_in_a_row + 1 if len(failures) == len(records) else 0
+        )
+        if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
+            raise ExaminationStoppedError("requests kept failing")
+        if overloads := [failure for failure in failures if failure.kind in _OVERLOAD]:
+            reason = f"the server answered {overloads[0].status or 'that it is overloaded'}"
+            pause_s = max(failure.retry_after_s or 1.0 for failure in overloads)
+            self._overloads += 1
+            if (
+                self._overloads >= _MAX_FAILURES_IN_A_ROW
+                or pause_s > (self.deadline - time.monotonic()) / 3
+            ):
+                raise ExaminationStoppedError(reason)
+            await asyncio.sleep(pause_s)
+            self.max_in_flight = min(self.max_in_flight, max(len(records) // 2, 1))
+            raise ProbeStoppedError(f"{reason} at {len(records)} in flight")

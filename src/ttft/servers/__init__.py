@@ -1,0 +1,1 @@
+"""One file for each server or provider: how to know it, its settings, cache rules and quirks."""

@@ -1,0 +1,81 @@
+"""A remedy is data, so that it can be printed, applied and measured."""
+
+import json
+import shlex
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from msgspec import Struct
+
+
+class Lever(Enum):
+    """Something that a server may have a setting for. A cause asks for these by name."""
+
+    KEEP_LOADED = auto()
+    THINKING_OFF = auto()
+    SLOTS = auto()  # Takes the number of requests to run at once.
+    SHORT_PROMPTS_FIRST = auto()
+    FASTER_PREFILL = auto()
+    FIT_ON_GPU = auto()
+    CONTEXT = auto()  # Takes the number of tokens.
+    PREFIX_CACHE = auto()
+    CACHE_AFFINITY = auto()
+    STREAM_THROUGH = auto()  # For a gateway: pass each token on as it comes.
+
+
+class _Remedy(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="kind"):
+    note: str = ""  # Whole sentences that follow the instruction: a condition, or a price.
+
+
+class Flags(_Remedy, frozen=True, tag="flags"):
+    """A change to the server's command line."""
+
+    program: str
+    add: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+
+    def instruction(self) -> str:
+        changes = [f"with {shlex.join(self.add)}"] if self.add else []
+        if self.drop:
+            changes.append(f"without {shlex.join(self.drop)}")
+        return f"Start {self.program} {' and '.join(changes)}."
+
+
+class Variable(_Remedy, frozen=True, tag="env"):
+    """An environment variable of a server or a client."""
+
+    program: str
+    name: str
+    value: str
+
+    def instruction(self) -> str:
+        return f"Start {self.program} with {self.name}={shlex.quote(self.value)}."
+
+
+class RequestField(_Remedy, frozen=True, tag="request-field"):
+    """A field to merge into each request's body, as --extra-body does. None removes it."""
+
+    name: str
+    value: object
+
+    def instruction(self) -> str:
+        if self.value is None:
+            return f'Leave "{self.name}" out of the request.'
+        return f'Send "{self.name}": {json.dumps(self.value)}.'
+
+
+class Advice(_Remedy, frozen=True, tag="advice"):
+    """What only a person can do."""
+
+    text: str
+
+    def instruction(self) -> str:
+        return self.text
+
+
+Remedy = Flags | Variable | RequestField | Advice
+
+
+def in_words(remedies: Iterable[Remedy]) -> str:
+    sentences = (text for remedy in remedies for text in (remedy.instruction(), remedy.note))
+    return " ".join(filter(None, sentences))

@@ -1,0 +1,127 @@
+"""Reading a model call that someone else makes, from the bytes that pass by."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Mapping
+
+from ttft.apis.api import Api
+from ttft.apis.framing import MAX_EVENT_BYTES
+from ttft.apis.refusal import kind_of_status
+from ttft.apis.stream import StreamParser
+from ttft.apis.whole import read_whole
+from ttft.record.record import Failure, FailureKind, Record
+from ttft.record.run import ServerKind
+from ttft.servers.providers import provider_at
+
+_MAX_WHOLE_BYTES = 1 << 20
+
+
+def asks_for_stream(api: Api, path: str, stream_field: object) -> bool:
+    by_default = api is Api.OLLAMA or "streamGenerate" in path
+    return by_default if stream_field is None else bool(stream_field)
+
+
+class Tap:
+    """Bad input never raises: what can't be read is unknown."""
+
+    def __init__(self, api: Api, is_stream: bool) -> None:
+        self.api, self.is_stream = api, is_stream
+        self.parser = StreamParser(api)
+        self.status = 0
+        self.server_header = ""
+        self.headers_ns: int | None = None
+        self.end_ns: int | None = None
+        self.failure: FailureKind | None = None  # Of the connection.
+        self.is_complete = False
+        self.is_readable = False
+        self._unread_ns: int | None = None  # When a body that can't be read began.
+        self._whole = bytearray()
+        self._inflate: zlib._Decompress | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failure or self.status >= 400 or self.parser.reading.error)
+
+    def on_headers(self, status: int, headers: Mapping[str, str], at_ns: int) -> None:
+        self.headers_ns, self.status = at_ns, status
+        self.server_header, encoding = headers.get("server", ""), headers.get("content-encoding")
+        if encoding in ("gzip", "deflate"):
+            self._inflate = zlib.decompressobj(32 + zlib.MAX_WBITS)
+        kind = headers.get("content-type", "")
+        self.is_stream |= "event-stream" in kind or "ndjson" in kind
+        is_one_array = self.is_stream and self.api is Api.GEMINI and "application/json" in kind
+        is_plain = self._inflate is not None or encoding in (None, "identity")
+        self.is_readable = status == 200 and is_plain and not is_one_array
+
+    def feed(self, data: bytes, at_ns: int) -> None:
+        if not self.is_readable:
+            self._unread_ns = self._unread_ns or at_ns
+            return
+        if self._inflate:
+            try:
+                data = self._inflate.decompress(data, MAX_EVENT_BYTES)
+            except zlib.error:
+                self.is_readable = False
+                return
+        if self.is_stream:
+            self.parser.feed(data, at_ns)
+        else:
+            self._whole += data[: _MAX_WHOLE_BYTES - len(self._whole)]
+
+    def fill(self, record: Record, since_ms: Callable[[int], float], keeps_gaps: bool) -> None:
+        """Once the call is over. `since_ms` gives an instant as the record counts it."""
+        reading = self.parser.reading
+        if self.is_complete:
+            self.parser.finish()
+        if self._whole:
+            read_whole(bytes(self._whole), self.api, reading)
+        times_ns, visible_ns = reading.token_times_ns, reading.first_visible_ns
+        unread_ns = self._unread_ns if self.is_stream else self.is_complete and self.end_ns
+        if not times_ns and self.status == 200 and unread_ns:
+            times_ns, visible_ns = [unread_ns], unread_ns
+        record.failure = self._failure()
+        record.hung_up = not (record.failure or self.is_complete or reading.ended)
+        record.headers_ms = self.headers_ns and since_ms(self.headers_ns)
+        if times_ns:
+            record.ttft_ms = since_ms(times_ns[0])
+            record.ttfv_ms = visible_ns and since_ms(visible_ns)
+        if not record.hung_up:
+            record.e2e_ms = self.end_ns and since_ms(self.end_ns)
+        record.input_tokens, record.cached_tokens = reading.input_tokens, reading.cached_tokens
+        record.output_tokens = reading.output_tokens
+        record.reasoning_tokens = reading.reasoning_tokens
+        record.reasoning_events, record.server = reading.reasoning_events, reading.server
+        record.buffered = bool(times_ns) and (reading.buffered or not self.is_stream)
+        if keeps_gaps:
+            record.token_gaps_ms = [(b - a) // 1000 / 1000 for a, b in itertools.pairwise(times_ns)]
+        elif len(times_ns) > 1:
+            tokens = (record.output_tokens or 0) - record.hidden_reasoning_tokens
+            gaps = max(tokens, len(times_ns)) - 1
+            record.mean_gap_ms = round((times_ns[-1] - times_ns[0]) / 1e6 / gaps, 3)
+
+    def _failure(self) -> Failure | None:
+        """A server's own words may quote a key or a prompt, so they are not kept."""
+        reading = self.parser.reading
+        if self.status >= 400:
+            return Failure(kind_of_status(self.status, ""), f"HTTP {self.status}.", self.status)
+        if self.failure:
+            return Failure(self.failure, "The call did not get through to its end.")
+        if reading.error:
+            message = "The stream ended in an error."
+            return Failure(FailureKind.STREAM_ERROR, message, reading.error_status)
+        if self.is_complete and self.parser.event_count and not reading.ended:
+            return Failure(FailureKind.CUT, "The stream stopped before the API's own ending.")
+        return None
+
+    def server_kind(self, host: str) -> ServerKind | None:
+        """As far as one answer gives it away."""
+        timings = self.parser.reading.server
+        if provider := provider_at(host.partition(":")[0]):
+            return provider.kind
+        if self.api is Api.OLLAMA or host.endswith(":11434"):
+            return ServerKind.OLLAMA
+        if timings and timings.tokenize_ms is not None:
+            return ServerKind.TTFT
+        if "llama.cpp" in self.server_header:
+            return ServerKind.LLAMA_SERVER
+        return ServerKind.VLLM if timings and timings.queue_ms is not None else None
