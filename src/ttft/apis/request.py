@@ -14,7 +14,7 @@ _RESPONSES_MIN_OUTPUT_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class TextPrompt:
     """`system` is what several requests may share; `history` alternates user, assistant."""
 
     user: str
@@ -23,6 +23,9 @@ class Prompt:
     history: tuple[str, ...] = ()
     # Set to ask for caching of `system`, where a provider wants to be asked.
     cache_key: str | None = None
+
+
+Prompt = TextPrompt  # SHIM
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,9 @@ class Dialect:
     takes_system_role: bool = True
     takes_stream_options: bool = True
     takes_max_tokens: bool = True
+    takes_ignore_eos: bool = False
+    takes_cache_key: bool = False
+    takes_cache_breakpoints: bool = False
 
     def body(self, prompt: Prompt) -> Body:
         if prompt.system and not self.takes_system_role:
@@ -60,7 +66,7 @@ class Dialect:
                 # No other option: Ollama reloads the model when `num_ctx` and the like change.
                 options = {"num_predict": prompt.max_tokens}
                 body = {"messages": self._messages(prompt), "options": options}
-        if self.server in _TAKES_IGNORE_EOS and self._is_completions:
+        if (self.takes_ignore_eos or self.server in _TAKES_IGNORE_EOS) and self._is_completions:
             body["ignore_eos"] = True
         if (
             prompt.cache_key

@@ -102,3 +102,8 @@ def _text(part: object) -> str:
     # An image's bytes say nothing of its tokens; it only has to differ from another's.
     is_media = any(name in part for name in _MEDIA)
     return f"[media {hashlib.sha1(text.encode()).hexdigest()[:8]}]" if is_media else text
+
+
+def prompt_text(body: Body) -> str:
+    """All the text that a body puts before the model."""
+    return "\n".join(segment.text for segment in segments_of(body))

@@ -9,9 +9,10 @@ from ttft.record.record import Line, Record
 
 # What a run that searched for the highest rate says it swept.
 SEARCHED = "rate search"
+UNRECOGNISED = "unrecognised server"
 
 
-class ServerKind(StrEnum):
+class ServerKind(StrEnum):  # SHIM
     LLAMA_SERVER = "llama-server"
     OLLAMA = "Ollama"
     VLLM = "vLLM"

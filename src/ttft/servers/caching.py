@@ -1,13 +1,14 @@
-"""Each provider's rules for caching a prompt's prefix, as documented in December 2026."""
+"""What a server's prefix cache asks of a prompt."""
 
-import re
 from typing import NamedTuple
 
-from ttft.apis.api import Caching
-from ttft.apis.request import Body, takes_cache_breakpoints
+# How many blocks before a breakpoint a provider looks for an earlier entry.
+LOOK_BACK_BLOCKS = 20
 
 
-class Rules(NamedTuple):
+class CacheRules(NamedTuple):
+    """By default, any shared prefix is cached for good."""
+
     min_tokens: int = 0
     step_tokens: int = 1
     retention_s: float | None = None
@@ -16,33 +17,10 @@ class Rules(NamedTuple):
     marks_the_end: bool = False
 
 
-LOOK_BACK_BLOCKS = 20
+Rules = CacheRules  # SHIM
 
 
-def rules_for(provider: Caching | None, model: str, body: Body) -> Rules:
-    """Where a minimum varies by model in ways that aren't published here, it is the commonest."""
-    match provider:
-        case Caching.OPENAI if takes_cache_breakpoints(model):
-            return Rules(1024, 1, 1800, None, "prompt_cache_breakpoint", marks_the_end=True)
-        case Caching.OPENAI:
-            retention_s = 86_400 if body.get("prompt_cache_retention") == "24h" else 300
-            return Rules(1024, 128, retention_s, 'Send "prompt_cache_retention": "24h".')
-        case Caching.ANTHROPIC:
-            retention_s = 3600 if _asks_for_an_hour(body) else 300
-            return Rules(1024, 1, retention_s, 'Add "ttl": "1h" to cache_control.', "cache_control")
-        case Caching.GEMINI:
-            return Rules(4096 if re.search(r"gemini-[3-9]", model) else 2048)
-        case Caching.VLLM:
-            return Rules(step_tokens=64)
-        case Caching.OLLAMA if "keep_alive" not in body:
-            return Rules(0, 1, 300, "Start Ollama with OLLAMA_KEEP_ALIVE=-1.")
-    return Rules()
+def rules_for(provider, model, body):  # type: ignore[no-untyped-def]  # SHIM
+    from ttft.servers.known import server_named
 
-
-def _asks_for_an_hour(value: object, depth: int = 0) -> bool:
-    if isinstance(value, dict):
-        if value.get("ttl") == "1h":
-            return True
-        value = [item for name, item in value.items() if name != "input_schema"]
-    items = value if isinstance(value, list) and depth < 6 else []
-    return any(_asks_for_an_hour(item, depth + 1) for item in items if not isinstance(item, str))
+    return server_named(provider).cache_rules(model, body)

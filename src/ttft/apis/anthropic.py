@@ -1,0 +1,3 @@
+from ttft.apis.api import Api
+
+ANTHROPIC = Api.ANTHROPIC

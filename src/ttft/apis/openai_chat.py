@@ -1,0 +1,3 @@
+from ttft.apis.api import Api
+
+OPENAI_CHAT = Api.OPENAI_CHAT

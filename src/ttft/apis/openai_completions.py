@@ -1,0 +1,3 @@
+from ttft.apis.api import Api
+
+OPENAI_COMPLETIONS = Api.OPENAI_COMPLETIONS

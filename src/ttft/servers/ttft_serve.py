@@ -1,0 +1,89 @@
+"""This project's own server."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from ttft.schedule.policy import Policy
+from ttft.servers.remedy import Advice, Flags, Lever, RequestField
+from ttft.servers.runtime import Device, Runtime, Setup
+from ttft.servers.server import Levers, Server
+
+_NAME = "ttft serve"
+_SHELF_BYTES = 1 << 30
+_SHARES_OF_THE_ITL_LIMIT = (0.4, 0.7, 0.85, 3.0, 12.0)
+
+
+def _levers(amount: str) -> Levers:
+    return {
+        Lever.THINKING_OFF: [RequestField("chat_template_kwargs", {"enable_thinking": False})],
+        Lever.SLOTS: [Flags(_NAME, add=("--slots", amount))],
+        Lever.FASTER_PREFILL: [
+            Advice(
+                "Run on a GPU with --gpu-layers, give --threads every physical core, or use a "
+                "smaller model."
+            )
+        ],
+    }
+
+
+def _defaults(device: Device) -> Setup:
+    return Setup(
+        policy=Policy.FIRST_TOKEN,
+        slots=16,
+        batch_tokens=None,
+        kv_tokens=16_384,
+        max_queue=128,
+        shelf_tokens=int(_SHELF_BYTES / device.kv_bytes_per_token),
+    )
+
+
+def _variations(start: Setup, itl_limit_ms: float) -> Iterator[Setup]:
+    policies = (Policy.FIRST_TOKEN, Policy.DECODE_FIRST, Policy.PREFILL_FIRST)
+    steps_ms = [max(round(share * itl_limit_ms), 1) for share in _SHARES_OF_THE_ITL_LIMIT]
+    for policy, step_ms in product(policies, [None, *steps_ms]):
+        yield replace(start, policy=policy, itl_target_ms=step_ms, batch_tokens=None)
+
+
+def _flags(setup: Setup) -> str:
+    target = f" --itl-target {setup.itl_target_ms:g}" if setup.itl_target_ms else ""
+    return f"--policy {setup.policy}{target} --slots {setup.slots}"
+
+
+def _cluster_flags(setup: Setup) -> str:
+    if setup.prefill_workers:
+        pools = f"--prefill-workers {setup.prefill_workers} --decode-workers {setup.replicas}"
+        return f"{pools} --ray ADDRESS"
+    return f"--replicas {setup.replicas} --ray ADDRESS"
+
+
+TTFT_SERVE = Server(
+    name=_NAME,
+    provider_name="ttft",
+    owned_by="ttft",
+    telltale_timing="tokenize_ms",
+    takes_ignore_eos=True,
+    series={
+        "waiting": "ttft_requests_waiting",
+        "running": "ttft_requests_running",
+        "cached_tokens": "ttft_cached_tokens_total",
+        "prompt_tokens": "ttft_prompt_tokens_total",
+    },
+    histograms={
+        "ttft": "ttft_time_to_first_token_seconds",
+        "queue": "ttft_queue_seconds",
+        "prefill": "ttft_prefill_seconds",
+    },
+    shares_in_flight=True,
+    levers=_levers,
+    runtime=Runtime(
+        name="ttft",
+        kernels="llama.cpp",
+        defaults=_defaults,
+        variations=_variations,
+        flags=_flags,
+        commands=lambda setup: [f"ttft serve MODEL {_flags(setup)}"],
+        cluster_flags=_cluster_flags,
+        fills_memory=False,
+    ),
+)
