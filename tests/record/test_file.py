@@ -8,7 +8,8 @@ import duckdb
 import pytest
 
 from ttft.errors import InputError
-from ttft.record.file import RecordWriter, read_run
+from ttft.inputs.records import read_run
+from ttft.record.file import RecordWriter
 from ttft.record.record import Failure, FailureKind, Record, ServerTimings
 
 RECORDS = [

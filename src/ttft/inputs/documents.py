@@ -1,55 +1,38 @@
-"""Reading a user's file of text, or of JSON values one after another."""
+"""Reading JSON values that stand one after another, or in one array."""
 
 import json
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ttft.errors import InputError
-from ttft.record.file import MAX_LINE_CHARS, open_text
+from ttft.inputs.text import read_text as read_text  # SHIM
+from ttft.inputs.text import text_blocks
+from ttft.record.file import MAX_LINE_CHARS
 
-MAX_FILE_CHARS = 1 << 28
 MAX_NESTING = 64
-_BLOCK_CHARS = 1 << 20
 # With comment lines, and the fences of a block copied from Markdown.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```).*)*+")
 
 
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
-        try:
-            text = file.read(MAX_FILE_CHARS + 1)
-        except (OSError, EOFError) as error:
-            raise InputError(f"{path} is damaged ({error}).") from None
-    if len(text) > MAX_FILE_CHARS:
-        raise InputError(f"{path} is larger than the limit of 256 MiB. Use a sample of it.")
-    return text
-
-
 def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
     """Yield each value with the line on which it starts, from JSON Lines or from one array."""
-    return _values(text, lambda: "", path)
+    return values_in(iter([text]), path)
 
 
 def streamed_values(path: Path) -> Iterator[tuple[int, object]]:
     """The same from a file of any size, whose values are of up to 16 MiB each."""
-    with open_text(path) as file:
-
-        def read_more() -> str:
-            try:
-                return file.read(_BLOCK_CHARS) + file.readline(_BLOCK_CHARS)
-            except (OSError, EOFError, zlib.error) as error:
-                raise InputError(f"{path} is damaged ({error}).") from None
-
-        yield from _values(read_more(), read_more, path)
+    return values_in(text_blocks(path), path)
 
 
-def _values(text: str, read_more: Callable[[], str], path: Path) -> Iterator[tuple[int, object]]:
-    decoder, line, counted_to = json.JSONDecoder(), 1, 0
+def values_in(blocks: Iterator[str], path: Path) -> Iterator[tuple[int, object]]:
+    decoder = json.JSONDecoder()
+    text = next(blocks, "")
+    line, counted_to = 1, 0
     position = _skip(text, 0)
     in_array = was_in_array = text.startswith("[", position)
-    position += in_array
+    if in_array:
+        position += 1
     while True:
         position = _skip(text, position)
         line += text.count("\n", counted_to, position)
@@ -65,7 +48,7 @@ def _values(text: str, read_more: Callable[[], str], path: Path) -> Iterator[tup
             rest = text[position:]
             # A fault lies on some line; only one in the last can be mended by reading on.
             may_be_cut = "\n" not in text[error.pos :].rstrip()
-            if may_be_cut and (more := read_more()):
+            if may_be_cut and (more := next(blocks, "")):
                 if len(rest) > MAX_LINE_CHARS:
                     raise InputError(
                         f"{path}, line {line}: longer than the limit of 16 MiB."

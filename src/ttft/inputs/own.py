@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ttft.record.file import stream_records
+from ttft.inputs.records import stream_records
 from ttft.record.run import Run
 from ttft.record.table import Columns, Labels, joined
 from ttft.record.tabulate import tabulate

@@ -8,8 +8,8 @@ from ttft.errors import InputError
 from ttft.inputs.documents import from_first_value, json_values, read_text
 from ttft.inputs.moments import offsets_s
 from ttft.inputs.names import plain_name
+from ttft.inputs.records import read_run
 from ttft.inputs.sheets import sheet_rows, whole_number
-from ttft.record.file import read_run
 from ttft.workload.lengths import MAX_TOKENS
 from ttft.workload.turns import Job, Turn
 

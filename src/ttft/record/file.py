@@ -1,13 +1,10 @@
 """The records file: versioned JSON Lines, appended as requests finish."""
 
 import codecs
-import contextlib
 import gzip
 import io
 import itertools
 import zlib
-from collections.abc import Iterator
-from operator import attrgetter
 from pathlib import Path
 from types import TracebackType
 from typing import IO, Self
@@ -15,18 +12,13 @@ from typing import IO, Self
 import msgspec
 
 from ttft.errors import InputError
-from ttft.record.record import FORMAT_VERSION, Line, Paint, Record
-from ttft.record.run import Run, RunInfo
+from ttft.record.record import Line
+from ttft.record.run import Run
 
 MAX_LINE_CHARS = 1 << 24
-_BLOCK_CHARS = 1 << 18
-_LINE_OPENING = '{"type":"'
 _AS_WINDOWS_TEXT = "ttft.cp1252"
 
-_version = attrgetter("version")
 _encoder = msgspec.json.Encoder()
-_AnyLine = Record | RunInfo | Paint
-_decoder: msgspec.json.Decoder[_AnyLine] = msgspec.json.Decoder(_AnyLine)
 
 
 class RecordWriter:
@@ -66,7 +58,7 @@ def _move_aside(path: Path) -> Path | None:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def open_text(path: Path) -> IO[str]:
+def open_text(path: Path) -> IO[str]:  # SHIM
     """Open a user's file however it was saved: gzip, a byte-order mark, UTF-16, any line ending."""
     try:
         raw: io.BufferedReader | gzip.GzipFile = path.open("rb")
@@ -91,104 +83,8 @@ def _read_as_windows_text(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_AS_WINDOWS_TEXT, _read_as_windows_text)
 
 
-def line_blocks(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield whole lines, many at a time, with the number of the first."""
-    with open_text(path) as file:
-        number = 1
-        while True:
-            try:
-                block, rest = file.read(_BLOCK_CHARS), file.readline(MAX_LINE_CHARS + 1)
-            except (OSError, EOFError, zlib.error) as error:
-                raise InputError(f"{path}, line {number}: the file is damaged ({error}).") from None
-            if not block:
-                return
-            if len(rest) > MAX_LINE_CHARS:
-                number += block.count("\n")
-                raise InputError(f"{path}, line {number}: longer than the limit of 16 MiB.")
-            yield number, block + rest
-            number += block.count("\n") + 1
+def read_run(path: Path) -> Run:  # SHIM
+    import importlib
 
-
-def read_run(path: Path) -> Run:
-    """Read a records file, or the one in a doctor's folder. Records come in the order sent."""
-    run = Run(None, [])
-    run.records = sorted(stream_records(path, run), key=lambda record: record.due_at)
+    run: Run = importlib.import_module("ttft.inputs.records").read_run(path)
     return run
-
-
-def stream_records(path: Path, run: Run, blocks: slice = slice(None)) -> Iterator[Record]:
-    """Yield records in the file's order, noting its other lines and its faults in `run`.
-
-    `blocks` picks a share of the file, for one of several readers.
-    """
-    if path.is_dir():
-        path /= "records.jsonl"
-    run_ids, is_empty, torn_lines = set(), True, list[int]()
-    for lines in _decoded_blocks(path, blocks, torn_lines):
-        is_empty = is_empty and not lines
-        for line in lines:
-            if isinstance(line, Record):
-                yield line
-            elif isinstance(line, Paint):
-                run.painted_ms.setdefault(line.id, line.ms)
-            else:
-                run.info = line
-                run_ids.add(line.id)
-    if is_empty:
-        raise InputError(f"{path} holds no ttft records.")
-    if torn_lines:
-        others = f", and {len(torn_lines) - 1:,} more like it" if torn_lines[1:] else ""
-        run.warnings.append(f"Skipped line {torn_lines[0]}, which was only partly written{others}.")
-    if len(run_ids) > 1:
-        run.warnings.append(f"This file holds {len(run_ids)} runs; their requests are pooled.")
-
-
-def _decoded_blocks(path: Path, blocks: slice, torn_lines: list[int]) -> Iterator[list[_AnyLine]]:
-    """Any line that begins as ours do may be torn, as a restarted writer goes on after it."""
-    stray_line = None
-    for first, block in itertools.islice(line_blocks(path), blocks.start, None, blocks.step):
-        with contextlib.suppress(ValueError, RecursionError):
-            lines = _decoder.decode_lines(block)
-            if not stray_line and max(map(_version, lines), default=0) <= FORMAT_VERSION:
-                yield lines
-                continue
-        for number, text in enumerate(block.split("\n"), first):
-            if not (text := text.lstrip("\ufeff").strip()):
-                continue
-            if stray_line:
-                raise InputError(
-                    f"{path}, line {stray_line}: not valid JSON, so not a ttft record."
-                )
-            if line := _decode(text, path, number):
-                yield [line]
-            else:
-                torn_lines.append(number)
-                stray_line = (
-                    None if _LINE_OPENING.startswith(text[: len(_LINE_OPENING)]) else number
-                )
-
-
-def _decode(text: str, path: Path, number: int) -> _AnyLine | None:
-    """Return None for broken JSON."""
-    try:
-        line = _decoder.decode(text)
-    except msgspec.ValidationError as error:
-        try:
-            fields = msgspec.json.decode(text)
-        except (msgspec.DecodeError, RecursionError):
-            return None
-        if isinstance(fields, dict) and "type" in fields:
-            _check_version(fields.get("version"), path, number)
-        raise InputError(f"{path}, line {number}: not a ttft record ({error}).") from None
-    except (msgspec.DecodeError, RecursionError):
-        return None
-    _check_version(line.version, path, number)
-    return line
-
-
-def _check_version(version: object, path: Path, number: int) -> None:
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{path}, line {number}: format version {version} is newer than this ttft reads "
-            f"({FORMAT_VERSION}). Upgrade ttft."
-        )

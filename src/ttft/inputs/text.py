@@ -1,0 +1,83 @@
+"""A user's file as text, however it was saved. Every reader begins here."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ttft.errors import InputError
+from ttft.record.file import MAX_LINE_CHARS
+
+MAX_FILE_CHARS = 1 << 28
+_BLOCK_BYTES = 1 << 18
+_GZIP_MAGIC = b"\x1f\x8b"
+_CELLS_TO_LINES = bytes.maketrans(b',;"\t', b"\n\n\n\n")
+_FIRST_CELLS = 3
+# Unicode, Western, Cyrillic and East Asian. With more to choose from, a Western file that has only
+# an accent or two is often taken for Polish, Baltic or Thai.
+_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-32 cp1252 cp1251 cp932 euc-jp gb18030 big5 cp949"
+
+
+def text_blocks(path: Path) -> Iterator[str]:
+    """In one pass, so a pipe will do. Lines end in a line feed, and only a long one is split."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    decoder = None
+    for block in _byte_blocks(path):
+        # ASCII reads alike in these encodings, so the choice waits for a block that can settle it.
+        if decoder is None and not block.isascii():
+            decoder = codecs.getincrementaldecoder(_encoding_of(block, path))(errors="replace")
+        yield newlines.decode(decoder.decode(block) if decoder else block.decode("ascii"))
+
+
+def _byte_blocks(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP_MAGIC) else raw
+            while block := file.read(_BLOCK_BYTES):
+                yield block + file.readline(_BLOCK_BYTES)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}).") from None
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+
+
+def _encoding_of(block: bytes, path: Path) -> str:
+    import chardet
+
+    # The first cells show the language. Of the rest, digits and repeats would drown the few words.
+    cells = block.translate(_CELLS_TO_LINES).splitlines(keepends=True)
+    words = (cell for cell in cells if not cell.isascii())
+    sample = b"".join(dict.fromkeys([*cells[:_FIRST_CELLS], *words]))
+    found = chardet.detect(sample, max_bytes=len(block), include_encodings=_ENCODINGS.split())
+    encoding = found["encoding"]
+    if encoding is None:
+        raise InputError(f"{path} is not a text file. Save a spreadsheet as CSV.")
+    return encoding
+
+
+def read_text(path: Path) -> str:
+    blocks, chars = [], 0
+    for block in text_blocks(path):
+        blocks.append(block)
+        chars += len(block)
+        if chars > MAX_FILE_CHARS:
+            raise InputError(f"{path} is larger than the limit of 256 MiB. Use a sample of it.")
+    return "".join(blocks)
+
+
+def line_blocks(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield whole lines, many at a time, with the number of the first."""
+    number, unfinished = 1, ""
+    for block in text_blocks(path):
+        lines, newline, rest = block.rpartition("\n")
+        if newline:
+            yield number, unfinished + lines
+            number += block.count("\n")
+            unfinished = ""
+        unfinished += rest
+        if len(unfinished) > MAX_LINE_CHARS:
+            raise InputError(f"{path}, line {number}: longer than the limit of 16 MiB.")
+    if unfinished:
+        yield number, unfinished
