@@ -1,1 +1,1 @@
-"""Terminal and HTML views."""
+"""Each report is built once as blocks, which one writer prints and another makes a page of."""

@@ -1,18 +1,19 @@
-"""What replicas' metrics showed, in a terminal or as a page."""
-
-from pathlib import Path
+"""The report on what replicas' metrics showed."""
 
 from ttft.diagnose.traffic.replicas import FleetDiagnosis
 from ttft.record.run import ReplicaMetrics
-from ttft.render.terminal import (
-    hanging,
-    heading,
-    new_console,
-    print_ending,
-    print_findings,
-    waterfall,
-)
+from ttft.render.blocks import Block, Headline, Report, Section, Text
+from ttft.render.parts import findings_section, waterfall_of
 from ttft.units import duration
+
+
+def fleet_report(diagnosis: FleetDiagnosis) -> Report:
+    blocks: list[Block] = [Headline(diagnosis.verdict)]
+    if diagnosis.waterfall:
+        blocks.append(Section("The mean request", [waterfall_of(diagnosis.waterfall)]))
+    replicas = [Text(f"{each.url}: {describe_replica(each)}") for each in diagnosis.replicas]
+    blocks += [findings_section(diagnosis.findings), Section("Replicas", replicas)]
+    return Report("ttft diagnose --server-metrics", "", blocks, diagnosis.warnings)
 
 
 def describe_replica(replica: ReplicaMetrics) -> str:
@@ -32,29 +33,13 @@ def describe_replica(replica: ReplicaMetrics) -> str:
     return ", ".join(parts) or "no answer"
 
 
-def print_fleet(diagnosis: FleetDiagnosis, page: Path | None) -> None:
-    console = new_console()
-    heading(console, diagnosis.verdict)
-    if diagnosis.waterfall:
-        heading(console, "The mean request")
-        console.print(waterfall(diagnosis.waterfall))
-    print_findings(console, diagnosis.findings)
-    heading(console, "Replicas")
-    for replica in diagnosis.replicas:
-        hanging(console, "  ", f"{replica.url}: {describe_replica(replica)}")
-    print_ending(console, diagnosis.warnings, page)
+def fleet_page(*values):  # type: ignore  # SHIM
+    from ttft.render.html import page_of
+
+    return page_of(fleet_report(*values))
 
 
-def fleet_page(diagnosis: FleetDiagnosis) -> str:
-    from ttft.render.page import render_page
+def print_fleet(value, page):  # type: ignore  # SHIM
+    from ttft.render.terminal import print_report
 
-    return render_page(
-        "fleet.html",
-        title="ttft diagnose",
-        subject="server metrics",
-        headline=diagnosis.verdict,
-        warnings=diagnosis.warnings,
-        charts=[],
-        diagnosis=diagnosis,
-        describe_replica=describe_replica,
-    )
+    print_report(fleet_report(value), {"Page": page})

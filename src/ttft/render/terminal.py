@@ -1,107 +1,150 @@
-"""Pieces that all terminal views share. Text from a server is never markup or an escape code."""
+"""A report in a terminal. Text from a server is never markup or an escape code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import assert_never
 
+import rich.table
+import rich.text
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from ttft.diagnose.breakdown import UNEXPLAINED, Phase
-from ttft.diagnose.finding import AnyFinding, Finding
-from ttft.record.run import RunInfo
+from ttft.render import blocks
+from ttft.render.blocks import Tone
 from ttft.units import duration
 
-WIDTH = 80
-_BAR_CELLS = 32
+_WIDTH = 80
+_LEAST_TEXT_CELLS = 20
+_WATERFALL_CELLS = 32
 _NAME_CELLS = 26
+_BAR_CELLS = 12
+_STYLES = {
+    Tone.PLAIN: "",
+    Tone.MUTED: "dim",
+    Tone.STRONG: "bold",
+    Tone.GOOD: "bold green",
+    Tone.DOUBTFUL: "yellow",
+    Tone.BAD: "bold red",
+}
 
 
 def new_console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    console.width = min(console.width, WIDTH)
+    console.width = min(console.width, _WIDTH)
     return console
 
 
-def plain(text: str, style: str = "") -> Text:
-    return Text("".join(char if char.isprintable() else " " for char in text), style)
-
-
-def hanging(console: Console, lead: str, text: str, lead_style: str = "", style: str = "") -> None:
-    """Print wrapped text, indented past its lead."""
-    lines = plain(text, style).wrap(console, max(console.width - len(lead), 20), overflow="fold")
-    for number, line in enumerate(lines):
-        line.rstrip()
-        console.print(Text(" " * len(lead) if number else lead, lead_style) + line, soft_wrap=True)
-
-
-def heading(console: Console, text: str) -> None:
+def print_report(report: blocks.Report, files: Mapping[str, Path | None] | None = None) -> None:
+    """`files` are those that the command wrote, each under the name to show."""
+    console = new_console()
     console.print()
-    hanging(console, "", text, style="bold")
-
-
-def print_warnings(console: Console, warnings: Sequence[str]) -> None:
-    if warnings:
+    if report.subject:
+        _wrap(console, "", report.subject, "dim")
+    _print_blocks(console, report.blocks)
+    if report.warnings:
         console.print()
-    for warning in warnings:
-        hanging(console, "Warning: ", warning, "yellow")
-
-
-def print_ending(console: Console, warnings: Sequence[str], page: Path | None) -> None:
-    print_warnings(console, warnings)
-    if page:
+    for warning in report.warnings:
+        _wrap(console, "Warning: ", warning, label_style="yellow")
+    written = {name: path for name, path in (files or {}).items() if path}
+    if written:
         console.print()
-        hanging(console, "Page: ", str(page))
+    for name, path in written.items():
+        _wrap(console, f"{name}: ", str(path))
 
 
-def describe_gain(finding: Finding, at: str = "") -> str:
-    return "gain unknown" if finding.gain_ms is None else f"saves {duration(finding.gain_ms)}{at}"
+def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str = "") -> None:
+    for block in shown:
+        match block:
+            case blocks.Headline():
+                if block.subject:
+                    console.print()
+                    _wrap(console, "", block.subject, "dim")
+                _wrap(console, "", block.text, _STYLES[block.tone])
+            case blocks.Text():
+                label = f"{block.label} " if block.label else ""
+                _wrap(console, indent + label, block.text, _STYLES[block.tone])
+            case blocks.Table():
+                console.print(_table(block))
+            case blocks.Listing():
+                cells = max((len(entry.label) for entry in block.entries), default=0)
+                for entry in block.entries:
+                    label = f"{indent}{entry.label:<{cells}}  "
+                    _wrap(console, label, entry.text, _STYLES[entry.tone])
+            case blocks.Waterfall():
+                console.print(_waterfall(block))
+            case blocks.Advice():
+                _wrap(console, f"{block.rank:>3}. ", f"{block.cause}: {block.gain}", "bold yellow")
+                for note in block.notes:
+                    _wrap(console, "     ", note, "dim")
+                _wrap(console, "     ", block.evidence)
+                _wrap(console, "     Fix: ", block.fix, label_style="green")
+            case blocks.Commands():
+                for line in block.lines:
+                    console.print(_plain(indent + line, "green"), soft_wrap=True)
+            case blocks.Expandable():
+                _wrap(console, f"{block.label:>9}  ", block.text)
+            case blocks.Section():
+                console.print()
+                if block.title:
+                    _wrap(console, "", block.title, "bold")
+                _print_blocks(console, block.blocks, "  " if block.title else "")
+            case blocks.SideBySide():
+                _print_blocks(console, block.blocks)
+            case blocks.Charts() | blocks.Detail():
+                pass
+            case _:
+                assert_never(block)
 
 
-def print_findings(
-    console: Console,
-    findings: Sequence[AnyFinding],
-    at: str = "",
-    details: Callable[[AnyFinding], Sequence[str]] = lambda finding: (),
-) -> None:
-    heading(console, "Findings" if findings else "No findings.")
-    for rank, finding in enumerate(findings, 1):
-        title = f"{finding.cause}: {describe_gain(finding, at)}"
-        hanging(console, f"{rank:>3}. ", title, style="bold yellow")
-        for text in filter(None, details(finding)):
-            hanging(console, "     ", text, style="dim")
-        hanging(console, "     ", finding.evidence)
-        hanging(console, "     Fix: ", finding.fix, "green")
+def _plain(text: str, style: str = "") -> rich.text.Text:
+    return rich.text.Text("".join(char if char.isprintable() else " " for char in text), style)
 
 
-def describe_endpoint(info: RunInfo) -> str:
-    server = " ".join(filter(None, (info.server.kind, info.server.version)))
-    return f"{info.model} on {server} at {info.url}" + f" ({info.api})" * bool(info.api)
+def _wrap(console: Console, label: str, text: str, style: str = "", label_style: str = "") -> None:
+    """Print wrapped text, indented past its label."""
+    cells = max(console.width - len(label), _LEAST_TEXT_CELLS)
+    for line in _plain(text, style).wrap(console, cells, overflow="fold"):
+        line.rstrip()
+        console.print(rich.text.Text.assemble(_plain(label, label_style), line), soft_wrap=True)
+        label = " " * len(label)
 
 
-def grid(rows: Sequence[Sequence[str]]) -> Table:
-    """The first row is the heading; one that names an interval is dimmed."""
-    table = Table.grid(padding=(0, 2))
-    for column in range(len(rows[0])):
+def _table(block: blocks.Table) -> rich.table.Table:
+    table = rich.table.Table.grid(padding=(0, 2))
+    for column in range(max(map(len, [block.header, *block.rows]))):
         table.add_column(justify="right" if column else "left", overflow="fold")
-    for number, row in enumerate(rows):
-        table.add_row(*map(plain, row), style="dim" if not number or "CI" in row[0] else "")
+    if block.header:
+        table.add_row(*map(_plain, block.header), style="dim")
+    for row in block.rows:
+        table.add_row(*map(_cell, row))
     return table
 
 
-def waterfall(phases: Sequence[Phase]) -> Table:
-    table = Table.grid(padding=(0, 1))
+def _cell(cell: blocks.Cell) -> rich.text.Text:
+    if isinstance(cell, str):
+        return _plain(cell)
+    if isinstance(cell, blocks.Text):
+        return _plain(cell.text, _STYLES[cell.tone])
+    # Rich strips the spaces that end a right-aligned cell.
+    return rich.text.Text(_bar(round(_BAR_CELLS * cell.share)), "cyan", justify="left")
+
+
+def _bar(cells: int) -> str:
+    return "█" * cells or "▏"
+
+
+def _waterfall(block: blocks.Waterfall) -> rich.table.Table:
+    table = rich.table.Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True)
     table.add_column(justify="right", no_wrap=True)
     table.add_column(no_wrap=True, style="cyan")
     table.add_column(no_wrap=True, style="dim")
-    total_ms, start_ms = sum(phase.ms for phase in phases) or 1.0, 0.0
-    for phase in phases:
-        first = min(round(_BAR_CELLS * start_ms / total_ms), _BAR_CELLS - 1)
-        start_ms += phase.ms
-        cells = round(_BAR_CELLS * start_ms / total_ms) - first if phase.ms > total_ms / 100 else 0
-        bar = " " * first + ("█" * cells or "▏")
-        source = "" if phase.name == UNEXPLAINED else phase.source
-        name = phase.name if len(phase.name) <= _NAME_CELLS else "…" + phase.name[1 - _NAME_CELLS :]
-        table.add_row(plain(f"  {name}"), duration(phase.ms), bar.ljust(_BAR_CELLS), source)
+    for span in block.spans:
+        first = min(round(_WATERFALL_CELLS * span.start_share), _WATERFALL_CELLS - 1)
+        last = round(_WATERFALL_CELLS * (span.start_share + span.share))
+        is_sliver = span.share <= 0.01  # It would fill a cell only by rounding.
+        bar = " " * first + _bar(0 if is_sliver else last - first)
+        name = span.name if len(span.name) <= _NAME_CELLS else "…" + span.name[1 - _NAME_CELLS :]
+        table.add_row(
+            _plain(f"  {name}"), duration(span.ms), bar.ljust(_WATERFALL_CELLS), span.source
+        )
     return table

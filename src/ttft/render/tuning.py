@@ -1,92 +1,82 @@
-"""A search of set-ups, in a terminal or as a page."""
+"""The report on a search of set-ups."""
 
+import itertools
 import math
-from pathlib import Path
 
 from ttft.predict import advice
 from ttft.predict.knobs import commands_for, flags_for
 from ttft.predict.tuning import Trial, Tuning
-from ttft.render.terminal import grid, hanging, heading, new_console, plain, print_ending
+from ttft.render.blocks import Block, Charts, Commands, Headline, Report, Section, Table, Text
+from ttft.render.charts import GREY, PALETTE, RED, Chart, Mark, Plot, Scale
 from ttft.units import counted, duration
 
 
-def _subject(tuning: Tuning) -> str:
-    machine, targets = tuning.machine, f"{tuning.ttft.text} and {tuning.itl.text}"
-    return f"{machine.model} on {machine.hardware}, {len(tuning.trials)} simulations, for {targets}"
-
-
-def _notes(tuning: Tuning) -> list[str]:
-    start = tuning.start
-    before = f"The starting set-up, {advice.size_of(start)}, gives {advice.figures_of(start)}."
-    return [before] * (start is not advice.chosen(tuning)) + [advice.on_pools(tuning)]
-
-
-def _frontier(tuning: Tuning) -> tuple[str, list[list[str]]]:
-    best, rows = advice.chosen(tuning), [["", "TTFT", "between tokens", ""]]
-    for trial in tuning.frontier(best.setup.workers):
-        pools = f"{advice.size_of(trial)}: " * (trial.setup.prefill_workers > 0)
-        flags = pools + flags_for(tuning.machine.engine, trial.setup)
-        rows.append([flags, duration(trial.ttft_ms), duration(trial.itl_ms), "meets" * trial.meets])
-    return f"The frontier with {counted(best.setup.workers, 'worker')}", rows
-
-
-def print_tuning(tuning: Tuning, page: Path | None) -> None:
-    console, best = new_console(), advice.chosen(tuning)
-    console.print()
-    hanging(console, "", _subject(tuning), style="dim")
-    heading(console, advice.verdict(tuning))
-    if commands := commands_for(tuning.machine, best.setup):
-        heading(console, "Run" if best.meets else "The nearest miss")
-        for command in commands:  # Unwrapped, so that it can be pasted.
-            console.print(plain(f"  {command}", "green"), soft_wrap=True)
-    console.print()
-    for note in _notes(tuning):
-        hanging(console, "", note)
-    title, rows = _frontier(tuning)
-    if rows[1:]:
-        heading(console, title)
-        console.print(grid(rows))
-    print_ending(console, advice.doubts(tuning), page)
-
-
-def tuning_page(tuning: Tuning) -> str:
-    from ttft.render.page import GREY, PALETTE, RED, Chart, curve, points, render_page
-
-    def places(trials: list[Trial]) -> tuple[list[float], list[float]]:
-        return [round(t.itl_ms, 2) for t in trials], [round(t.ttft_ms, 1) for t in trials]
-
+def tuning_report(tuning: Tuning) -> Report:
+    machine, start = tuning.machine, tuning.start
     best = advice.chosen(tuning)
+    subject = (
+        f"{machine.model} on {machine.hardware}, {len(tuning.trials)} simulations, "
+        f"for {tuning.ttft.text} and {tuning.itl.text}"
+    )
+    blocks: list[Block] = [Headline(advice.verdict(tuning))]
+    if commands := commands_for(machine, best.setup):
+        blocks.append(Section("Run" if best.meets else "The nearest miss", [Commands(commands)]))
+    notes = [Text(advice.on_pools(tuning))]
+    if start is not best:
+        before = f"The starting set-up, {advice.size_of(start)}, gives {advice.figures_of(start)}."
+        notes.insert(0, Text(before))
+    blocks += [Section("", notes), Charts(lambda: [_chart(tuning)])]
+    if rows := [_row(tuning, trial) for trial in tuning.frontier(best.setup.workers)]:
+        title = f"The frontier with {counted(best.setup.workers, 'worker')}"
+        blocks.append(Section(title, [Table(["", "TTFT", "between tokens", ""], rows)]))
+    return Report("ttft tune", subject, blocks, advice.doubts(tuning))
+
+
+def _row(tuning: Tuning, trial: Trial) -> list[str]:
+    pools = f"{advice.size_of(trial)}: " if trial.setup.prefill_workers else ""
+    flags = pools + flags_for(tuning.machine.engine, trial.setup)
+    return [flags, duration(trial.ttft_ms), duration(trial.itl_ms), "meets" if trial.meets else ""]
+
+
+def _chart(tuning: Tuning) -> Chart:
+    def plot(name: str, mark: Mark, colour: str, trials: list[Trial]) -> Plot:
+        xs = [round(trial.itl_ms, 2) for trial in trials]
+        ys = [round(trial.ttft_ms, 1) for trial in trials]
+        flags = [flags_for(tuning.machine.engine, trial.setup) for trial in trials]
+        return Plot(name, mark, colour, xs, ys, labels=flags)
+
     tried = [trial for trial in tuning.trials.values() if math.isfinite(trial.ttft_ms)]
-    traces = [points("tried", *places(tried), GREY, 5)]
-    for number, workers in enumerate(sorted({trial.setup.workers for trial in tried})):
-        frontier, colour = tuning.frontier(workers), PALETTE[number % len(PALETTE)]
-        line = curve(counted(workers, "worker"), *places(frontier), colour)
-        flags = [flags_for(tuning.machine.engine, trial.setup) for trial in frontier]
-        traces.append(line | {"mode": "lines+markers", "text": flags})
+    plots = [plot("tried", Mark.DOTS, GREY, tried)]
+    fleets = sorted({trial.setup.workers for trial in tried})
+    for workers, colour in zip(fleets, itertools.cycle(PALETTE)):
+        frontier = tuning.frontier(workers)
+        plots.append(plot(counted(workers, "worker"), Mark.JOINED_DOTS, colour, frontier))
     ttft_ms, itl_ms = tuning.ttft.limit_ms, tuning.itl.limit_ms
     left_ms = min([itl_ms / 2, *(trial.itl_ms for trial in tried if trial.itl_ms)])
     low_ms = min([ttft_ms / 2, *(trial.ttft_ms for trial in tried)])
-    traces.append(
-        curve("targets", [left_ms, itl_ms, itl_ms], [ttft_ms, ttft_ms, low_ms], RED, "dash")
+    plots.append(
+        Plot("targets", Mark.DASHES, RED, [left_ms, itl_ms, itl_ms], [ttft_ms, ttft_ms, low_ms])
     )
-    if best.meets:
-        star = points("chosen", *places([best]), RED, 16)
-        traces.append(star | {"marker": star["marker"] | {"symbol": "star"}})
-    caption = "Each point is a set-up. Those below and left of the dashes meet both targets."
-    axes = (f"{each.metric} p{100 * each.share:g} (ms)" for each in (tuning.itl, tuning.ttft))
-    chart = Chart(
-        "Frontier", caption, next(axes), next(axes), traces, {"type": "log"}, {"type": "log"}
+    if (best := advice.chosen(tuning)).meets:
+        plots.append(plot("chosen", Mark.STAR, RED, [best]))
+    return Chart(
+        title="Frontier",
+        caption="Each point is a set-up. Those below and left of the dashes meet both targets.",
+        x_title=f"{tuning.itl.metric} p{100 * tuning.itl.share:g} (ms)",
+        y_title=f"{tuning.ttft.metric} p{100 * tuning.ttft.share:g} (ms)",
+        x_scale=Scale.LOG,
+        y_scale=Scale.LOG,
+        plots=plots,
     )
-    title, rows = _frontier(tuning)
-    return render_page(
-        "tuning.html",
-        title="ttft tune",
-        subject=_subject(tuning),
-        headline=advice.verdict(tuning),
-        warnings=advice.doubts(tuning),
-        charts=[chart],
-        commands=commands_for(tuning.machine, best.setup),
-        notes=_notes(tuning),
-        frontier=title,
-        rows=rows,
-    )
+
+
+def tuning_page(*values):  # type: ignore  # SHIM
+    from ttft.render.html import page_of
+
+    return page_of(tuning_report(*values))
+
+
+def print_tuning(value, page):  # type: ignore  # SHIM
+    from ttft.render.terminal import print_report
+
+    print_report(tuning_report(value), {"Page": page})

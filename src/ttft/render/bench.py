@@ -1,0 +1,220 @@
+"""A load run's report."""
+
+import math
+
+import numpy as np
+
+from ttft.diagnose.figures import METRICS, Figures, Percentile
+from ttft.diagnose.summary import Summary
+from ttft.record.percentiles import PERCENTILES
+from ttft.render.bench_charts import bench_charts
+from ttft.render.blocks import (
+    Block,
+    Cell,
+    Charts,
+    Detail,
+    Headline,
+    Report,
+    Section,
+    Table,
+    Text,
+    Tone,
+)
+from ttft.render.fleet import describe_replica
+from ttft.render.parts import describe_endpoint, value, waterfall_of
+from ttft.units import counted, duration
+
+_FOOTNOTE = Text(
+    "? marks a percentile with too few requests behind it; "
+    "* a step in which the client was the limit.",
+    Tone.MUTED,
+)
+
+
+def bench_report(summary: Summary) -> Report:
+    is_sweep = bool(summary.info and summary.info.swept)
+    notes = " ".join(_notes(summary))
+    totals = _totals(summary.figures, is_sweep)
+    blocks: list[Block] = [Text(_describe_workload(summary), Tone.MUTED)] if summary.info else []
+    if summary.is_search:
+        blocks += [Detail([Headline(notes)]), Text(totals, Tone.STRONG)]
+    elif is_sweep:
+        blocks.append(Headline(totals))
+    else:
+        ttft = summary.figures.percentiles["ttft"]
+        waits = f"TTFT is {value(ttft['p50'].ms)} at p50 and {value(ttft['p95'].ms)} at p95."
+        blocks += [Detail([Headline(waits)]), Text(totals, Tone.STRONG)]
+    blocks.append(_steps(summary) if is_sweep else _percentiles(summary.figures))
+    if summary.waterfall and not is_sweep:
+        title = "Where a typical first token's time goes"
+        blocks.append(Section(title, [waterfall_of(summary.waterfall)]))
+    if summary.regions:
+        blocks.append(Section("By region", [_regions(summary), *_distances(summary)]))
+    if replicas := _replicas(summary):
+        blocks.append(Section("Server metrics", replicas))
+    if notes:
+        blocks.append(Section("", [Text(notes, Tone.STRONG if summary.has_passed else Tone.BAD)]))
+    blocks.append(Charts(lambda: bench_charts(summary)))
+    subject = describe_endpoint(summary.info) if summary.info else ""
+    return Report("ttft bench", subject, blocks, summary.warnings)
+
+
+def _describe_workload(summary: Summary) -> str:
+    workload = dict(summary.info.workload) if summary.info else {}
+    if summary.is_search:
+        workload.pop("rate", None)
+    return ", ".join(f"{name.replace('_', ' ')} {text}" for name, text in workload.items())
+
+
+def _totals(figures: Figures, is_sweep: bool) -> str:
+    text = f"{counted(figures.requests, 'request')}, {figures.failed:,} failed"
+    if not figures.duration_s:  # The file tells no times.
+        return text + "."
+    text += f", in {duration(figures.duration_s * 1000)}"
+    if is_sweep:
+        return text + "."
+    text += f". Each second: {_rate(figures.requests_per_s)} requests"
+    if figures.input_tokens_per_s is not None and figures.output_tokens_per_s is not None:
+        text += (
+            f", {_rate(figures.input_tokens_per_s)} tokens in and "
+            f"{_rate(figures.output_tokens_per_s)} out"
+        )
+    return text + "."
+
+
+def _rate(per_s: float | None) -> str:
+    if per_s is None:
+        return "-"
+    return f"{per_s:,.0f}" if round(per_s, 1) >= 100 else f"{per_s:.3g}"
+
+
+def _is_doubtful(percentile: Percentile) -> bool:
+    return math.isfinite(percentile.ms) and not percentile.is_supported
+
+
+def _marked(percentile: Percentile) -> str:
+    return value(percentile.ms) + ("?" if _is_doubtful(percentile) else "")
+
+
+def _interval(percentile: Percentile) -> str:
+    """In the unit of the figure above it."""
+    is_open = math.isinf(percentile.high_ms)
+    if not math.isfinite(percentile.ms) or (is_open and not percentile.low_ms):
+        return ""
+    ends_ms = (percentile.low_ms, percentile.high_ms)
+    if round(percentile.ms) >= 1000:
+        low, high = (f"{ms / 1000:.2f}" for ms in ends_ms)
+    else:
+        digits = 1 if round(percentile.ms, 1) < 100 else 0
+        low, high = (f"{ms:.{digits}f}" for ms in ends_ms)
+    return f"over {low}" if is_open else f"{low}–{high}"
+
+
+def _percentiles(figures: Figures) -> Section:
+    rows: list[list[Cell]] = []
+    for metric, percentiles in figures.percentiles.items():
+        is_repeat = metric == "ttfv" and percentiles == figures.percentiles["ttft"]
+        if not is_repeat and not math.isnan(percentiles["p50"].ms):
+            intervals = ["  95% CI", *map(_interval, percentiles.values())]
+            rows.append([METRICS[metric], *map(_marked, percentiles.values())])
+            rows.append([Text(interval, Tone.MUTED) for interval in intervals])
+    return Section("", [Table(["", *PERCENTILES], rows), Detail([_FOOTNOTE])])
+
+
+def _steps(summary: Summary) -> Section:
+    header = ["", "done/s", "failed", "TTFT p50", "TTFT p95", "gap p95"]
+    if summary.slo:
+        header += ["good/s", "SLO"]
+    rows = []
+    has_marks = False
+    for each in sorted(summary.steps, key=lambda each: each.step.value or 0.0):
+        ttft, gaps = each.figures.percentiles["ttft"], each.figures.percentiles["itl"]
+        shown = (ttft["p50"], ttft["p95"], gaps["p95"])
+        has_marks |= each.is_client_limited or any(map(_is_doubtful, shown))
+        label = each.step.label + ("*" if each.is_client_limited else "")
+        row = [label, _rate(each.figures.requests_per_s), f"{each.figures.failed:,}"]
+        row += map(_marked, shown)
+        if each.gate:
+            row += [_rate(each.gate.goodput_per_s), "met" if each.gate.met else "missed"]
+        rows.append(row)
+    return Section("", [Table(header, rows), _FOOTNOTE if has_marks else Detail([_FOOTNOTE])])
+
+
+def _regions(summary: Summary) -> Table:
+    header = ["", "requests", "failed", "round trip", "TTFT p50", "TTFT p95", "distance adds"]
+    rows = [
+        [
+            each.name,
+            f"{each.figures.requests:,}",
+            f"{each.figures.failed:,}",
+            "-" if each.round_trip_ms is None else duration(each.round_trip_ms),
+            _marked(each.figures.percentiles["ttft"]["p50"]),
+            _marked(each.figures.percentiles["ttft"]["p95"]),
+            "-" if each.adds_ms is None else duration(each.adds_ms),
+        ]
+        for each in summary.regions
+    ]
+    return Table(header, rows)
+
+
+def _distances(summary: Summary) -> list[Text]:
+    """What a nearer endpoint would save."""
+    nearest, *others = summary.regions
+    lines = [
+        f"Region {each.name} would save about {duration(each.adds_ms)} with an endpoint as near "
+        f"as this one is to {nearest.name}."
+        if each.adds_ms
+        else f"Region {each.name} is not shown to wait longer than {nearest.name}."
+        for each in others
+    ]
+    if nearest.round_trip_ms and nearest.round_trip_ms >= 1:
+        lines.append(
+            f"Region {nearest.name} would save its round trip, "
+            f"{duration(nearest.round_trip_ms)}, with an endpoint next door."
+        )
+    return [Text(line) for line in lines]
+
+
+def _replicas(summary: Summary) -> list[Text]:
+    lines = []
+    for each in summary.steps:
+        step = f", {each.step.label}" if len(summary.steps) > 1 else ""
+        for replica in each.step.replicas:
+            lines.append(Text(f"{replica.url}{step}: {describe_replica(replica)}"))
+    return lines
+
+
+def _notes(summary: Summary) -> list[str]:
+    """Sentences on hand-overs, cold requests and the SLO."""
+    found = []
+    transfers_ms = summary.table["transfer_ms"]
+    if len(transfers_ms := transfers_ms[~np.isnan(transfers_ms)]):
+        found.append(
+            f"{counted(len(transfers_ms), 'request')} moved to a decode worker after the first "
+            f"token, in {duration(float(np.median(transfers_ms)))} at p50."
+        )
+    if cold_ms := summary.cold_ttfts_ms:
+        found.append(
+            f"Cold, and kept apart: {counted(len(cold_ms), 'request')}, "
+            f"the slowest {duration(max(cold_ms))}."
+        )
+    if summary.gate and summary.slo:
+        gate, best = summary.gate, summary.highest_passing
+        if summary.is_search and best:
+            found.append(
+                f"The highest rate that met {summary.slo.text} is {best.step.value:g} a second."
+            )
+        elif summary.is_search:
+            found.append(f"No rate tried met {summary.slo.text}.")
+        else:
+            found.append(
+                f"SLO met: {summary.slo.text}."
+                if gate.met
+                else f"SLO missed: {'; '.join(gate.violations)}."
+            )
+        if len(summary.steps) <= 1 and gate.good_share is not None:
+            found.append(
+                f"Goodput is {_rate(gate.goodput_per_s)} a second: "
+                f"{gate.good_share:.0%} of requests met every limit."
+            )
+    return found

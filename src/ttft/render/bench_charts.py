@@ -1,0 +1,86 @@
+"""A load run's charts."""
+
+import math
+
+import numpy as np
+
+from ttft.diagnose.figures import finite, series_of, warm
+from ttft.diagnose.summary import Summary
+from ttft.record.run import SEARCHED
+from ttft.record.table import Table
+from ttft.render.charts import BLUE, GREY, ORANGE, RED, Chart, Mark, Plot, Scale, dots
+from ttft.render.parts import percentile_plots, prompt_tokens
+
+_MAX_LOAD_BANDS = 12
+# About where people notice, for a run that states no target of its own.
+_DEFAULT_TARGET_MS = 300.0
+
+
+def bench_charts(summary: Summary) -> list[Chart]:
+    objectives = summary.slo.objectives if summary.slo else ()
+    limits_ms = (each.limit_ms for each in objectives if each.metric in ("ttft", "ttfv"))
+    target_ms = next(limits_ms, None)
+    charts = [_distribution(summary.table), _over_time(summary.table), _by_length(summary.table)]
+    for chart in charts:
+        chart.target_ms = target_ms
+    return [*charts, _by_load(summary, target_ms or _DEFAULT_TARGET_MS)]
+
+
+def _distribution(table: Table) -> Chart:
+    series = series_of(warm(table), "ttft")
+    percents = np.linspace(0, 100, 201).tolist() if len(series) else []
+    waits_ms = [finite(series.quantile(percent / 100)) for percent in percents]
+    plots = [Plot("TTFT", Mark.LINE, BLUE, percents, waits_ms)]
+    caption = "The wait that this share of requests stayed within."
+    return Chart("Distribution", caption, "percentile", plots, x_scale=Scale.PERCENTILE)
+
+
+def _over_time(table: Table) -> Chart:
+    seconds = table.due_at - table.due_at[:1].sum()  # The table may be empty.
+    is_cold = table.flag("cold")
+    is_answered = table.ok & ~is_cold
+    plots = [
+        dots("answered", BLUE, seconds[is_answered], table["ttft_ms"][is_answered]),
+        dots("cold", GREY, seconds[is_cold], table["ttft_ms"][is_cold]),
+        dots("failed", RED, seconds[~table.ok], np.zeros((~table.ok).sum())),
+    ]
+    caption = "Each request, at the moment it was due."
+    return Chart("Over time", caption, "seconds into the run", plots)
+
+
+def _by_length(table: Table) -> Chart:
+    done = warm(table.where(table.ok))
+    tokens = prompt_tokens(done)
+    is_cached = done["cached_tokens"] > tokens / 2
+    plots = [
+        dots("uncached", BLUE, tokens[~is_cached], done["ttft_ms"][~is_cached]),
+        dots("mostly cached", ORANGE, tokens[is_cached], done["ttft_ms"][is_cached]),
+    ]
+    return Chart("Prompt length", "Each request.", "prompt tokens", plots, x_scale=Scale.FROM_ZERO)
+
+
+def _by_load(summary: Summary, target_ms: float) -> Chart:
+    swept = summary.info.swept if summary.info else None
+    if swept in ("rate", "concurrency", SEARCHED):
+        steps = [each.step for each in summary.steps]
+        bands = [(step.value or 0.0, summary.table.in_step(step.label)) for step in steps]
+        x_title = "users" if swept == "concurrency" else "requests a second offered"
+        caption = "Each step of the run."
+    else:
+        bands = _by_requests_in_flight(summary.table)
+        x_title = "requests in flight"
+        caption = "By how many were under way when each was sent."
+    bands.sort(key=lambda band: band[0])
+    series = [series_of(warm(table), "ttft") for _, table in bands]
+    plots = percentile_plots(Mark.JOINED_DOTS, [load for load, _ in bands], series)
+    return Chart("Load", caption, x_title, plots, x_scale=Scale.FROM_ZERO, target_ms=target_ms)
+
+
+def _by_requests_in_flight(table: Table) -> list[tuple[float, Table]]:
+    ends_at = np.sort(table.due_at + np.nan_to_num(table["e2e_ms"]) / 1000)
+    in_flight = np.arange(1, len(table) + 1) - np.searchsorted(ends_at, table.due_at)
+    band = in_flight // math.ceil(in_flight.max(initial=1) / _MAX_LOAD_BANDS)
+    return [
+        (float(in_flight[band == each].mean().round(1)), table.where(band == each))
+        for each in np.unique(band)
+    ]

@@ -1,0 +1,148 @@
+"""What a report is made of. Every string here is plain text, whoever wrote it: never markup."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from ttft.render.charts import Chart
+
+
+class Tone(StrEnum):
+    PLAIN = "plain"
+    MUTED = "muted"
+    STRONG = "strong"
+    GOOD = "good"
+    DOUBTFUL = "doubtful"
+    BAD = "bad"
+
+
+@dataclass
+class Headline:
+    text: str
+    tone: Tone = Tone.STRONG
+    subject: str = ""  # If it is not the report's own.
+
+
+@dataclass
+class Text:
+    text: str
+    tone: Tone = Tone.PLAIN
+    label: str = ""
+
+
+@dataclass
+class Bar:
+    share: float
+
+
+Cell = str | Text | Bar
+
+
+@dataclass
+class Table:
+    """A row starts with its name. The other cells are figures, and may stop short."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    name: str = ""  # For a program to find it by.
+
+
+@dataclass
+class Listing:
+    """Sentences, with their labels in a column."""
+
+    entries: list[Text]
+
+
+@dataclass
+class Span:
+    name: str
+    ms: float
+    source: str
+    start_share: float
+    share: float
+
+
+@dataclass
+class Waterfall:
+    spans: list[Span]
+
+
+@dataclass
+class Advice:
+    """A finding in words."""
+
+    rank: int
+    cause: str
+    gain: str
+    notes: Sequence[str]
+    evidence: str
+    fix: str
+
+
+@dataclass
+class Commands:
+    """Never wrapped, so that they can be pasted."""
+
+    lines: list[str]
+
+
+@dataclass
+class Expandable:
+    """A row that opens. Where nothing can open, only its label and text are shown."""
+
+    key: str  # The same each time that a live report is built.
+    label: str
+    text: str
+    note: str
+    blocks: list["Block"]
+    is_open: bool = False
+
+
+@dataclass
+class Charts:
+    """Only a writer that draws calls `build`."""
+
+    build: Callable[[], list[Chart]]
+
+
+@dataclass
+class Section:
+    title: str
+    blocks: Sequence["Block"]
+
+
+@dataclass
+class SideBySide:
+    blocks: Sequence[Section]
+
+
+@dataclass
+class Detail:
+    """Left out where room is short."""
+
+    blocks: Sequence["Block"]
+
+
+Block = (
+    Headline
+    | Text
+    | Table
+    | Listing
+    | Waterfall
+    | Advice
+    | Commands
+    | Expandable
+    | Charts
+    | Section
+    | SideBySide
+    | Detail
+)
+
+
+@dataclass
+class Report:
+    title: str
+    subject: str
+    blocks: list[Block]
+    warnings: Sequence[str]

@@ -1,0 +1,55 @@
+"""The report that compares two runs."""
+
+import math
+from pathlib import Path
+
+from ttft.diagnose.compare import Change, Comparison, Verdict
+from ttft.diagnose.figures import METRICS, Figures
+from ttft.render.blocks import Block, Headline, Report, Section, Table, Text, Tone
+from ttft.render.parts import value
+from ttft.units import counted
+
+_TONES = {Verdict.BETTER: Tone.GOOD, Verdict.WORSE: Tone.BAD, Verdict.SAME: Tone.STRONG}
+_WHOLE_FALL = -0.9999  # Only a failure, which is infinitely slow, gives a fall of 100%.
+
+
+def compare_report(comparison: Comparison, violations: list[str], paths: list[Path]) -> Report:
+    rows: list[list[str]] = []
+    for metric, changes in comparison.changes.items():
+        own = [_row(name, change) for name, change in changes.items()]
+        is_repeat = metric == "ttfv" and own == rows[1:]
+        if not is_repeat and not math.isnan(changes["p50"].before_ms):
+            rows += [[METRICS[metric]], *own]
+    verdict = f"{comparison.verdict.capitalize()}: {comparison.reason}."
+    blocks: list[Block] = [
+        _side("Before:", paths[0], comparison.before.figures),
+        _side("After: ", paths[1], comparison.after.figures),
+        Headline(verdict, _TONES[comparison.verdict]),
+        Section("", [Table(["", "before", "after", "change", "interval", ""], rows)]),
+    ]
+    if violations:
+        blocks.append(Section("", [Text("; ".join(violations) + ".", Tone.BAD, "Gate failed:")]))
+    return Report("ttft compare", "", blocks, comparison.warnings)
+
+
+def _side(label: str, path: Path, figures: Figures) -> Text:
+    text = f"{path}, {counted(figures.requests, 'request')}, {figures.failed:,} failed"
+    return Text(text, Tone.MUTED, label)
+
+
+def _row(name: str, change: Change) -> list[str]:
+    low, high = _percent(change.low_share), _percent(change.high_share)
+    return [
+        f"  {name}",
+        value(change.before_ms),
+        value(change.after_ms),
+        _percent(change.share) or "?",
+        f"{low or '?'} to {high or '?'}" if low or high else "",
+        change.verdict.value if change.is_supported else "too few requests",
+    ]
+
+
+def _percent(share: float) -> str | None:
+    if not math.isfinite(share) or share < _WHOLE_FALL:
+        return None
+    return f"{share:+.1%}" if round(abs(share), 3) < 0.1 else f"{share:+.0%}"

@@ -1,0 +1,32 @@
+"""The lint's report."""
+
+from ttft.diagnose.prompts.report import LintFinding, LintReport
+from ttft.render.blocks import Bar, Block, Cell, Headline, Report, Section, Table, Text, Tone
+from ttft.render.parts import findings_section
+from ttft.units import counted, duration
+
+
+def lint_report(lint: LintReport, basis: str) -> Report:
+    about = "an estimated " if lint.tokens_are_estimated else ""
+    requests = counted(lint.requests, "request")
+    subject = f"{requests} of {about}{lint.mean_tokens:,} tokens on average"
+    prefill = f"The mean prefill takes {duration(lint.prefill_ms)}"
+    if lint.prefix_gain_ms:
+        prefill += f", and mending the prefix saves {duration(lint.prefix_gain_ms)}"
+    rows: list[list[Cell]] = []
+    for name, tokens in lint.parts.items():
+        share = tokens / max(lint.mean_tokens, 1)
+        rows.append([f"  {name}", f"{tokens:,}", f"{share:.0%}", Bar(share)])
+    blocks: list[Block] = [
+        Headline(lint.verdict, Tone.STRONG if lint.findings else Tone.GOOD),
+        Text(f"{prefill} ({basis})."),
+        Section("Where the tokens go", [Table([], rows)]),
+        findings_section(lint.findings, "saves {} a request", _place),
+    ]
+    return Report("ttft lint", subject, blocks, lint.warnings)
+
+
+def _place(finding: LintFinding) -> list[str]:
+    excerpts = zip(finding.lines, finding.excerpts, strict=False)
+    quoted = [f"line {line}: {text}" for line, text in excerpts]
+    return [f"{finding.why} at {finding.where}", *quoted]

@@ -1,0 +1,71 @@
+"""What several reports show alike: an endpoint, a wait's phases, findings."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ttft.diagnose.breakdown import UNEXPLAINED, Phase
+from ttft.diagnose.figures import finite
+from ttft.diagnose.finding import AnyFinding
+from ttft.record.percentiles import PERCENTILES, Series
+from ttft.record.run import RunInfo
+from ttft.record.table import Column, Table
+from ttft.render.blocks import Advice, Section, Span, Waterfall
+from ttft.render.charts import BLUE, ORANGE, Mark, Plot
+from ttft.units import duration
+
+
+def value(ms: float) -> str:  # SHIM
+    return "-" if math.isnan(ms) else duration(ms) if math.isfinite(ms) else "never"
+
+
+def describe_endpoint(info: RunInfo) -> str:
+    server = " ".join(filter(None, (info.server.kind, info.server.version)))
+    api = f" ({info.api})" if info.api else ""
+    return f"{info.model} on {server} at {info.url}{api}"
+
+
+def waterfall_of(phases: Sequence[Phase]) -> Waterfall:
+    total_ms = sum(phase.ms for phase in phases) or 1.0
+    spans = []
+    start_ms = 0.0
+    for phase in phases:
+        source = "" if phase.name == UNEXPLAINED else phase.source
+        spans.append(Span(phase.name, phase.ms, source, start_ms / total_ms, phase.ms / total_ms))
+        start_ms += phase.ms
+    return Waterfall(spans)
+
+
+def findings_section(
+    findings: Sequence[AnyFinding],
+    saves: str = "saves {}",
+    notes_of: Callable[[AnyFinding], Sequence[str]] = lambda finding: (),
+) -> Section:
+    advice = [
+        Advice(
+            rank=rank,
+            cause=finding.cause,
+            gain="gain unknown"
+            if finding.gain_ms is None
+            else saves.format(duration(finding.gain_ms)),
+            notes=notes_of(finding),
+            evidence=finding.evidence,
+            fix=finding.fix,
+        )
+        for rank, finding in enumerate(findings, 1)
+    ]
+    return Section("Findings" if findings else "No findings.", advice)
+
+
+def percentile_plots(mark: Mark, xs: Sequence[float], bands: Sequence[Series]) -> list[Plot]:
+    return [
+        Plot(name, mark, colour, xs, [finite(band.quantile(PERCENTILES[name])) for band in bands])
+        for name, colour in (("p50", BLUE), ("p95", ORANGE))
+    ]
+
+
+def prompt_tokens(table: Table) -> Column:
+    """As the server counted them, or else as planned."""
+    counted = table["input_tokens"]
+    return np.where(np.isnan(counted), table["planned_input_tokens"], counted)

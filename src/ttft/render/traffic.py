@@ -1,0 +1,163 @@
+"""The report on diagnosed traffic."""
+
+from datetime import UTC, datetime
+from functools import partial
+
+import numpy as np
+
+from ttft.diagnose.breakdown import Phase
+from ttft.diagnose.traffic.diagnosis import Group, SlowRequest, TrafficDiagnosis
+from ttft.diagnose.traffic.findings import TrafficFinding as Finding
+from ttft.diagnose.traffic.ledger import Ledger
+from ttft.record.percentiles import Series
+from ttft.render.blocks import (
+    Block,
+    Charts,
+    Detail,
+    Expandable,
+    Headline,
+    Report,
+    Section,
+    SideBySide,
+    Text,
+    Tone,
+)
+from ttft.render.charts import BLUE, PALE_BLUE, Chart, Mark, Scale, dots
+from ttft.render.parts import findings_section, percentile_plots, prompt_tokens, waterfall_of
+from ttft.units import counted, duration
+
+MAX_TIME_BANDS = 40
+_LEAST_REQUESTS_A_BAND = 20  # So that each band has a p95.
+_UNIX_TIMES = (1e9, 1e10)  # Any other is on some machine's own clock.
+_FIRST_SLOWEST = 5  # The others are detail.
+_ID_CHARACTERS = 40
+_WAIT = "first visible token (ms)"
+
+
+def traffic_report(diagnosis: TrafficDiagnosis, source: str) -> Report:
+    """`source` names the files that were read."""
+    blocks = traffic_blocks(diagnosis, Charts(lambda: traffic_charts(diagnosis)))
+    subject = _subject(diagnosis.groups[0])
+    return Report(f"ttft diagnose {source}", subject, blocks, diagnosis.warnings)
+
+
+def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
+    """Each group in turn, from its headline on. The charts go with the first."""
+    blocks: list[Block] = []
+    for group, traffic in zip(diagnosis.groups, diagnosis.ledgers, strict=True):
+        start_s = float(traffic.table.due_at[0])
+        is_first = group is diagnosis.groups[0]
+        is_healthy = group.meets_target and not group.findings
+        typical = _band("A typical request", group.waterfall)
+        gains = partial(_gains, group.percentile)
+        blocks += [
+            Headline(
+                diagnosis.verdict(group),
+                Tone.GOOD if is_healthy else Tone.STRONG,
+                subject="" if is_first else _subject(group),
+            ),
+            SideBySide([typical, _band("The slowest 5%", group.tail_waterfall)]),
+            findings_section(group.findings, "saves {} at " + group.percentile, gains),
+        ]
+        if patterns := _patterns(group, start_s):
+            blocks.append(Section("Who and when", patterns))
+        if is_first:
+            blocks.append(charts)
+        slowest = _slowest(group, start_s)
+        blocks.append(Detail([slowest]) if is_healthy else slowest)
+    return blocks
+
+
+def _subject(group: Group) -> str:
+    requests = counted(group.requests, "request")
+    return f"{group.name}: {requests}" if group.name else requests
+
+
+def _band(name: str, phases: list[Phase]) -> Section:
+    total_ms = sum(phase.ms for phase in phases)
+    return Section(f"{name}: {duration(total_ms)}", [waterfall_of(phases)])
+
+
+def _gains(percentile: str, finding: Finding) -> list[str]:
+    if finding.gains_ms is None or finding.intervals_ms is None:
+        return []
+    low, high = map(duration, finding.intervals_ms[percentile])
+    others = (
+        f"{duration(ms)} at {name}" for name, ms in finding.gains_ms.items() if name != percentile
+    )
+    return [f"95% CI {low} to {high}; {', '.join(others)}."]
+
+
+def _moment(at_s: float, start_s: float) -> str:
+    if _UNIX_TIMES[0] < at_s < _UNIX_TIMES[1]:
+        return f"{datetime.fromtimestamp(at_s, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{at_s - start_s:,.0f} s into the records"
+
+
+def _patterns(group: Group, start_s: float) -> list[Text]:
+    lines = [
+        f"{each.dimension} {each.value} has {each.share_of_requests:.0%} of the requests and "
+        f"{each.share_of_tail:.0%} of the slowest. Its p95 is {duration(each.p95_ms)} against "
+        f"{duration(each.others_p95_ms)}, mostly for {each.phase}."
+        for each in group.slices
+    ]
+    if change := group.change:
+        until = f" until {_moment(change.until, start_s)}" if change.until else ""
+        lines.append(
+            f"From {_moment(change.at, start_s)}{until}, {change.percentile} is "
+            f"{duration(change.after_ms)} against {duration(change.before_ms)}, "
+            f"mostly for {change.phase}."
+        )
+    return [Text(line) for line in lines]
+
+
+def _slowest(group: Group, start_s: float) -> Section:
+    rows = [_request(each, start_s, is_open=each is group.slowest[0]) for each in group.slowest]
+    return Section("Slowest requests", [*rows[:_FIRST_SLOWEST], Detail(rows[_FIRST_SLOWEST:])])
+
+
+def _request(request: SlowRequest, start_s: float, is_open: bool) -> Expandable:
+    largest = [
+        f"{phase.name} {duration(phase.ms)}"
+        for phase in sorted(request.phases, key=lambda phase: -phase.ms)[:2]
+        if phase.ms > request.wait_ms / 10
+    ]
+    notes = [request.id] if len(request.id) > _ID_CHARACTERS else []
+    if request.due_at:
+        notes.append(_moment(request.due_at, start_s))
+    notes += [f"{name} {value}" for name, value in request.dimensions.items()]
+    return Expandable(
+        key=request.id,
+        label=duration(request.wait_ms),
+        text=f"{request.id[:_ID_CHARACTERS]}: {', '.join(largest)}",
+        note=" · ".join(notes),
+        blocks=[waterfall_of(request.phases)],
+        is_open=is_open,
+    )
+
+
+def traffic_charts(diagnosis: TrafficDiagnosis) -> list[Chart]:
+    charts = [_over_time(diagnosis.ledgers[0]), _by_length(diagnosis.ledgers[0])]
+    for chart in charts:
+        chart.target_ms = diagnosis.target_ms
+        if len(diagnosis.groups) > 1:
+            chart.caption += " Of the largest group."
+    return charts
+
+
+def _over_time(traffic: Ledger) -> Chart:
+    seconds = traffic.table.due_at - traffic.table.due_at[0]
+    plots = [dots("requests", PALE_BLUE, seconds, traffic.wait_ms)]
+    count = min(len(seconds) // _LEAST_REQUESTS_A_BAND, MAX_TIME_BANDS)
+    if count > 2 and not np.isnan(seconds).any():
+        middles_s = [float(np.median(band)) for band in np.array_split(seconds, count)]
+        bands = [Series(band) for band in np.array_split(traffic.wait_ms, count)]
+        plots += percentile_plots(Mark.LINE, middles_s, bands)
+    return Chart("Over time", "Each request, when it came.", "seconds from the first", plots, _WAIT)
+
+
+def _by_length(traffic: Ledger) -> Chart:
+    tokens = prompt_tokens(traffic.table) - traffic.table.known("cached_tokens")
+    plots = [dots("requests", BLUE, tokens, traffic.wait_ms)]
+    caption = "The lower edge is the cost of prefill."
+    return Chart("Prompt length", caption, "uncached prompt tokens", plots, _WAIT, Scale.FROM_ZERO)
