@@ -29,6 +29,10 @@ class Channel(ABC):
         # Resolves, to None or a complaint, once the protocol's own opening is over.
         self.opened: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
 
+    @property
+    def is_open(self) -> bool:
+        return self.connection.is_open
+
     def begin(self, request: Outgoing, exchange: Exchange) -> None:
         self._exchange, self._at_ns = exchange, exchange.started_ns
         self.received_bytes, self.is_reusable = 0, False

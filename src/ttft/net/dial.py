@@ -14,9 +14,11 @@ from ttft.net.channel import Channel
 from ttft.net.connection import Connection, Handshake
 from ttft.net.endpoint import Endpoint, basic_authorization
 from ttft.net.http1 import Http1
+from ttft.net.wire import encode_request_head
 from ttft.record.record import Failure, FailureKind
 
 _MAX_TUNNEL_REPLY_BYTES = 1 << 16
+_QUOTED_BYTES = 80
 
 
 class FailureError(Exception):
@@ -147,17 +149,17 @@ async def _shake_hands(sock: ssl.SSLSocket) -> None:
 
 
 async def _open_tunnel(sock: socket.socket, target: Address, proxy: Address) -> None:
-    lines = [f"CONNECT {target.host_and_port} HTTP/1.1", f"Host: {target.host_and_port}"]
+    headers = {"Host": target.host_and_port}
     if proxy.user_info:
-        lines.append(f"Proxy-Authorization: {basic_authorization(proxy.user_info)}")
-    sock.sendall("\r\n".join([*lines, "", ""]).encode())
+        headers["Proxy-Authorization"] = basic_authorization(proxy.user_info)
+    sock.sendall(encode_request_head("CONNECT", target.host_and_port, headers))
     head = b""
     while b"\r\n\r\n" not in head and len(head) < _MAX_TUNNEL_REPLY_BYTES:
         await _until_ready(sock, to_write=False)
         if not (data := sock.recv(_MAX_TUNNEL_REPLY_BYTES)):
             break
         head += data
-    status = head.partition(b"\r\n")[0].partition(b" ")[2][:80].decode(errors="replace")
+    status = head.partition(b"\r\n")[0].partition(b" ")[2][:_QUOTED_BYTES].decode(errors="replace")
     if not status.startswith("2"):
         raise FailureError(
             FailureKind.PROXY,

@@ -8,6 +8,7 @@ from h2.settings import SettingCodes
 from ttft.net.channel import Channel, Outgoing
 from ttft.net.connection import Connection
 from ttft.net.exchange import Exchange
+from ttft.net.wire import by_name
 from ttft.record.record import FailureKind
 
 _WINDOW_BYTES = 1 << 24  # So that the server never waits for us to read.
@@ -35,10 +36,8 @@ class Http2(Channel):
             (":authority", headers.pop("host")),
             (":path", request.target),
         ]
-        self._stream, self._unsent = (
-            self._h2.get_next_available_stream_id(),
-            memoryview(request.body),
-        )
+        self._stream = self._h2.get_next_available_stream_id()
+        self._unsent = memoryview(request.body)
         self._h2.send_headers(self._stream, [*fields, *headers.items()], not request.body)
         self._flush()
 
@@ -73,9 +72,7 @@ class Http2(Channel):
 
     def _on_stream_event(self, event: events.Event, exchange: Exchange) -> None:
         if isinstance(event, events.ResponseReceived):
-            headers = {
-                name.decode("latin-1"): value.decode("latin-1") for name, value in event.headers
-            }
+            headers = by_name(list(event.headers))
             exchange.on_headers(int(headers[":status"]), headers, self._at_ns)
         elif isinstance(event, events.DataReceived):
             self._h2.acknowledge_received_data(event.flow_controlled_length, self._stream)

@@ -1,8 +1,12 @@
-"""Opening the port that a server listens on."""
+"""The port that a server listens on."""
 
+import contextlib
 import socket
 
 from ttft.errors import InputError
+
+DRAIN_S = 60.0  # How long a server that was told to stop lets its answers finish.
+_KNOCK_S = 1.0
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -14,6 +18,18 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(
             f"Can't listen on {host}:{port}: {reason}. Choose another --port or --host."
         ) from None
+
+
+def free_address(host: str, port: int) -> tuple[str, int]:
+    """For a server that opens its own socket: resolves the host and a port of 0, if it is free."""
+    with listen(host, port) as probe:
+        return probe.getsockname()[0], probe.getsockname()[1]
+
+
+def is_listening(address: tuple[str, int]) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(address, _KNOCK_S):
+        return True
+    return False
 
 
 def url_of(address: tuple[str, int]) -> str:

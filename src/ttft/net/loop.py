@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import signal
 import sys
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+_POLL_S = 0.02
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -24,9 +27,7 @@ def run(work: Coroutine[Any, Any, Result]) -> Result:
     async def stoppable() -> Result:
         task = asyncio.current_task()
         assert task is not None
-        with contextlib.suppress(NotImplementedError, ValueError):  # Windows; not the main thread.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        on_stop_signal(task.cancel)
         return await work
 
     with asyncio.Runner(loop_factory=_new_loop) as runner:
@@ -34,3 +35,17 @@ def run(work: Coroutine[Any, Any, Result]) -> Result:
             return runner.run(stoppable())
         except asyncio.CancelledError:
             raise KeyboardInterrupt from None
+
+
+def on_stop_signal(action: Callable[[], object]) -> None:
+    """From now on, Ctrl-C and SIGTERM do this."""
+    with contextlib.suppress(NotImplementedError, ValueError):  # Windows; not the main thread.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, action)
+
+
+async def wait_until(is_met: Callable[[], bool], timeout_s: float) -> None:
+    """Returns at the time-out too."""
+    deadline_s = time.monotonic() + timeout_s
+    while not is_met() and time.monotonic() < deadline_s:
+        await asyncio.sleep(_POLL_S)

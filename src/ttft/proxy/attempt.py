@@ -2,21 +2,18 @@
 
 import asyncio
 import time
+from http import HTTPStatus
 from typing import Protocol
-
-import httptools
 
 from ttft.net.connection import Connection, Handshake
 from ttft.net.dial import FailureError, connect
-from ttft.proxy.messages import MAX_HEAD_BYTES, Headers, Incoming, as_chunks
+from ttft.net.pool import STALE_WITHIN_NS
+from ttft.net.wire import LAST_CHUNK, Headers, ResponseReader, as_chunks
+from ttft.proxy.messages import Incoming
 from ttft.proxy.upstream import Upstream
 from ttft.record.record import Failure, FailureKind
 from ttft.schedule.replica import Ticket
 from ttft.servers.tap import Tap
-
-# A reused connection that dies this soon, in silence, was closed while idle.
-_STALE_WITHIN_NS = 500_000_000
-_FRAMINGS = {"content-length", "transfer-encoding"}
 
 
 class Owner(Protocol):
@@ -24,29 +21,28 @@ class Owner(Protocol):
     def on_room_to_send(self) -> None: ...
 
 
-class Attempt:
+class Attempt(ResponseReader):
     def __init__(
         self, owner: Owner, upstream: Upstream, request: Incoming, tap: Tap | None
     ) -> None:
+        super().__init__(
+            asks_for_head_only=request.method == b"HEAD", asks_to_upgrade=request.is_websocket
+        )
         self.upstream, self.tap = upstream, tap
         self.ticket: Ticket | None = None
         self.started_ns = self.at_ns = time.monotonic_ns()
         self.sent_ns: int | None = None
         self.handshake: Handshake | None = None
-        self.status, self.reason = 0, b""
-        self.headers, self.trailers = Headers(), Headers()
-        self.named: dict[str, str] = {}
         self.parts: list[bytes] = []  # Of the body, not yet passed on.
         self.tapped_parts = 0
-        self.is_complete = self.is_closed = False
+        self.is_closed = False
         self.failure: Failure | None = None
 
         self._owner, self._request = owner, request
         self._connection: Connection | None = None
         self._dialing: asyncio.Task[None] | None = None
-        self._parser: httptools.HttpResponseParser | None = None
-        self._received_bytes = self._sent_parts = 0
-        self._is_chunked = self._is_reusable = self._has_sent_all = False
+        self._sent_parts = 0
+        self._is_chunked = self._has_sent_all = False
 
     @property
     def is_over(self) -> bool:
@@ -55,6 +51,10 @@ class Attempt:
     @property
     def can_send(self) -> bool:
         return self._connection is not None and not self._connection.is_sending
+
+    @property
+    def is_tunnel(self) -> bool:
+        return self.status == HTTPStatus.SWITCHING_PROTOCOLS
 
     @property
     def has_body(self) -> bool:
@@ -84,13 +84,14 @@ class Attempt:
         """Cutting the connection is how a server is told to stop."""
         if self.is_closed:
             return
-        self.is_closed, self._parser = True, None
+        self.is_closed = True
+        self.release()
         self.upstream.in_flight -= 1
         self.upstream.used_s = time.monotonic()
         if self._dialing:
             self._dialing.cancel()
         connection, self._connection = self._connection, None
-        if connection and self._is_reusable and self._has_sent_all and not connection.is_sending:
+        if connection and self.keeps_alive and self._has_sent_all and not connection.is_sending:
             self.upstream.keep_connection(connection)
         elif connection:
             connection.close()
@@ -110,7 +111,6 @@ class Attempt:
     def _begin(self, connection: Connection) -> None:
         request, framing = self._request, Headers()
         self._connection, connection.receiver = connection, self
-        self._parser = httptools.HttpResponseParser(self)
         self._sent_parts, self._has_sent_all = 0, False
         if request.is_complete:
             if request.size_bytes or request.method not in (b"GET", b"HEAD", b"OPTIONS", b"DELETE"):
@@ -130,7 +130,7 @@ class Attempt:
             request.parts.clear()
         self._sent_parts = len(request.parts)
         if self._is_chunked:
-            parts = [as_chunks(parts), b"0\r\n\r\n" * request.is_complete]
+            parts = [as_chunks(parts), LAST_CHUNK if request.is_complete else b""]
         self._connection.send(b"".join([head, *parts]))
 
     def _fail(self, failure: Failure) -> None:
@@ -148,67 +148,30 @@ class Attempt:
     def on_bytes(self, data: bytes, at_ns: int) -> None:
         if at_ns > self.at_ns:
             self.at_ns = at_ns
-        self._received_bytes += len(data)
-        try:
-            if self._parser:
-                self._parser.feed_data(data)
-            else:
-                self.parts.append(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._parser = None
-            self.parts.append(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            self._is_reusable = False
-            if not self.is_complete:
-                return self._fail(self._not_http())
-        if not self.status and self._received_bytes > 2 * MAX_HEAD_BYTES:
-            return self._fail(self._not_http())
-        self._owner.on_progress(self)
+        if self.feed(data):
+            self._owner.on_progress(self)
+        else:
+            name = self.upstream.name
+            message = f"The answer of {name} is not HTTP. Check http:// against https://."
+            self._fail(Failure(FailureKind.MALFORMED, message))
 
     def on_closed(self, reset: bool) -> None:
         self._connection, self.at_ns = None, time.monotonic_ns()
-        is_stale = not (self.handshake or self._received_bytes)
-        if is_stale and self.at_ns - self.started_ns < _STALE_WITHIN_NS:
+        is_stale = not (self.handshake or self.received_bytes)
+        if is_stale and self.at_ns - self.started_ns < STALE_WITHIN_NS:
             self._dialing, self.sent_ns = asyncio.create_task(self._dial()), None
-        elif self.status and not (reset or self.named.keys() & _FRAMINGS):
+        elif self.ends_by_closing and not reset:
             self.is_complete = True
             self._owner.on_progress(self)
         else:
             how = "in the middle of its answer" if self.status else "without answering"
             self._fail(Failure(FailureKind.CUT, f"{self.upstream.name} hung up {how}."))
 
-    def _not_http(self) -> Failure:
-        message = f"The answer of {self.upstream.name} is not HTTP. Check http:// against https://."
-        return Failure(FailureKind.MALFORMED, message)
+    # The parser calls these.
 
-    # httptools calls the rest, from within `on_bytes`.
-
-    def on_message_begin(self) -> None:
-        if self.is_complete:
-            raise ValueError("Nobody asked for a second answer.")
-        self.reason, self.headers = b"", []
-
-    def on_status(self, reason: bytes) -> None:
-        self.reason += reason
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        (self.trailers if self.status else self.headers).append((name, value))
-
-    def on_headers_complete(self) -> None:
-        assert self._parser
-        status = self._parser.get_status_code()
-        if status >= 200 or (status == 101 and self._request.is_websocket):
-            self.status = status
-            self.named = {n.decode("latin-1").lower(): v.decode("latin-1") for n, v in self.headers}
-            if self.tap:
-                self.tap.on_headers(status, self.named, self.at_ns)
-            if self._request.method == b"HEAD":
-                self.on_message_complete()
+    def on_head(self) -> None:
+        if self.tap:
+            self.tap.on_headers(self.status, self.named, self.at_ns)
 
     def on_body(self, part: bytes) -> None:
         self.parts.append(part)
-
-    def on_message_complete(self) -> None:
-        assert self._parser
-        if self.status >= 200:
-            self.is_complete, self._is_reusable = True, self._parser.should_keep_alive()

@@ -12,6 +12,7 @@ from ttft.schedule.replica import Ticket
 from ttft.schedule.router import Router
 
 _MAX_SAVED_HEDGES = 10.0
+_TIMER_SLACK_S = 0.001  # The loop's timers are whole milliseconds, and may fire that early.
 
 
 class Applicant(Protocol):
@@ -25,6 +26,7 @@ class Dispatch:
     ) -> None:
         self.replicas, self.fallback, self.settings = replicas, fallback, settings
         self.upstreams = [*replicas, *filter(None, [fallback])]
+        self.is_alone = len(self.upstreams) == 1
         self.router = Router([each.replica for each in replicas], settings.routing)
         self._admission = Admission(self.router, settings.max_in_flight, settings.max_queue)
         self._by_replica = {each.replica: each for each in replicas}
@@ -51,7 +53,8 @@ class Dispatch:
         usable, now_s = self.router.usable(ticket), time.monotonic()
         if not (free := [r for r in usable if r.is_up and self._admission.has_room(r)]):
             return None
-        self._admission.begin(ticket, replica := self.router.choose(ticket, free, now_s), now_s)
+        replica = self.router.choose(ticket, free, now_s)
+        self._admission.begin(ticket, replica, now_s)
         return self._by_replica[replica]
 
     def on_first_token(self, ticket: Ticket, at_s: float) -> None:
@@ -91,7 +94,7 @@ class Dispatch:
         now_s = time.monotonic()
         released = self._admission.release(now_s)
         if self._admission.recheck_s < math.inf:
-            self._release_in(self._admission.recheck_s - now_s + 0.001)
+            self._release_in(self._admission.recheck_s - now_s + _TIMER_SLACK_S)
         for ticket in released:
             assert ticket.replica
             self._applicants.pop(ticket).on_admitted(ticket, self._by_replica[ticket.replica])

@@ -11,10 +11,12 @@ from typing import Protocol, cast
 
 import httptools
 
-from ttft.proxy.messages import MAX_HEAD_BYTES, Headers, Incoming, Reply, encode_head, error_reply
+from ttft.net.wire import Headers, encode_head
+from ttft.proxy.messages import MAX_HEAD_BYTES, Incoming, Reply, error_reply
 
 _UNSENT_BYTES = 1 << 16  # Past this, the upstream is made to wait for the client.
 _LINGER_S = 2.0
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER: on, for no time.
 
 
 class Handler(Protocol):
@@ -66,7 +68,8 @@ class Front(asyncio.Protocol):
         if self.tunnel:
             return self.tunnel(data)
         self.active_s = time.monotonic()
-        self._head_bytes += len(data) * (self._arriving is None)
+        if self._arriving is None:
+            self._head_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -86,7 +89,8 @@ class Front(asyncio.Protocol):
     def reply(self, reply: Reply) -> None:
         request = self._requests[0]
         keeps_alive = request.keeps_alive and request.is_complete
-        self.write(reply.head(keeps_alive) + reply.body * (request.method != b"HEAD"))
+        body = b"" if request.method == b"HEAD" else reply.body
+        self.write(reply.head(keeps_alive) + body)
         self.finish(keeps_alive)
 
     def finish(self, keeps_alive: bool) -> None:
@@ -106,7 +110,7 @@ class Front(asyncio.Protocol):
         if not is_framed:
             with contextlib.suppress(OSError, AttributeError):
                 sock = self._transport.get_extra_info("socket")
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._transport.close()
 
     def abort(self) -> None:
@@ -120,7 +124,10 @@ class Front(asyncio.Protocol):
     def _pace_reading(self) -> None:
         is_paused = self._is_held or len(self._requests) > 1
         if is_paused != self._is_paused and not self._transport.is_closing():
-            (self._transport.pause_reading if is_paused else self._transport.resume_reading)()
+            if is_paused:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
             self._is_paused = is_paused
 
     def _advance(self) -> None:

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 import msgspec
 
 from ttft.apis.api import Api, api_of_path
-
-Headers = list[tuple[bytes, bytes]]
+from ttft.net.wire import Headers as Headers  # SHIM
+from ttft.net.wire import encode_head as encode_head  # SHIM
 
 MAX_HEAD_BYTES = 1 << 16
 # A prompt is read whole, to route it and to send it again. Larger bodies pass as they come.
@@ -30,14 +30,6 @@ def end_to_end(headers: Headers, also_without: frozenset[bytes] = frozenset()) -
         if name.lower() == b"connection":
             dropped |= set(value.lower().replace(b",", b" ").split()) - {b"content-length"}
     return [pair for pair in headers if pair[0].lower() not in dropped]
-
-
-def encode_head(first_line: bytes, headers: Headers) -> bytes:
-    return b"\r\n".join([first_line, *map(b": ".join, headers), b"\r\n"])
-
-
-def as_chunks(parts: list[bytes]) -> bytes:
-    return b"".join([b"%x\r\n%b\r\n" % (len(part), part) for part in parts if part])
 
 
 @dataclass(eq=False, slots=True)
@@ -89,8 +81,9 @@ class Reply(NamedTuple):
             (b"content-length", b"%d" % len(self.body)),
             (b"cache-control", b"no-store"),
             *self.headers,
-            *[(b"connection", b"close")] * (not keeps_alive),
         ]
+        if not keeps_alive:
+            headers.append((b"connection", b"close"))
         phrase = HTTPStatus(self.status).phrase.encode()
         return encode_head(b"HTTP/1.1 %d %b" % (self.status, phrase), headers)
 

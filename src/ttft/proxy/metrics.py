@@ -11,14 +11,13 @@ from ttft.record.record import LATENCY_BUCKETS_S, Record
 class Metrics:
     def __init__(self, dispatch: Dispatch) -> None:
         self._registry = CollectorRegistry()
-        gauge, counter = (
-            partial(Gauge, namespace="ttft_proxy", registry=self._registry),
-            partial(Counter, namespace="ttft_proxy", registry=self._registry),
-        )
+        gauge = partial(Gauge, namespace="ttft_proxy", registry=self._registry)
+        counter = partial(Counter, namespace="ttft_proxy", registry=self._registry)
         histogram = partial(
             Histogram, namespace="ttft_proxy", registry=self._registry, buckets=LATENCY_BUCKETS_S
         )
-        by_upstream, self._upstreams = ["upstream"], dispatch.upstreams
+        self._upstreams = dispatch.upstreams
+        by_upstream = ["upstream"]
         gauge("requests_waiting", "In the proxy's queue.").set_function(lambda: dispatch.waiting)
         self._up = gauge("upstream_up", "Whether it is sent requests.", by_upstream)
         self._in_flight = gauge("requests_in_flight", "At the upstream.", by_upstream)
@@ -32,15 +31,17 @@ class Metrics:
         self._queue = histogram("queue_seconds", "From arrival to the first attempt.")
 
     def count(self, record: Record, attempts: int, is_hedged: bool) -> None:
-        upstream, ending = record.host or "", "hung-up" if record.hung_up else "ok"
+        upstream = record.host or ""
+        ending = "hung-up" if record.hung_up else "ok"
         outcome = record.failure.kind.value if record.failure else ending
         self._requests.labels(upstream, outcome).inc()
         if record.input_tokens:
             self._prompt.labels(upstream).inc(record.input_tokens)
             self._cached.labels(upstream).inc(record.cached_tokens or 0)
         if attempts > 1:
-            self._hedges.inc(is_hedged)
-            self._failovers.inc(attempts - 1 - is_hedged)
+            hedges = 1 if is_hedged else 0
+            self._hedges.inc(hedges)
+            self._failovers.inc(attempts - 1 - hedges)
             self._duplicated.inc(record.duplicated_tokens or 0)
         if record.ttft_ms is not None:
             self._ttft.labels(upstream).observe(record.ttft_ms / 1000)

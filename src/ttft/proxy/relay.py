@@ -104,19 +104,20 @@ class Relay:
         attempt.start()
         if asked and asked.is_stream and settings.deadline_ms:
             self._set_timer(settings.deadline_ms / 1000, partial(self._on_deadline, asked, attempt))
-        elif asked and self._dispatch.upstreams[1:]:
+        elif asked and not self._dispatch.is_alone:
             self._set_timer(_MAX_HOLD_S, self._stop_holding)
 
     def _on_deadline(self, asked: Asked, late: Attempt) -> None:
         """The last upstream is always waited for: a late answer is better than none."""
-        dispatch, (replicas, fallback) = self._dispatch, self._untried()
-        is_hedge, is_alone = dispatch.settings.hedge_share > 0, not dispatch.upstreams[1:]
+        dispatch = self._dispatch
+        replicas, fallback = self._untried()
+        is_hedge = dispatch.settings.hedge_share > 0
         if late.is_closed or not self._request.is_kept:
             return None
         if is_hedge and (self._passage.is_hedged or not dispatch.can_hedge):
             return self._set_timer(_MAX_HOLD_S, self._stop_holding)
-        ticket = self._new_ticket(asked, avoids_tried=not is_alone)
-        if (replicas or is_alone) and (upstream := dispatch.place_at_once(ticket)):
+        ticket = self._new_ticket(asked, avoids_tried=not dispatch.is_alone)
+        if (replicas or dispatch.is_alone) and (upstream := dispatch.place_at_once(ticket)):
             self._launch(upstream, ticket)
         elif fallback:
             self._launch(fallback, None)
@@ -205,7 +206,7 @@ class Relay:
             self._judge_upstreams(attempt)
         self._passage.chosen = attempt
         self._delivery = Delivery(attempt, self._request, self._front)
-        if attempt.status == 101:
+        if attempt.is_tunnel:
             self._front.tunnel = partial(self._tunnel, attempt)
         attempt.set_reading(not self._front.is_behind)
         self._deliver(self._delivery)
@@ -215,7 +216,9 @@ class Relay:
         deadline_ms = self._dispatch.settings.deadline_ms or 0.0
         was_in_time = chosen.at_ns - chosen.started_ns < deadline_ms * 1e6
         for other in self._attempts[: self._attempts.index(chosen)]:
-            if other.failure or (other.status != 429 if other in self._refusals else was_in_time):
+            # A 429 is a healthy server's answer.
+            is_at_fault = other.status != 429 if other in self._refusals else was_in_time
+            if other.failure or is_at_fault:
                 other.upstream.on_strike()
         chosen.upstream.on_answer()
 
@@ -278,7 +281,7 @@ class Relay:
         self._passage.failure = failure
         self._cancel()
         self._end()
-        headers = [(b"retry-after", b"1")] * (status == 429)
+        headers = [(b"retry-after", b"1")] if status == 429 else []
         self._front.reply(error_reply(status, f"ttft proxy: {failure.message}", *headers))
 
     def _cancel(self, but: Attempt | None = None) -> None:

@@ -146,7 +146,7 @@ class Driver:
     async def _keep_spare_connections(self) -> None:
         while True:
             await asyncio.sleep(_PULSE_S)
-            if self._client.idle_connections < self._spare_connections:
+            if len(self._client.idle) < self._spare_connections:
                 await self._client.preconnect(self._spare_connections)
 
     async def _converse(

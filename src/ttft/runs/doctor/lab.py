@@ -183,7 +183,7 @@ class Lab:
     ) -> Record:
         """Send one request on its own, on an open connection unless that is what the step tests."""
         if step is Step.FRESH_CONNECTION:
-            self.client.close_idle()
+            self.client.idle.close()
         else:
             await self.client.preconnect(1)
         record = await self.start(
