@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.tiny_models import TEMPLATE, write_safetensors_model
-from ttft.engine.models import pull
 from ttft.engine.settings import DEMO_MODEL
+from ttft.engine.weights.pull import pull
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from ttft.engine.answer import AnswerParser, joined
-from ttft.engine.requests import Function, nesting
+from ttft.engine.chat.answer import AnswerParser, joined
+from ttft.engine.chat.requests import Function, nesting
 
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = {"functions": [Function("weather", parameters=SCHEMA)]}

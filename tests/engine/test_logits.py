@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.logits import Stepper
 from tests.support.tiny_models import UNCUTTABLE, write_uncuttable_gguf
+from ttft.engine.backends.llama import load_model
 from ttft.engine.disk import Disk
-from ttft.engine.model import Model
 from ttft.schedule.shelf import Shelf
 
 # The root mean square of the difference, over the logits' own spread. The kernels round
@@ -24,7 +24,7 @@ def subject(request, demo_gguf, tiny_gguf, tmp_path_factory):
         path = write_uncuttable_gguf(tmp_path_factory.mktemp("tiny"), kind)
     else:
         path = demo_gguf if kind == "demo" else tiny_gguf()
-    model = Model(path)
+    model = load_model(path)
     assert model.can_cut == (kind not in UNCUTTABLE)
     yield Subject(model, TOLERANCES[kind])
     model.close()

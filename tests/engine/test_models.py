@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.logits import Stepper
 from tests.support.tiny_models import VARIANTS, write_safetensors_model
-from ttft.engine.model import Model
+from ttft.engine.backends.llama import load_model
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def test_a_folder_is_converted_once_and_tokenises_as_its_own_tokenizer(cli, tmp_
     write_safetensors_model(tmp_path / "model", variant)
     first, second = (cli("pull", "model", "--quantize", "q8_0") for _ in range(2))
     assert first.out == second.out and "Converting" in first.err and not second.err
-    model, text = Model(tmp_path / first.out.strip()), "the stern 1234 thé"
+    model, text = load_model(tmp_path / first.out.strip()), "the stern 1234 thé"
     reference = Tokenizer.from_file(str(tmp_path / "model/tokenizer.json"))
     assert model.tokenize(text) == reference.compile().encode(text, add_special_tokens=False).ids
     with Stepper(model) as stepper:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from ttft.schedule.cost import CostLearner, CostModel
-from ttft.schedule.limits import Limits
+from ttft.schedule.limits import StepLimits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Clear, Request, Restore, Save, Share
 from ttft.schedule.policy import MIN_PATIENCE_S, Policy
@@ -22,7 +22,7 @@ class Rig:
     def __init__(self, policy=Policy.FIRST_TOKEN, cells=8192, running=8, can_cut=True, shelf=0):
         self.shelf, self.cells, self.can_cut = Shelf(shelf, can_cut), cells, can_cut
         self.memory = KvMemory(cells, 2 * running, self.shelf)
-        limits = Limits(running, STEP_MS, 4, 512)
+        limits = StepLimits(running, STEP_MS, 4, 512)
         self.scheduler = Scheduler(self.memory, CostModel(0, 1), limits, policy)
         self.slots = [[] for _ in range(2 * running)]
         self.now_s, self.computed, self.token_times_s, self.numbered = 0.0, 0, {}, 0

@@ -19,8 +19,8 @@ import ttft
 from tests.support.bodies import prose
 from tests.support.processes import served
 from tests.support.replay_stream import load_case, serve
-from ttft.engine.models import pull
 from ttft.engine.settings import DEMO_MODEL
+from ttft.engine.weights.pull import pull
 
 draw = random.Random(0)
 

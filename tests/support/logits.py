@@ -1,8 +1,8 @@
 """The real scheduler over the real kernels, a step at a time, with the logits in view."""
 
-from ttft.engine.runner import Runner
+from ttft.engine.settings import KvType
 from ttft.schedule.cost import CostModel
-from ttft.schedule.limits import Limits
+from ttft.schedule.limits import StepLimits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Request
 from ttft.schedule.scheduler import Scheduler
@@ -12,10 +12,10 @@ from ttft.schedule.shelf import Shelf
 class Stepper:
     def __init__(self, model, cells=1024, step_tokens=512, shelf_mb=0):
         self.shelf = Shelf(shelf_mb << 20, model.can_cut)
-        self.runner = Runner(model, cells, 8, 2)
+        self.runner = model.new_runner(cells, slots=8, threads=2, kv_type=KvType.F16)
         self.runner.on_saved = self.shelf.put
         self.memory = KvMemory(cells, 8, self.shelf)
-        self.scheduler = Scheduler(self.memory, CostModel(0, 1), Limits(4, step_tokens, 1, 512))
+        self.scheduler = Scheduler(self.memory, CostModel(0, 1), StepLimits(4, step_tokens, 1, 512))
         self.history = {}  # Each request's logits, one array a token.
 
     def __enter__(self):

@@ -8,11 +8,11 @@ import numpy as np
 
 from tests.support.logits import Stepper
 from ttft.cluster.connection import connected
+from ttft.engine.backends.llama import load_model
+from ttft.engine.chat.requests import CompletionRequest
 from ttft.engine.generation import Order
-from ttft.engine.model import Model
 from ttft.engine.recipe import Recipe
-from ttft.engine.requests import CompletionRequest
-from ttft.engine.settings import Settings
+from ttft.engine.settings import EngineSettings
 
 
 def through_both_pools(gguf, prompt):
@@ -41,7 +41,7 @@ def through_both_pools(gguf, prompt):
                 if not isinstance(report.event, str):
                     return report.event
 
-    settings = Settings(threads=1, context_tokens=512)
+    settings = EngineSettings(threads=1, context_tokens=512)
     setup = Recipe(str(gguf), None, None, settings, {}), Layout.of(gguf), 1
     prefill, decode = actors = Watched.remote(), Watched.remote()
     ray.get([actor.start.remote(*setup) for actor in actors])
@@ -55,7 +55,7 @@ def through_both_pools(gguf, prompt):
 
 
 def main(address, gguf):
-    model = Model(Path(gguf))
+    model = load_model(Path(gguf))
     prompt = model.tokenize("The tide comes in twice a day, and the boats wait for it. " * 4)
     with connected(address, 2):
         answered, cached_tokens, logits = through_both_pools(Path(gguf), prompt)

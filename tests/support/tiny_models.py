@@ -6,7 +6,7 @@ import string
 import gguf
 import numpy as np
 
-from ttft.engine.vocabulary import write_vocabulary
+from ttft.engine.weights.vocabulary import write_vocabulary
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, LAYERS = 64, 128, 4, 2, 2
 SPECIAL = ["<unk>", "<|im_start|>", "<|im_end|>"]

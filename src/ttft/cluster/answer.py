@@ -17,6 +17,7 @@ from ttft.schedule.replica import Outline, Ticket
 # A request that itself kills engines must not be taken to every one for ever.
 MAX_LOSSES = 3
 WAIT_FOR_ENGINE_S = 60.0
+_POLL_S = 0.05
 _BLOCK_TOKENS = 16
 
 
@@ -24,8 +25,9 @@ class Answer:
     """Text and the tokens behind it arrive together, so a new leg starts where the client is."""
 
     def __init__(self, generation: Generation, pools: Pools, any_is_up: Callable[[], bool]) -> None:
-        self._generation, self._order = generation, generation.order
-        self._pools, self._any_is_up = pools, any_is_up
+        self._generation = generation
+        self._pools = pools
+        self._any_is_up = any_is_up
         self._outline = _outline_of(generation.order)
         self._answered: list[int] = []
         self._workers: list[str] = []
@@ -43,26 +45,29 @@ class Answer:
                 end = Failed(f"No worker came back within {WAIT_FOR_ENGINE_S:g} s.", 503)
             else:
                 end = await self._run_leg(end)
-                losses += end is None
+                if end is None:
+                    losses += 1
         self._generation.emit(self._summed_up(end) if isinstance(end, Finished) else end)
 
     async def _find_engine(self) -> bool:
         deadline_s = time.monotonic() + WAIT_FOR_ENGINE_S
         while not self._any_is_up() and time.monotonic() < deadline_s:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_POLL_S)
         return self._any_is_up()
 
     async def _run_leg(self, parcel: Parcel | None) -> Finished | Failed | Parcel | None:
         """None if the engine was lost."""
-        pools, sent_s = self._pools, time.monotonic()
+        pools = self._pools
+        sent_s = time.monotonic()
         ticket = Ticket(self._outline, sent_s)
-        link = (pools.take_over if parcel else pools.begin)(ticket, sent_s)
+        link = pools.take_over(ticket, sent_s) if parcel else pools.begin(ticket, sent_s)
         assert isinstance(link, EngineLink)
         self._workers.append(link.name)
-        cached_share, is_lost = None, False
+        cached_share = None
+        is_lost = False
         with link.new_leg() as (leg, inbox):
             call = link.actor.begin.remote(
-                leg, self._order, self._answered, pools.hands_over(link), parcel
+                leg, self._generation.order, self._answered, pools.hands_over(link), parcel
             )
             if parcel:  # Or the store would hold the state until the answer ends.
                 parcel.reference = None
@@ -96,8 +101,10 @@ class Answer:
     def _note(self, report: Report, sent_s: float) -> None:
         self._answered += report.tokens
         if report.opening and not self._opening:
-            self._opening, self._first_s = report.opening, time.monotonic()
-            timings, here_s = self._opening.timings, sent_s - self._generation.request.arrival_s
+            self._opening = report.opening
+            self._first_s = time.monotonic()
+            timings = report.opening.timings
+            here_s = sent_s - self._generation.request.arrival_s
             timings.queue_ms = round((timings.queue_ms or 0) + here_s * 1000, 3)
 
     def _summed_up(self, end: Finished) -> Finished:

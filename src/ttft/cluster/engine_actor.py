@@ -9,16 +9,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import llama_cpp
 import ray
 from ray.exceptions import RayError
 
-from ttft.engine.backend import Gauges
+from ttft.engine.backends import default_backend
+from ttft.engine.backends.seam import State
 from ttft.engine.disk import portable_layout_key
-from ttft.engine.generation import Event, Finished, Generation, Order
+from ttft.engine.generation import Event, Finished, Gauges, Generation, Order
 from ttft.engine.prepare import Preparer
 from ttft.engine.recipe import Recipe
-from ttft.engine.runner import State
 from ttft.engine.settings import default_threads
 from ttft.errors import InputError, TtftError
 from ttft.schedule.shelf import Stored
@@ -39,7 +38,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> "Layout":
-        return cls(portable_layout_key(path), llama_cpp.__version__, version("ttft"))
+        return cls(portable_layout_key(path), default_backend().STATE_FORMAT, version("ttft"))
 
     def check(self, other: "Layout") -> None:
         names = ("model file", "version of llama-cpp-python", "version of ttft")
@@ -96,7 +95,8 @@ class EngineActor:
         threads = settings.threads or min(max(cores, 1), default_threads())
         recipe = replace(recipe, settings=replace(settings, threads=threads))
         engine = recipe.start(path, self._warnings.append)
-        self._preparer, self._engine = Preparer(engine.model, engine.context_tokens), engine
+        self._preparer = Preparer(engine.model, engine.context_tokens)
+        self._engine = engine
 
     async def begin(
         self, leg: int, order: Order, answered: list[int], hands_over: bool, parcel: Parcel | None
@@ -110,7 +110,8 @@ class EngineActor:
                 # A copy, or our cache would pin the object store's memory.
                 state = await asyncio.to_thread(stored.place.copy)
                 generation.handed_state = replace(stored, place=state)
-        has_state, tokens = generation.handed_state is not None, generation.request.tokens
+        has_state = generation.handed_state is not None
+        tokens = generation.request.tokens
         reported = begun = len(tokens)
 
         def emit(event: Event) -> None:
@@ -123,7 +124,8 @@ class EngineActor:
         def hand_over(stored: Stored[State] | None) -> None:
             asyncio.run_coroutine_threadsafe(self._send_on(leg, stored), loop)
 
-        generation.emit, generation.hand_over = emit, hand_over if hands_over else None
+        generation.emit = emit
+        generation.hand_over = hand_over if hands_over else None
         self._legs[leg] = generation
         self._engine.submit(generation)
         return has_state

@@ -12,14 +12,15 @@ from ray.exceptions import RayError
 from ttft.cluster.connection import reason_of
 from ttft.cluster.engine_actor import EngineActor, Layout, News, Report
 from ttft.cluster.nodes import PLACEMENT_S
-from ttft.engine.backend import Gauges
+from ttft.engine.generation import Gauges
 from ttft.engine.recipe import Recipe
 from ttft.errors import InputError, TtftError
 from ttft.schedule.replica import Replica
 
 # An engine that is silent for this long is frozen, or cut off.
 SILENCE_S = 10.0
-_RETRY_S = (0.2, 30.0)  # Doubling from the first to the second.
+_FIRST_PAUSE_S = 0.2  # Before a restart. It doubles with each that fails.
+_LONGEST_PAUSE_S = 30.0
 _STOP_S = 30.0
 
 Inbox = asyncio.Queue[Report | None]  # None: the engine is lost.
@@ -37,9 +38,13 @@ class EngineLink(Replica):
     ) -> None:
         super().__init__()
         self.name = self.title = name
-        self.gauges, self.context_tokens = Gauges(), 0
+        self.gauges = Gauges()
+        self.context_tokens = 0
         self.is_up = False
-        self._setup, self._warn = (recipe, layout, cpus), warn
+        self._recipe = recipe
+        self._layout = layout
+        self._cpus = cpus
+        self._warn = warn
         self._inboxes: dict[int, Inbox] = {}
         self._legs = itertools.count()
         remote: Any = ray.remote(EngineActor)
@@ -52,7 +57,9 @@ class EngineLink(Replica):
         self.title = self.name
         try:
             self.title += f" on {await asyncio.wait_for(self.actor.place.remote(), PLACEMENT_S)}"
-            self.context_tokens = await self.actor.start.remote(*self._setup)
+            self.context_tokens = await self.actor.start.remote(
+                self._recipe, self._layout, self._cpus
+            )
         except TimeoutError:
             raise InputError(
                 f"Ray found no room for {self.title} in {PLACEMENT_S:g} s. See `ray status`."
@@ -60,7 +67,8 @@ class EngineLink(Replica):
         except RayError as error:
             kind = InputError if isinstance(error, InputError) else TtftError
             raise kind(f"{self.title} can't serve. {reason_of(error)}") from None
-        self.is_up, self.gauges = True, Gauges(engines_up=1)
+        self.is_up = True
+        self.gauges = Gauges(engines_up=1)
 
     async def keep_running(self) -> None:
         while True:
@@ -93,8 +101,10 @@ class EngineLink(Replica):
             self._warn(f"{self.name}: {warning}")
         for report in news.reports:
             is_text = isinstance(report.event, str)
-            if inbox := (self._inboxes.get if is_text else self._inboxes.pop)(report.leg, None):
+            if inbox := self._inboxes.get(report.leg):
                 inbox.put_nowait(report)
+                if not is_text:
+                    del self._inboxes[report.leg]
             elif is_text:  # Its cancellation overtook it.
                 self.actor.cancel.remote(report.leg)
 
@@ -103,7 +113,8 @@ class EngineLink(Replica):
         is_silent = isinstance(error, TimeoutError)
         why = f"It was silent for {SILENCE_S:g} s." if is_silent else reason_of(error)
         self._warn(f"{self.name} is lost, and its requests are redone. {why}")
-        self.is_up, self.gauges = False, Gauges()
+        self.is_up = False
+        self.gauges = Gauges()
         self.forget_through()
         while self._inboxes:
             self._inboxes.popitem()[1].put_nowait(None)
@@ -111,10 +122,10 @@ class EngineLink(Replica):
             ray.kill(self.actor, no_restart=False)
 
     async def _restart(self) -> None:
-        pause_s, longest_s = _RETRY_S
+        pause_s = _FIRST_PAUSE_S
         while not self.is_up:
             await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, longest_s)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             try:
                 await self.start()
             except InputError as error:  # Other faults are those of a restart under way.

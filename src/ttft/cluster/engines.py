@@ -1,4 +1,4 @@
-"""Many engines as one backend. Its work is done on a thread and a loop of its own."""
+"""Many engines as one. Its work is done on a thread and a loop of its own."""
 
 import asyncio
 import threading
@@ -7,15 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
-
 from ttft.cluster.answer import Answer
 from ttft.cluster.engine_actor import Layout
 from ttft.cluster.engine_link import EngineLink
 from ttft.cluster.nodes import cpus_each, gpu_share, live_nodes
-from ttft.engine.backend import Gauges
-from ttft.engine.generation import STOPPING, Generation
-from ttft.engine.model import Model
+from ttft.engine.backends import default_backend
+from ttft.engine.generation import STOPPING, Gauges, Generation
 from ttft.engine.recipe import Recipe
 from ttft.schedule.policy import Routing
 from ttft.schedule.pools import Pools, worker_names
@@ -31,13 +28,16 @@ class Engines:
         routing: Routing,
         warn: Callable[[str], None],
     ) -> None:
-        self.model, self.context_tokens = Model(gguf, has_weights=False), 0
+        backend = default_backend()
+        self.model = backend.load_model(gguf, has_weights=False)
+        self.context_tokens = 0
         self.slots = recipe.settings.slots * (prefillers + decoders)
         self.error: Exception | None = None
         self.on_error: Callable[[], object] = lambda: None
-        nodes, names = live_nodes(), worker_names(prefillers, decoders)
+        nodes = live_nodes()
+        names = worker_names(prefillers, decoders)
         cpus = cpus_each(nodes, len(names), recipe.settings.threads)
-        uses_gpu = recipe.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
+        uses_gpu = recipe.gpu_layers != 0 and backend.has_gpu()
         gpus = gpu_share(nodes, len(names)) if uses_gpu else 0.0
         layout = Layout.of(gguf)
         self._links = [

@@ -35,7 +35,8 @@ class LoadActor:
         if version("ttft") != fronts_version:
             raise WorkerLostError(f"It has ttft {version('ttft')}, not {fronts_version}.")
         raise_open_file_limit()
-        self._process, self._lines = WorkerProcess(), list[bytes]()
+        self._process = WorkerProcess()
+        self._lines: list[bytes] = []
         return await self._process.prepare(brief)
 
     async def begin(self, start_ns: int) -> None:

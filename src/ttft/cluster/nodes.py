@@ -36,12 +36,9 @@ def live_nodes() -> list[Node]:
 
 def across_regions(nodes: list[Node], workers: int) -> list[Node]:
     """Regions take turns, and so do the machines of each."""
-    regions = [itertools.cycle(list(own)) for _, own in itertools.groupby(nodes, _region)]
+    by_region = itertools.groupby(nodes, lambda node: node.region)
+    regions = [itertools.cycle(list(own)) for _, own in by_region]
     return [next(region) for region in itertools.islice(itertools.cycle(regions), workers)]
-
-
-def _region(node: Node) -> str:
-    return node.region
 
 
 def cpus_each(nodes: list[Node], workers: int, wanted: int | None) -> int:

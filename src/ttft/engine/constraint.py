@@ -1,20 +1,19 @@
 """Constrained decoding: holding an answer to a JSON schema, or to a call of a tool."""
 
 import json
-import warnings
 from collections.abc import Sequence
 
 import llguidance
 import numpy as np
-from llguidance.llamacpp import lltokenizer_from_vocab
 from numpy.typing import NDArray
 
-from ttft.engine.answer import CALL_OPEN, THINK_CLOSE, call_opening
-from ttft.engine.model import Model
-from ttft.engine.requests import Function, Json
+from ttft.engine.backends.seam import Model
+from ttft.engine.chat.answer import CALL_OPEN, THINK_CLOSE, call_opening
+from ttft.engine.chat.requests import Function, Json
 
 # Given free whitespace, a model that is stuck fills its answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MAX_REASON_CHARS = 300
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -29,6 +28,7 @@ class Constraint:
         self._matcher = matcher
         self._model = model
         self._thought: bytes | None = b"" if in_thought else None
+        self._check()
 
     def forbid(self, logits: NDArray[np.float32]) -> None:
         if self._thought is None:
@@ -47,14 +47,13 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ConstraintError(self._matcher.get_error().partition("\n")[0][:300])
+            raise ConstraintError(self._matcher.get_error().partition("\n")[0][:_MAX_REASON_CHARS])
 
 
 class Constraints:
     def __init__(self, model: Model) -> None:
         self._model = model
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            self._tokenizer = lltokenizer_from_vocab(model.vocabulary)
+        self._tokenizer = model.grammar_tokenizer()
 
     def build(
         self, answer: Json | None, functions: Sequence[Function], in_thought: bool
@@ -73,8 +72,6 @@ class Constraints:
             rules.append(_rule("answer", answer))
         grammar = "\n".join([f"start: {' | '.join(starts)}", *rules])
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
-        if matcher.is_error():
-            raise ConstraintError(matcher.get_error().partition("\n")[0][:300])
         return Constraint(matcher, self._model, in_thought)
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ttft.engine.runner import State
+from ttft.engine.backends.seam import State
 from ttft.errors import InputError
 from ttft.schedule.shelf import Shelf, Stored
 
@@ -24,7 +24,9 @@ STATE_VERSION = 1
 _MAX_HEADER_BYTES = 1 << 24
 _MAX_PENDING_WRITES = 8
 _ABANDONED_AFTER_S = 60
-_SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
+_SAMPLES = 256
+_SAMPLE_BYTES = 1 << 16
+_CHECKSUM_BYTES = 4
 
 
 class _Header(msgspec.Struct):
@@ -82,7 +84,7 @@ class Disk:
     def write(self, stored: Stored[State]) -> None:
         """Skipped if the disk has fallen behind, as each waiting state is held in memory."""
         header = self._header(stored.salt, stored.tokens)
-        size_bytes = len(header) + stored.size_bytes + 4
+        size_bytes = len(header) + stored.size_bytes + _CHECKSUM_BYTES
         if (
             size_bytes <= self.shelf.capacity_bytes
             and self.pending_writes < _MAX_PENDING_WRITES
@@ -107,9 +109,8 @@ class Disk:
         self._writer.shutdown()
 
     def _header(self, salt: int, tokens: list[int]) -> bytes:
-        return (
-            msgspec.json.encode(_Header(STATE_VERSION, self._layout, f"{salt:x}", tokens)) + b"\n"
-        )
+        header = _Header(STATE_VERSION, self._layout, f"{salt:x}", tokens)
+        return msgspec.json.encode(header) + b"\n"
 
     def _delete(self, dropped: list[Stored[Path]]) -> None:
         for stored in dropped:
@@ -156,13 +157,13 @@ class Disk:
     def _read(self, stored: Stored[Path]) -> Stored[State] | None:
         header = self._header(stored.salt, stored.tokens)
         try:
-            state = np.empty(stored.size_bytes - len(header) - 4, np.uint8)
+            state = np.empty(stored.size_bytes - len(header) - _CHECKSUM_BYTES, np.uint8)
             with stored.place.open("rb") as file:
                 file.seek(len(header))
-                if file.readinto(state.data) < len(state) or file.read(5) != _checksum(
-                    header, state
-                ):
-                    return None
+                is_whole = file.readinto(state.data) == len(state)
+                ending = file.read(_CHECKSUM_BYTES + 1)  # One more, to notice a file that grew.
+            if not is_whole or ending != _checksum(header, state):
+                return None
             os.utime(stored.place)
         except (OSError, ValueError, MemoryError):
             return None
@@ -170,4 +171,4 @@ class Disk:
 
 
 def _checksum(header: bytes, state: State) -> bytes:
-    return zlib.crc32(state.data, zlib.crc32(header)).to_bytes(4)
+    return zlib.crc32(state.data, zlib.crc32(header)).to_bytes(_CHECKSUM_BYTES)

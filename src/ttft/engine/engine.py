@@ -8,16 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import llama_cpp
-
-from ttft.engine.backend import Gauges
+from ttft.engine.backends.seam import Model, Output, State, StepError
 from ttft.engine.constraint import ConstraintError
 from ttft.engine.disk import Disk, layout_key
-from ttft.engine.generation import STOPPING, Failed, Generation
-from ttft.engine.model import Model
+from ttft.engine.generation import STOPPING, Failed, Gauges, Generation
 from ttft.engine.pace import timed_compute, warm_up
-from ttft.engine.runner import Output, Runner, State, StepError
-from ttft.engine.settings import DEFAULT_CONTEXT_TOKENS, Settings, default_threads
+from ttft.engine.settings import DEFAULT_CONTEXT_TOKENS, EngineSettings, default_threads
 from ttft.schedule.limits import engine_limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Request
@@ -26,14 +22,17 @@ from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
 
 # A client that is about to send its next request should not wait for a copy to the disk tier.
 _SAVE_AFTER_IDLE_S = 0.05
+_WRITE_POLL_S = 0.001
 _MAX_FAILED_STEPS = 3
 
 
 class Engine:
     """`submit` and `cancel` may be called from any thread."""
 
-    def __init__(self, model: Model, settings: Settings, warn: Callable[[str], None]) -> None:
-        self.model, self.settings, self.slots = model, settings, settings.slots
+    def __init__(self, model: Model, settings: EngineSettings, warn: Callable[[str], None]) -> None:
+        self.model = model
+        self.settings = settings
+        self.slots = settings.slots
         self.cells = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
         self.context_tokens = settings.context_tokens or min(
             self.cells, model.trained_context_tokens or self.cells
@@ -41,20 +40,21 @@ class Engine:
         self.host: Shelf[State] = Shelf(settings.cache_ram_mb << 20, model.can_cut)
         self.disk = None
         if settings.cache_dir:
-            layout = layout_key(model.path, llama_cpp.__version__, settings.kv_type.value)
+            layout = layout_key(model.path, model.state_format, settings.kv_type.value)
             shelf: Shelf[Path] = Shelf(settings.cache_disk_mb << 20, model.can_cut)
             self.disk = Disk(settings.cache_dir, layout, shelf, warn)
 
         slots = 2 * settings.slots  # The spare half holds cached prefixes.
         threads = settings.threads or default_threads()
-        self._runner = Runner(model, self.cells, slots, threads, settings.kv_type)
+        self._runner = model.new_runner(self.cells, slots, threads, settings.kv_type)
         self._runner.on_saved = self._keep
         # On a thread that then ends. A second thread that has run the kernels keeps an OpenMP team
         # of its own, and with more threads than cores they all sleep at each barrier, not spin.
         with ThreadPoolExecutor(1) as once:
-            sizes = (self.context_tokens, model.vocabulary_size)
-            self._learner = once.submit(warm_up, self._runner, *sizes).result()
-        self._memory, cost = KvMemory(self.cells, slots, self.host), self._learner.model
+            warming = once.submit(warm_up, self._runner, self.context_tokens, model.vocabulary_size)
+        self._learner = warming.result()
+        self._memory = KvMemory(self.cells, slots, self.host)
+        cost = self._learner.model
         self.scheduler = Scheduler(
             self._memory,
             cost,
@@ -115,7 +115,7 @@ class Engine:
                 self._step()
             self._fail_all()
             while self.disk and self._save_one(self.disk):
-                time.sleep(0.001)
+                time.sleep(_WRITE_POLL_S)
         except Exception as error:  # The KV cache can't be trusted now, so the server stops.
             self.error = error
             self.on_error()
@@ -176,16 +176,17 @@ class Engine:
             self._deliver(self._generations[request], token)
 
     def _recover(self, error: StepError) -> None:
-        self._failed_steps += not error.culprit
+        if not error.culprit:
+            self._failed_steps += 1
         if self._failed_steps >= _MAX_FAILED_STEPS:
             raise error
         self._warn(f"{error} Requests in flight are computed again.")
-        if error.culprit:
-            self.host.remove(error.culprit)
-            if self.disk and (
-                copy := self.disk.shelf.prefixes.whole(error.culprit.salt, error.culprit.tokens)[1]
-            ):
-                self.disk.forget(copy)
+        if culprit := error.culprit:
+            self.host.remove(culprit)
+            if self.disk:
+                _, copy = self.disk.shelf.prefixes.whole(culprit.salt, culprit.tokens)
+                if copy:
+                    self.disk.forget(copy)
         self.scheduler.start_over()
 
     def _sample(self, request: Request, output: Output) -> int | Failed | None:
@@ -239,7 +240,10 @@ class Engine:
         else:
             self.disk.forget(stored)
         for generation in self._awaiting_disk.pop(stored):
-            (self._schedule if state else self._add)(generation)
+            if state:
+                self._schedule(generation)
+            else:  # A shorter prefix may be on disk.
+                self._add(generation)
 
     def _schedule(self, generation: Generation) -> None:
         self._generations[generation.request] = generation

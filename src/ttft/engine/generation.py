@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from ttft.engine.requests import Common
-from ttft.engine.runner import Output, State
+from ttft.engine.backends.seam import Model, State
+from ttft.engine.chat.requests import Common
+from ttft.engine.sampling import Sampler
 from ttft.engine.text import TextStream
 from ttft.record.record import ServerTimings
 from ttft.schedule.plan import Request
@@ -44,17 +45,13 @@ Event = str | Finished | Failed
 STOPPING = Failed("The server is stopping.", 503)
 
 
-class Samples(Protocol):
-    def sample(self, output: Output) -> int: ...
-
-
 @dataclass(eq=False, slots=True)
 class Generation:
     """Its callbacks are called on the engine's thread."""
 
     order: Order
     request: Request
-    sampler: Samples
+    sampler: Sampler
     text: TextStream
     tokenize_ms: float = 0.0
     emit: Callable[[Event], None] = lambda event: None
@@ -77,3 +74,30 @@ class Generation:
         return Finished(
             reason, last_text, request.prompt_tokens, cached_tokens, request.output_tokens, timings
         )
+
+
+class Gauges(NamedTuple):
+    """Those of several engines add up."""
+
+    running: int = 0
+    kv_used_cells: int = 0
+    kv_cells: int = 0
+    cache_ram_bytes: int = 0
+    cache_disk_bytes: int = 0
+    preemptions: int = 0
+    engines_up: int = 0
+
+
+class Answerer(Protocol):
+    """One engine, or a cluster of them. Its methods may be called from any thread."""
+
+    model: Model
+    context_tokens: int
+    slots: int
+    error: Exception | None  # Why it has stopped for good.
+    on_error: Callable[[], object]
+
+    def gauges(self) -> Gauges: ...
+    def submit(self, generation: Generation) -> None: ...
+    def cancel(self, generation: Generation) -> None: ...
+    def stop(self) -> None: ...

@@ -2,11 +2,14 @@
 
 import time
 
-from ttft.engine.runner import Output, Runner
+from ttft.engine.backends.seam import Output, Runner
 from ttft.schedule.cost import CostLearner
 from ttft.schedule.plan import Chunk, Clear, Request
 
 _WARM_UP_S = 2.0
+_WARM_UP_STEP_TOKENS = (1, 1, 1, 16, 64, 1, 64, 128, 1, 64)
+_LEAST_WARM_UP_TOKENS = 16  # Even on a slow machine, one step must be a prefill.
+_TOKEN_STRIDE = 7919  # A prime, to spread the tokens over the vocabulary.
 
 
 def timed_compute(
@@ -21,14 +24,17 @@ def timed_compute(
 
 def warm_up(runner: Runner, context_tokens: int, vocabulary_size: int) -> CostLearner:
     """Page the weights in, then time steps of several shapes."""
-    learner, request, start = CostLearner(), Request([], 0, 0.0), 0
+    learner = CostLearner()
+    request = Request([], 0, 0.0)
     runner.compute([Chunk(request, 0, 0, [0, 0], True)])
     runner.move([Clear(0, 0)])
     deadline_s = time.monotonic() + _WARM_UP_S
-    for count in (1, 1, 1, 16, 64, 1, 64, 128, 1, 64):
-        if start + count > context_tokens or (start > 16 and time.monotonic() > deadline_s):
+    start = 0
+    for count in _WARM_UP_STEP_TOKENS:
+        is_late = start > _LEAST_WARM_UP_TOKENS and time.monotonic() > deadline_s
+        if is_late or start + count > context_tokens:
             break
-        tokens = [(start + i) * 7919 % vocabulary_size for i in range(count)]
+        tokens = [(start + i) * _TOKEN_STRIDE % vocabulary_size for i in range(count)]
         timed_compute(runner, learner, [Chunk(request, 0, start, tokens, True)])
         start += count
     runner.move([Clear(0, 0)])

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ttft.engine.answer import MARKERS, THINK_OPEN, AnswerParser
+from ttft.engine.backends.seam import Model
+from ttft.engine.chat.answer import MARKERS, THINK_OPEN, AnswerParser
+from ttft.engine.chat.requests import ApiError, ChatRequest, Common, CompletionRequest, parse
+from ttft.engine.chat.template import ChatTemplate, TemplateError, with_first_token
 from ttft.engine.constraint import Constraint, ConstraintError, Constraints
 from ttft.engine.generation import Generation, Order
-from ttft.engine.model import Model
-from ttft.engine.requests import ApiError, ChatRequest, Common, CompletionRequest, parse
 from ttft.engine.sampling import Sampler
-from ttft.engine.template import ChatTemplate, TemplateError, with_first_token
 from ttft.engine.text import TextStream
 from ttft.schedule.plan import Request
 
@@ -46,21 +46,24 @@ class Preparer:
     def prepare(self, raw: bytes, is_chat: bool) -> Prepared:
         started_s = time.monotonic()
         body: Common
+        parser = None
+        in_thought = False
         if is_chat:
             body = parse(raw, ChatRequest)
             tokens, in_thought = self._chat_tokens(body)
             parser = AnswerParser(
-                in_thought,
-                body.callable_functions,
-                body.must_call,
+                in_thought=in_thought,
+                functions=body.callable_functions,
+                must_call=body.must_call,
                 is_json=body.answer_schema is not None,
                 is_single=body.parallel_tool_calls is False,
             )
         else:
             body = parse(raw, CompletionRequest)
-            tokens, in_thought, parser = self._plain_tokens(body), False, None
+            tokens = self._plain_tokens(body)
         self._check_length(len(tokens), is_chat)
-        limit, room = body.token_limit, self._context_tokens - len(tokens)
+        limit = body.token_limit
+        room = self._context_tokens - len(tokens)
         if limit is None:
             limit = room if is_chat else _DEFAULT_COMPLETION_TOKENS
         max_tokens = room if limit < 0 else min(limit, room)
@@ -70,7 +73,8 @@ class Preparer:
 
     def generation(self, order: Order, answered: Sequence[int] = ()) -> Generation:
         """It goes on after the tokens that another engine has `answered` and sent."""
-        body, is_chat = order.body, isinstance(order.body, ChatRequest)
+        body = order.body
+        is_chat = isinstance(body, ChatRequest)
         sampler = Sampler(self._model, body, order.prompt, self._constraint(body, order.in_thought))
         text = TextStream(self._chat_piece if is_chat else self._model.piece, body.stops)
         request = Request(
@@ -101,7 +105,8 @@ class Preparer:
         return tokens, text.rstrip().endswith(THINK_OPEN)
 
     def _constraint(self, body: Common, in_thought: bool) -> Constraint | None:
-        schema, must_call = body.answer_schema, isinstance(body, ChatRequest) and body.must_call
+        schema = body.answer_schema
+        must_call = isinstance(body, ChatRequest) and body.must_call
         if schema is None and not must_call:
             return None
         functions = body.callable_functions if isinstance(body, ChatRequest) else []

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 from ttft.errors import TtftError
 
+_STOP_S = 10
+
 
 @contextmanager
 def engine_process(*arguments: str) -> Iterator[str]:
@@ -36,6 +38,6 @@ def engine_process(*arguments: str) -> Iterator[str]:
         finally:
             child.terminate()
             try:
-                child.wait(10)
+                child.wait(_STOP_S)
             except subprocess.TimeoutExpired:
                 child.kill()

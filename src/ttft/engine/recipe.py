@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ttft.engine import models
+from ttft.engine.backends import default_backend
+from ttft.engine.chat.requests import Json
 from ttft.engine.engine import Engine
-from ttft.engine.model import Model
-from ttft.engine.requests import Json
-from ttft.engine.settings import Settings
+from ttft.engine.settings import EngineSettings
 from ttft.engine.warm import prefill
+from ttft.engine.weights.pull import pull
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,14 +17,14 @@ class Recipe:
     model: str
     quantization: str | None
     gpu_layers: int | None
-    settings: Settings
+    settings: EngineSettings
     warm_bodies: dict[str, Json]
 
     def pull(self) -> Path:
-        return models.pull(self.model, self.quantization)
+        return pull(self.model, self.quantization)
 
     def start(self, gguf: Path, warn: Callable[[str], None]) -> Engine:
-        model = Model(gguf, self.gpu_layers)
+        model = default_backend().load_model(gguf, self.gpu_layers)
         if model.placement_warning:
             warn(model.placement_warning)
         engine = Engine(model, self.settings, warn)

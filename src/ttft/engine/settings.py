@@ -18,7 +18,7 @@ class KvType(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class EngineSettings:
     threads: int | None = None
     context_tokens: int | None = None
     slots: int = 16
@@ -40,3 +40,6 @@ def default_threads() -> int:
         return len({Path(topology.format(cpu)).read_text() for cpu in cpus})
     except OSError:
         return max(len(cpus) // 2, 1)
+
+
+Settings = EngineSettings  # SHIM

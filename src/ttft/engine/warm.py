@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from ttft.engine.chat.requests import ApiError, Json
 from ttft.engine.engine import Engine
 from ttft.engine.generation import Event, Failed
 from ttft.engine.prepare import Preparer
-from ttft.engine.requests import ApiError, Json
 from ttft.errors import InputError, TtftError
 from ttft.inputs.documents import json_values, read_text
 

@@ -14,7 +14,7 @@ _MIN_DEFAULT_STEP_MS = 50.0
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class StepLimits:
     running: int  # Requests that hold a slot at once.
     step_ms: float
     min_step_tokens: int  # Even if they take longer, so that prompts always get on.
@@ -24,9 +24,12 @@ class Limits:
     max_chunk_tokens: int | None = None
 
 
-def engine_limits(slots: int, itl_target_ms: float | None, cost: CostModel) -> Limits:
+def engine_limits(slots: int, itl_target_ms: float | None, cost: CostModel) -> StepLimits:
     """A target that the user sets is kept even where smaller steps are wasteful."""
     if itl_target_ms:
-        return Limits(slots, itl_target_ms, _LEAST_STEP_TOKENS, MAX_STEP_TOKENS)
+        return StepLimits(slots, itl_target_ms, _LEAST_STEP_TOKENS, MAX_STEP_TOKENS)
     step_ms = max(cost.step_ms + cost.span_ms(0, _DEFAULT_STEP_TOKENS), _MIN_DEFAULT_STEP_MS)
-    return Limits(slots, step_ms, _EFFICIENT_STEP_TOKENS, MAX_STEP_TOKENS)
+    return StepLimits(slots, step_ms, _EFFICIENT_STEP_TOKENS, MAX_STEP_TOKENS)
+
+
+Limits = StepLimits  # SHIM

@@ -9,7 +9,7 @@ import bisect
 from dataclasses import dataclass
 
 from ttft.schedule.cost import CostModel
-from ttft.schedule.limits import Limits
+from ttft.schedule.limits import StepLimits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Plan, Request
 from ttft.schedule.policy import Policy, overdue_at_s
@@ -38,7 +38,11 @@ class Scheduler:
     """Call `plan`, then run and `commit` each of its `batches`. `add` belongs between steps."""
 
     def __init__(
-        self, memory: KvMemory, cost: CostModel, limits: Limits, policy: Policy = Policy.FIRST_TOKEN
+        self,
+        memory: KvMemory,
+        cost: CostModel,
+        limits: StepLimits,
+        policy: Policy = Policy.FIRST_TOKEN,
     ) -> None:
         self.memory = memory
         self.cost = cost

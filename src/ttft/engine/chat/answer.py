@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
-from ttft.engine.requests import Function, Json
+from ttft.engine.chat.requests import Function, Json
 from ttft.engine.text import partial_match_length
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -52,7 +52,9 @@ class AnswerParser:
         self._is_single = is_single
         # JSON may quote any marker, so there a call counts only at the very start.
         self._markers = _CALL_MARKERS if functions and not is_json else ()
-        self._call_openings = ((CALL_OPEN,) if is_json else _BARE_CALLS) if functions else ()
+        self._call_openings: tuple[str, ...] = ()
+        if functions:
+            self._call_openings = (CALL_OPEN,) if is_json else _BARE_CALLS
         self._after_thought = _Part.FORCED_NAME if must_call else _Part.OPENING
         self._part = _Part.THOUGHT if in_thought else self._after_thought
         self._skips_space = in_thought
@@ -108,12 +110,15 @@ class AnswerParser:
             self._part = _Part.TEXT
 
     def _drop(self, marker: str, then: _Part) -> None:
-        self._held, self._part, self._skips_space = self._held[len(marker) :], then, True
+        self._held = self._held[len(marker) :]
+        self._part = then
+        self._skips_space = True
 
     def _take_until(self, markers: Sequence[str], is_last: bool) -> tuple[str, bool]:
         held = self._held
         starts = [start for marker in markers if (start := held.find(marker)) >= 0]
-        end = min(starts, default=len(held) - (not is_last and partial_match_length(held, markers)))
+        undecided = 0 if is_last else partial_match_length(held, markers)
+        end = min(starts, default=len(held) - undecided)
         self._held = held[end:]
         return held[:end], bool(starts)
 
@@ -125,7 +130,8 @@ class AnswerParser:
             yield from self._call(name, json.dumps(arguments, ensure_ascii=False))
         if not calls:  # What is no call after all is the model's answer.
             yield {"content": text}
-        self._part, self._skips_space = _Part.TEXT, bool(calls)
+        self._part = _Part.TEXT
+        self._skips_space = bool(calls)
 
     def _read_calls(self, text: str) -> Iterator[tuple[str, object]]:
         if tagged := _XML_CALL.findall(text):

@@ -1,5 +1,6 @@
 """The bodies of OpenAI's chat and completions requests."""
 
+import codecs
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -47,7 +48,8 @@ class ApiError(Exception):
         headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, headers
+        self.status = status
+        self.headers = headers
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -114,13 +116,13 @@ class Part(Struct):
     text: str | None = None
 
 
-class Call(Struct):
+class FunctionCall(Struct):
     name: str
     arguments: str | Json = "{}"
 
 
 class ToolCall(Struct):
-    function: Call
+    function: FunctionCall
     id: str = ""
 
 
@@ -142,17 +144,17 @@ class Message(Struct):
             {"id": call.id, "type": "function", "function": _decoded(call.function)}
             for call in self.tool_calls or ()
         ]
-        others = {"name": self.name, "reasoning_content": self.reasoning_content}
-        others |= {"tool_call_id": self.tool_call_id}
-        return {
-            "role": self.role.replace("developer", "system"),
-            "content": content,
-            **{name: value for name, value in others.items() if value},
-            **({"tool_calls": calls} if calls else {}),
+        message = {"role": self.role.replace("developer", "system"), "content": content}
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_call_id": self.tool_call_id,
+            "tool_calls": calls,
         }
+        return message | {name: value for name, value in optional.items() if value}
 
 
-def _decoded(call: Call) -> Json:
+def _decoded(call: FunctionCall) -> Json:
     """The API carries arguments as text; templates expect the object."""
     arguments: object = call.arguments
     if isinstance(arguments, str) and nesting(arguments.encode()) <= MAX_NESTING:
@@ -213,8 +215,9 @@ Parsed = TypeVar("Parsed", bound=Common)
 
 def nesting(body: bytes) -> int:
     """The depth of JSON text, found without parsing it."""
-    structure = np.frombuffer(b"".join(_ESCAPE.sub(b"", body).split(b'"')[::2]), np.uint8) | 0x20
-    steps = (structure == ord("{")).astype(np.int8) - (structure == ord("}"))  # Or [ and ].
+    outside_strings = b"".join(_ESCAPE.sub(b"", body).split(b'"')[::2])
+    structure = np.frombuffer(outside_strings, np.uint8) | 0x20  # Turns [ and ] into { and }.
+    steps = (structure == ord("{")).astype(np.int8) - (structure == ord("}"))
     return int(np.cumsum(steps, dtype=np.int32).max(initial=0))
 
 
@@ -222,7 +225,7 @@ def parse(body: bytes, kind: type[Parsed]) -> Parsed:
     if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(body) > MAX_NESTING:
         raise ApiError(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Json)
+        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=Json)
         for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
             if fields[name] not in (None, _UNSUPPORTED[name]):
                 raise ApiError(f"{name} is not supported.", name, code="unsupported_parameter")

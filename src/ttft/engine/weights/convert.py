@@ -11,7 +11,7 @@ import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from ttft.engine.vocabulary import write_vocabulary
+from ttft.engine.weights.vocabulary import write_vocabulary
 from ttft.errors import InputError
 
 Config = dict[str, Any]

@@ -3,12 +3,12 @@
 import secrets
 import time
 
-from ttft.engine.answer import joined
+from ttft.engine.chat.answer import joined
+from ttft.engine.chat.requests import Json
 from ttft.engine.generation import Finished
-from ttft.engine.requests import Json
 
 
-class Reply:
+class ReplyBuilder:
     """Builds the events of one streamed answer, or the whole of one that is not streamed."""
 
     def __init__(self, model: str, is_chat: bool) -> None:
@@ -26,7 +26,8 @@ class Reply:
         if not self._is_chat:
             return self._with_choice({"text": delta.get("content", "")}, finish_reason)
         if not self._has_begun:
-            self._has_begun, delta = True, {"role": "assistant", **(delta or {"content": ""})}
+            self._has_begun = True
+            delta = {"role": "assistant", **(delta or {"content": ""})}
         return self._with_choice({"delta": delta}, finish_reason)
 
     def closing_chunks(self, end: Finished, with_usage: bool) -> list[Json]:

@@ -9,8 +9,8 @@ import contextlib
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from ttft.engine.requests import MAX_BODY_BYTES, ApiError, Json
-from ttft.engine.service import Service
+from ttft.engine.api.service import Service
+from ttft.engine.chat.requests import MAX_BODY_BYTES, ApiError, Json
 
 _MAX_WAITING_MESSAGES = 8
 _POLICY_VIOLATION = 1008

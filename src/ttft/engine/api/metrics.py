@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from ttft.engine.backend import Gauges
+from ttft.engine.generation import Gauges
 from ttft.record.record import LATENCY_BUCKETS_S, Record
 
 
-class Metrics:
+class EngineMetrics:
     def __init__(self, gauges: Callable[[], Gauges], in_flight: Callable[[], int]) -> None:
         self._registry = registry = CollectorRegistry()
 
@@ -33,7 +33,8 @@ class Metrics:
         )
         gauge("cache_ram_bytes", "Size of the memory tier.", lambda: gauges().cache_ram_bytes)
         gauge("cache_disk_bytes", "Size of the disk tier.", lambda: gauges().cache_disk_bytes)
-        self._gauges, self._counted_preemptions = gauges, 0
+        self._gauges = gauges
+        self._counted_preemptions = 0
         self._preemptions = counter("preemptions", "Times a request gave up its memory or slot.")
         self._requests = counter("requests", "Requests, by how they ended.", "outcome")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")

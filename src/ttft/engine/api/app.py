@@ -16,16 +16,18 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from ttft.engine.requests import MAX_BODY_BYTES, ApiError
-from ttft.engine.service import Job, Service
-from ttft.engine.websocket import converse
+from ttft.engine.api.service import Accepted, Service
+from ttft.engine.api.websocket import converse
+from ttft.engine.chat.requests import MAX_BODY_BYTES, ApiError
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Tells nginx not to hold the stream back.
 ]
-_GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions")
+_MAX_ID_CHARS = 128
+_CHAT_PATH = "/v1/chat/completions"
+_GENERATION_PATHS = (_CHAT_PATH, "/v1/completions")
 
 
 def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -33,7 +35,7 @@ def _json(body: object, status: int = 200, headers: dict[str, str] | None = None
 
 
 def _is_chat(connection: HTTPConnection) -> bool:
-    return bool(connection.scope["path"] == _GENERATION_PATHS[0])
+    return bool(connection.scope["path"] == _CHAT_PATH)
 
 
 class _Answer(Response):
@@ -42,7 +44,7 @@ class _Answer(Response):
     def __init__(self, service: Service, request: Request, body: bytes) -> None:
         super().__init__()
         self._service = service
-        request_id = request.headers.get("x-request-id", "")[:128]
+        request_id = request.headers.get("x-request-id", "")[:_MAX_ID_CHARS]
         self._accepted = service.accept(body, _is_chat(request), request_id)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,7 +68,7 @@ class _Answer(Response):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _stream(self, job: Job, send: Send) -> None:
+    async def _stream(self, job: Accepted, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async with aclosing(self._service.chunks(job)) as chunks:
             async for chunk in chunks:

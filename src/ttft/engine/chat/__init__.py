@@ -1,0 +1,1 @@
+"""What a request says, how it becomes a prompt, and how the answer is read."""

@@ -1,0 +1,102 @@
+"""From messages to tokens, by the model's own chat template, run in a sandbox."""
+
+import re
+from typing import Any
+
+import jinja2
+
+from ttft.apis.templates import compile_template, to_json
+from ttft.engine.backends.seam import Model
+from ttft.engine.chat.answer import CALL_CLOSE, CALL_OPEN
+from ttft.engine.chat.requests import Json
+
+# A non-character, set inside any control token that a user's text spells out. The prompt is
+# tokenised piece by piece between them, so that such text stays text.
+_BREAK = "\ufdd0"
+
+
+class TemplateError(ValueError):
+    """The messages don't suit this model."""
+
+
+class ChatTemplate:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._template: jinja2.Template | None = None
+        self._problem = "This model has no chat template. Use /v1/completions."
+        self.source = model.chat_template
+        try:
+            if self.source:
+                self._template = compile_template(
+                    self.source,
+                    bos_token=self._spelling(model.first_token),
+                    eos_token=self._spelling(model.last_token),
+                )
+        except jinja2.TemplateError as error:
+            self._problem = f"This model's chat template can't be read: {error}"
+        spellings = [text for text in map(self._spelling, model.control_tokens) if len(text) > 1]
+        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        if self._template is None:
+            raise TemplateError(self._problem)
+        if tools and re.search(r"\btools\b", self.source):
+            variables = {**variables, "tools": tools}
+        elif tools:
+            messages = _with_tool_instructions(messages, tools)
+        if "tool_calls" not in self.source:
+            messages = [_with_calls_as_text(message) for message in messages]
+        context = self._defuse({**variables, "add_generation_prompt": True, "messages": messages})
+        try:
+            return self._template.render(context)
+        except Exception as error:  # A template is foreign code, and may raise anything.
+            raise TemplateError(
+                f"The model's chat template refuses these messages: {error}"
+            ) from None
+
+    def tokenize(self, rendered: str) -> list[int]:
+        pieces = rendered.split(_BREAK)
+        tokens = [token for piece in pieces for token in self._model.tokenize(piece)]
+        return with_first_token(tokens, self._model)
+
+    def _spelling(self, token: int) -> str:
+        return self._model.piece(token, True).decode(errors="replace")
+
+    def _defuse(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value)
+        if isinstance(value, list):
+            return [self._defuse(item) for item in value]
+        if isinstance(value, dict):
+            return {self._defuse(name): self._defuse(item) for name, item in value.items()}
+        return value
+
+
+def _with_tool_instructions(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """For a template that knows no tools, in the format that most small models have seen."""
+    listing = "\n".join(to_json(tool["function"]) for tool in tools)
+    text = (
+        f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, answer with:\n"
+        f'{CALL_OPEN}\n{{"name": NAME, "arguments": OBJECT}}\n{CALL_CLOSE}'
+    )
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+
+
+def _with_calls_as_text(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {
+            "role": "user",
+            "content": f"<tool_response>\n{message['content']}\n</tool_response>",
+        }
+    calls = [
+        f"{CALL_OPEN}\n{to_json(call['function'])}\n{CALL_CLOSE}"
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "content": "\n".join(filter(None, (message["content"], *calls)))}
+
+
+def with_first_token(tokens: list[int], model: Model) -> list[int]:
+    needs_one = model.wants_first_token and tokens[:1] != [model.first_token]
+    return [model.first_token, *tokens] if needs_one else tokens
