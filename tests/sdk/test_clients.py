@@ -164,6 +164,48 @@ def test_an_abandoned_stream_and_a_dead_server_are_recorded(recorded, truth):
     assert left.hung_up and left.ttft_ms and dropped.hung_up and refused.failure.kind == "connect"
 
 
+def test_a_client_is_traced_once_whatever_hooks_the_application_sets(recorded, truth):
+    steps = []
+    transport = ttft.instrument(httpx.HTTPTransport())
+    with ttft.instrument(ttft.instrument(httpx.Client(transport=transport))) as client:
+        client.event_hooks = {"response": [httpx.Response.read, httpx.Response.raise_for_status]}
+        client.post(
+            f"{truth.url}/v1/chat/completions",
+            json=ASKED | {"stream": True},
+            extensions={"trace": lambda name, _: steps.append(name)},
+        )
+        with scripted({}) as (url, _), pytest.raises(httpx.HTTPStatusError):
+            client.post(f"{url}/v1/chat/completions", content=iter([b"{}"]))
+    answered, refused = recorded()
+    assert answered.ok and not answered.buffered and answered.connect_ms > 0
+    assert "http11.receive_response_body.complete" in steps
+    assert refused.failure.status == 404
+
+
+def test_an_async_client_records_a_dead_server_and_a_cancelled_call(recorded, truth):
+    with scripted({}) as (dead_url, _):
+        pass
+
+    async def cancel_once_sent(name, _):
+        if name.endswith("receive_response_headers.started"):
+            raise asyncio.CancelledError
+
+    async def main():
+        async with ttft.instrument(httpx.AsyncClient()) as client:
+            with pytest.raises(httpx.ConnectError):
+                await client.post(f"{dead_url}/v1/chat/completions", json=ASKED)
+            with pytest.raises(asyncio.CancelledError):
+                await client.post(
+                    f"{truth.url}/v1/chat/completions",
+                    json=ASKED,
+                    extensions={"trace": cancel_once_sent},
+                )
+
+    asyncio.run(main())
+    refused, cancelled = recorded()
+    assert refused.failure.kind == "connect" and cancelled.hung_up
+
+
 def test_the_anthropic_and_ollama_clients(recorded):
     claude = load_case(STREAMS / "anthropic-clean.json")
     local = load_case(sorted(STREAMS.glob("ollama-clean*.json"))[0])

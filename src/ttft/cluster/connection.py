@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from ttft.errors import InputError, TtftError
 
 LOCAL = "local"
 _CONNECT_S = 5.0
+_MAX_REASON_CHARS = 300
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DISABLE_IMPORT_WARNING": "1",
@@ -58,11 +58,18 @@ def _start(folder: Path, cpus: int) -> None:
     # Even with usage reporting off, Ray asks three clouds' metadata addresses where it runs,
     # unless its home has this file.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    with patch.dict(os.environ, HOME=str(folder), USERPROFILE=str(folder)):
-        try:
-            _init(address=LOCAL, num_cpus=cpus, include_dashboard=False)
-        except Exception as error:
-            raise TtftError(f"Ray did not start: {reason_of(error)}") from None
+    homes = {name: os.environ.pop(name, None) for name in ("HOME", "USERPROFILE")}
+    os.environ.update(dict.fromkeys(homes, str(folder)))
+    try:
+        _init(address=LOCAL, num_cpus=cpus, include_dashboard=False)
+    except Exception as error:
+        raise TtftError(f"Ray did not start: {reason_of(error)}") from None
+    finally:
+        for name, home in homes.items():
+            if home is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = home
 
 
 def _join(address: str) -> None:
@@ -91,9 +98,13 @@ def _join(address: str) -> None:
 def _init(**options: Any) -> None:
     import ray
 
-    # Ray would keep our command line, with any key in it, in its list of jobs.
-    with patch("ray._private.utils.get_entrypoint_name", lambda: "ttft"):
-        ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
+    # Ray would keep our command line, with any key in it, in its list of jobs. It has no option
+    # for that, so its version is bounded, and a test reads the list.
+    internals = getattr(ray._private, "utils", None)
+    if internals is None or not hasattr(internals, "get_entrypoint_name"):
+        raise TtftError(f"ttft can't keep keys out of the job list of Ray {ray.__version__}.")
+    internals.get_entrypoint_name = lambda: "ttft"
+    ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
 
 
 def reason_of(error: BaseException) -> str:
@@ -104,7 +115,7 @@ def reason_of(error: BaseException) -> str:
     has_traceback = any("Traceback" in line or 'File "' in line for line in lines)
     if isinstance(error, RayActorError) and not has_traceback:
         return "Its process died, or can't be reached."
-    reason = lines[-has_traceback].strip()
+    reason = (lines[-1] if has_traceback else lines[0]).strip()
     if reason.endswith(":") and not has_traceback:  # It goes on, as a list of versions does.
         reason = " ".join(" ".join(lines).split())
-    return reason.rstrip(".")[:300] + "."
+    return reason.rstrip(".")[:_MAX_REASON_CHARS] + "."

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ttft.errors import InputError
 from ttft.record.profile import read_profile
 from ttft.sdk import shapes, tracing
-from ttft.sdk.counting import MESSAGE_TOKENS, Counter, Json, Template, dumps, text_of
+from ttft.sdk.counting import MESSAGE_TOKENS, Json, Template, TokenCounter, dumps, text_of
 from ttft.sdk.evidence import Evidence, as_evidence, select
 from ttft.sdk.folding import Summaries, Summarize, block_starts
 from ttft.sdk.turns import Turn, calls_of, split_turns, valid_messages
@@ -18,6 +18,7 @@ from ttft.sdk.turns import Turn, calls_of, split_turns, valid_messages
 _SUMMARY_HEADING = "Summary of the conversation so far:\n"
 # Of what the instructions leave, for a part without a limit of its own. Evidence gets the rest.
 _DEFAULT_SHARES = {"tools": 0.5, "tenant": 0.4, "summary": 0.1, "turns": 0.4}
+_JOINT_TOKENS = 2  # For the blank line before a part.
 _EXCERPT_CHARS = 60
 
 
@@ -102,12 +103,14 @@ class PromptBudget:
         self.max_tokens = (
             _tokens_within(ttft_ms, profile) if ttft_ms and profile else max_tokens or 0
         )
-        self._instructions, self._limits, self._model = instructions, limits, model
+        self._instructions = instructions
+        self._limits = limits
+        self._model = model
         self._is_anthropic = api == "anthropic"
         self._tools = sorted(
             (shapes.shaped_tool(t, self._is_anthropic) for t in tools), key=shapes.tool_name
         )
-        self._counter = Counter(tokenizer, chat_template)
+        self._counter = TokenCounter(tokenizer, chat_template)
         self._summaries = Summaries(summarize) if summarize else None
         self._instruction_tokens = self._counter.count(instructions)
         if limits.instructions is not None and self._instruction_tokens > limits.instructions:
@@ -129,7 +132,8 @@ class PromptBudget:
         """
         if not question.strip():
             raise ValueError("The question is empty.")
-        limit, question_tokens = self._limits.question, self._counter.count(question)
+        limit = self._limits.question
+        question_tokens = self._counter.count(question)
         if limit is not None and question_tokens > limit:
             raise BudgetError("The question's words", question_tokens, limit)
         later = []
@@ -145,7 +149,8 @@ class PromptBudget:
                 else "The instructions and the question"
             )
             raise BudgetError(what, least_tokens, self.max_tokens)
-        (turns, left_out), candidates = split_turns(history), as_evidence(evidence)
+        turns, left_out = split_turns(history)
+        candidates = as_evidence(evidence)
         room = self.max_tokens - least_tokens
         while True:  # Parts counted apart may add up to a little more once joined.
             parts = _Parts(
@@ -190,7 +195,9 @@ class PromptBudget:
         if unknown := set(wanted or ()) - set(map(shapes.tool_name, self._tools)):
             raise ValueError(f"relevant_tools names no tool of this budget: {sorted(unknown)}.")
         in_use = {shapes.tool_name(call) for message in steps for call in calls_of(message)}
-        room, used, sized = min(room, self._limit("tools")), 0, []
+        room = min(room, self._limit("tools"))
+        used = 0
+        sized = []
         for tool in self._tools:
             if wanted is None or shapes.tool_name(tool) in {*wanted, *in_use}:
                 sized.append((tool, self._counter.count(dumps(tool)) + 1))
@@ -214,8 +221,10 @@ class PromptBudget:
         return used
 
     def _fit_tenant(self, parts: _Parts, tenant: str, room: int) -> int:
-        parts.tenant = self._cut(parts, "tenant", tenant, min(room - 2, self._limit("tenant")))
-        return self._counter.count(parts.tenant) + 2 if parts.tenant else 0
+        parts.tenant = self._cut(
+            parts, "tenant", tenant, min(room - _JOINT_TOKENS, self._limit("tenant"))
+        )
+        return self._counter.count(parts.tenant) + _JOINT_TOKENS if parts.tenant else 0
 
     def _cut(self, parts: _Parts, part: str, text: str, room: int) -> str:
         kept = self._counter.cut(text, room) if room > 0 else ""
@@ -225,10 +234,8 @@ class PromptBudget:
         return kept
 
     def _fit_turns(self, parts: _Parts, turns: list[Turn], room: int) -> int:
-        sizes, limit = (
-            [sum(map(self._counter.message, turn)) for turn in turns],
-            self._limit("turns"),
-        )
+        sizes = [sum(map(self._counter.message, turn)) for turn in turns]
+        limit = self._limit("turns")
         starts = block_starts(sizes, limit)
         block = next(n for n, start in enumerate(starts) if sum(sizes[start:]) <= max(limit, 0))
         summary, summarised = (
@@ -278,8 +285,10 @@ class PromptBudget:
             request = shapes.for_openai(system, parts.history, fresh, parts.tools, self._model)
         opening = [{"role": "system", "content": request["system"]}] if "system" in request else []
         tokens = self._counter.request([*opening, *request["messages"]], parts.tools)
-        request |= {"tools": parts.tools} if parts.tools else {}
-        request |= {"model": self._model} if self._model else {}
+        if parts.tools:
+            request["tools"] = parts.tools
+        if self._model:
+            request["model"] = self._model
         return Prompt(
             request=request,
             tokens=tokens,
@@ -290,7 +299,8 @@ class PromptBudget:
 
 
 def _excerpt(text: str) -> str:
-    return " ".join(text[:_EXCERPT_CHARS].split()) + "…" * (len(text) > _EXCERPT_CHARS)
+    start = " ".join(text[:_EXCERPT_CHARS].split())
+    return f"{start}…" if len(text) > _EXCERPT_CHARS else start
 
 
 def _tokens_within(ttft_ms: float, profile: str | os.PathLike[str]) -> int:
@@ -299,7 +309,8 @@ def _tokens_within(ttft_ms: float, profile: str | os.PathLike[str]) -> int:
     except InputError as error:
         raise ValueError(str(error)) from None
     assert fit is not None
-    b, c, spare_ms = fit.b_ms_per_token, fit.c_ms_per_token_squared, ttft_ms - fit.a_ms
+    b, c = fit.b_ms_per_token, fit.c_ms_per_token_squared
+    spare_ms = ttft_ms - fit.a_ms
     if spare_ms <= 0:
         raise ValueError(f"ttft_ms is under this server's fixed {fit.a_ms:.0f} ms.")
     if not (b or c):

@@ -23,15 +23,17 @@ def dumps(value: object) -> str:
 def text_of(message: Json) -> str:
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "\n\n".join(part.get("text") or dumps(_without_marks(part)) for part in content)
+        content = "\n\n".join(
+            part.get("text") or dumps(without_breakpoint(part)) for part in content
+        )
     return str(content)
 
 
-def _without_marks(part: Json) -> Json:
+def without_breakpoint(part: Json) -> Json:
     return {name: value for name, value in part.items() if name != "cache_control"}
 
 
-class Counter:
+class TokenCounter:
     def __init__(self, tokenizer: Any, chat_template: str | Template | None) -> None:
         self.is_estimate = tokenizer is None or chat_template is None
         self.count: Callable[[str], int] = functools.lru_cache(_REMEMBERED_TEXTS)(

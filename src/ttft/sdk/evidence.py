@@ -43,9 +43,8 @@ def select(
     kept_tokens = kept_chars = 0
     for candidate in sorted(candidates, key=lambda each: -each.score):
         # Counting is the slow part, so spare it for one that would not fit at twice the density.
-        if len(candidate.text) * kept_tokens > 2 * (limit_tokens - kept_tokens) * max(
-            kept_chars, 1
-        ):
+        left_tokens = limit_tokens - kept_tokens
+        if len(candidate.text) * kept_tokens > 2 * left_tokens * max(kept_chars, 1):
             yield candidate, None, "over the limit"
             continue
         text, shingles = _without_overlap(candidate.text, seen)
@@ -57,36 +56,41 @@ def select(
             yield candidate, None, "over the limit"
             continue
         seen.update(shingles)
-        kept_tokens, kept_chars = kept_tokens + tokens, kept_chars + len(text)
-        yield (
-            candidate,
-            kept,
-            None if kept is candidate else "its overlap with a better passage was cut",
-        )
+        kept_tokens += tokens
+        kept_chars += len(text)
+        why = None if kept is candidate else "its overlap with a better passage was cut"
+        yield candidate, kept, why
 
 
 def _without_overlap(text: str, seen: set[int]) -> tuple[str, list[int]]:
+    """What is new in a passage, and its shingles: the hashes of each run of a few words."""
+    if not text.strip():
+        return "", []
     pattern = _WORD if text.isascii() else _UNSPACED
     words = pattern.findall(text.lower() if text.isascii() else text)
     rows = zip(*(words[start:] for start in range(_SHINGLE_WORDS)), strict=False)
-    shingles = list(map(hash, rows)) or [hash(tuple(words) or text)] * bool(text.strip())
+    shingles = list(map(hash, rows)) or [hash(tuple(words) or text)]
     if seen.isdisjoint(shingles):
-        return text if shingles else "", shingles
+        return text, shingles
     is_seen = [shingle in seen for shingle in shingles]
     if all(is_seen):
         return "", shingles
-    head, tail = is_seen.index(False), is_seen[::-1].index(False)
-    head, tail = (n if n + _SHINGLE_WORDS > _LEAST_OVERLAP_WORDS else 0 for n in (head, tail))
+    head = _leading_overlap(is_seen)
+    tail = _leading_overlap(is_seen[::-1])
     middle = is_seen[head : len(is_seen) - tail]
-    first, last = (
-        head and head + _SHINGLE_WORDS - 1,
-        len(words) - (tail and tail + _SHINGLE_WORDS - 1),
-    )
-    if sum(middle) >= _DUPLICATE_SHARE * len(middle) or last - first < _LEAST_OVERLAP_WORDS * bool(
-        head or tail
-    ):
+    if sum(middle) >= _DUPLICATE_SHARE * len(middle):
         return "", shingles
+    first = head + _SHINGLE_WORDS - 1 if head else 0
+    last = len(words) - (tail + _SHINGLE_WORDS - 1 if tail else 0)
     if not (head or tail):
         return text, shingles
-    spans = [match.span() for match in pattern.finditer(text)]
-    return text[spans[first][0] if head else 0 : spans[last][0] if tail else None].strip(), shingles
+    if last - first < _LEAST_OVERLAP_WORDS:
+        return "", shingles
+    starts = [match.start() for match in pattern.finditer(text)]
+    return text[starts[first] if head else 0 : starts[last] if tail else None].strip(), shingles
+
+
+def _leading_overlap(is_seen: list[bool]) -> int:
+    """In shingles, or 0 if it is too short to cut."""
+    shingles = is_seen.index(False)
+    return shingles if shingles + _SHINGLE_WORDS > _LEAST_OVERLAP_WORDS else 0

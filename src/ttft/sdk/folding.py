@@ -23,13 +23,16 @@ Summarize = Callable[[str, list[Json]], str | Awaitable[str]]
 
 _REMEMBERED_SUMMARIES = 10_000
 _MAX_PENDING = 256
+_THREADS = 4
 
 
 def block_starts(turn_tokens: list[int], limit_tokens: int) -> list[int]:
     """The first turn of each block. The last block is not full, and may be empty."""
-    starts, size = [0], 0
+    starts = [0]
+    size = 0
     for number, tokens in enumerate(turn_tokens, 1):
-        if 2 * (size := size + tokens) >= limit_tokens:
+        size += tokens
+        if 2 * size >= limit_tokens:
             starts.append(number)
             size = 0
     return starts
@@ -44,11 +47,12 @@ class Summaries:
         self._pending: set[bytes] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(4, "ttft-summary")
+        self._threads = ThreadPoolExecutor(_THREADS, "ttft-summary")
 
     def get(self, turns: list[Turn], starts: list[int], kept_block: int) -> tuple[str, int]:
         """The latest summary of blocks before `kept_block`, and how many turns it stands for."""
-        digest, keys = hashlib.sha256(), [b""]
+        digest = hashlib.sha256()
+        keys = [b""]
         for start, end in pairwise(starts[: kept_block + 2]):
             digest.update(dumps(turns[start:end]).encode(errors="replace"))
             keys.append(digest.digest())

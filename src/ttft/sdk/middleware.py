@@ -11,9 +11,9 @@ import msgspec
 
 from ttft.record.record import Paint
 from ttft.sdk import scopes, sinks
-from ttft.sdk.call import Call
-from ttft.sdk.outgoing import Likeness, Outgoing
-from ttft.sdk.request import Request
+from ttft.sdk.outgoing import Likeness, TokenSpotter
+from ttft.sdk.recording import to_record
+from ttft.sdk.trace import ModelCall, Trace
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -37,48 +37,50 @@ class TraceMiddleware:
     def __init__(self, app: App, paint_path: str | None = None) -> None:
         self.app = app
         self._paint_path = paint_path
-        self._second, self._reports = 0, 0
+        self._second = 0
+        self._reports = 0  # In that second.
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         if scope["path"] == self._paint_path:
-            await send(
-                {
-                    "type": "http.response.start",
-                    "status": await self._on_paint(receive),
-                    "headers": [],
-                }
-            )
+            status = await self._on_paint(receive)
+            await send({"type": "http.response.start", "status": status, "headers": []})
             return await send({"type": "http.response.body"})
-        request = Request(None, {})
-        request.is_wanted, request.is_served = False, True
-        response = _Response(request, send, os.urandom(8).hex() if self._paint_path else None)
-        scopes.enter(request.root, None)
+        trace = Trace(None, {}, to_record)
+        trace.is_wanted = False
+        trace.is_served = True
+        response = _WatchedResponse(trace, send, os.urandom(8).hex() if self._paint_path else None)
+        scopes.enter(trace.root, None)
         try:
             await self.app(scope, receive, response.send)
         except BaseException as error:
-            request.error = type(error)
+            trace.error = type(error)
             raise
         finally:
             # The route's pattern, where the framework tells it: a path may hold ids or secrets.
-            request.dimensions.setdefault("request_type", getattr(scope.get("route"), "path", None))
+            trace.dimensions.setdefault("request_type", getattr(scope.get("route"), "path", None))
             if response.id:
-                request.dimensions["id"] = response.id
-            scopes.leave(request.root, None)
-            request.release(request.root)
+                trace.dimensions["id"] = response.id
+            scopes.leave(trace.root, None)
+            trace.release(trace.root)
 
     async def _on_paint(self, receive: Receive) -> int:
         second = int(time.monotonic())
-        self._second, self._reports = second, self._reports * (second == self._second) + 1
+        if second != self._second:
+            self._second = second
+            self._reports = 0
+        self._reports += 1
         if self._reports > _MAX_REPORTS_PER_S:
             return 429
-        body, message = b"", {"more_body": True}
-        while message.get("more_body") and len(body) <= _MAX_REPORT_BYTES:
-            message = dict(await receive())
-            body += message.get("body", b"")  # type: ignore[operator]
+        body = b""
+        has_more = True
+        while has_more and len(body) <= _MAX_REPORT_BYTES:
+            message = await receive()
+            body += message.get("body", b"")
+            has_more = message.get("more_body", False)
         try:
-            report = msgspec.json.decode(body[:_MAX_REPORT_BYTES], type=_Report)
+            report = msgspec.json.decode(body[:_MAX_REPORT_BYTES], type=_PaintReport)
         except ValueError:
             return 400
         if not (re.fullmatch(r"[\w.:-]+", report.id) and 0 < report.ms < _MAX_PAINT_MS):
@@ -87,45 +89,46 @@ class TraceMiddleware:
         return 204
 
 
-class _Report(msgspec.Struct):
+class _PaintReport(msgspec.Struct):
     id: str
     ms: float
 
 
-class _Response:
-    def __init__(self, request: Request, send: Send, id: str | None) -> None:
+class _WatchedResponse:
+    def __init__(self, trace: Trace, send: Send, id: str | None) -> None:
         self.id = id
-        self._request = request
+        self._trace = trace
         self._send = send
-        self._outgoing: Outgoing | None = None
+        self._spotter: TokenSpotter | None = None
         self._inflate: zlib._Decompress | None = None
         self._likeness = Likeness.NONE
         self._chunks_left = _READ_CHUNKS
-        self._call: Call | None = None
+        self._call: ModelCall | None = None
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             return await self._send(self._on_start(message))
-        at_ns, request = time.monotonic_ns(), self._request
+        at_ns = time.monotonic_ns()
+        trace = self._trace
         # What the model had said by now, as reading the chunk waits until it has been sent.
-        call = next((call for call in reversed(request.calls) if call.has_answered), None)
-        is_early = request.calls and call is None
+        call = next((call for call in reversed(trace.calls) if call.has_answered), None)
+        is_early = trace.calls and call is None
         await self._send(message)
         is_settled = self._likeness is Likeness.TOKEN or not self._chunks_left
-        if self._outgoing and not (is_settled and (self._call or not call)):
-            self._read(self._outgoing, message, at_ns, call, bool(is_early))
-        if request.forwarded and not message.get("more_body"):
-            request.answered_ns = at_ns
+        if self._spotter and not (is_settled and (self._call or not call)):
+            self._read(self._spotter, message, at_ns, call, bool(is_early))
+        if trace.forwarded and not message.get("more_body"):
+            trace.answered_ns = at_ns
 
     def _on_start(self, message: Message) -> Message:
         headers = {name.lower(): value for name, value in message.get("headers", ())}
         if message["status"] < 400:
-            self._outgoing = Outgoing(b"event-stream" in headers.get(b"content-type", b""))
+            self._spotter = TokenSpotter(b"event-stream" in headers.get(b"content-type", b""))
         if headers.get(b"content-encoding") == b"gzip":
             self._inflate = zlib.decompressobj(32 + zlib.MAX_WBITS)
         if self.id is None:
             return message
-        own_id = str(self._request.dimensions.get("id", ""))
+        own_id = str(self._trace.dimensions.get("id", ""))
         self.id = own_id if re.fullmatch(r"[\w.:-]{1,128}", own_id, re.ASCII) else self.id
         return {
             **message,
@@ -133,32 +136,41 @@ class _Response:
         }
 
     def _read(
-        self, outgoing: Outgoing, message: Message, at_ns: int, call: Call | None, is_early: bool
+        self,
+        spotter: TokenSpotter,
+        message: Message,
+        at_ns: int,
+        call: ModelCall | None,
+        is_early: bool,
     ) -> None:
-        request, data = self._request, bytes(message.get("body", b"")[:_READ_BYTES])
+        trace = self._trace
+        data = bytes(message.get("body", b"")[:_READ_BYTES])
         if self._inflate:
             try:
                 data = self._inflate.decompress(data, _READ_BYTES)
             except zlib.error:
                 self._inflate = None
-        if not (data and request.is_wanted):
+        if not (data and trace.is_wanted):
             return
-        likeness = outgoing.likeness(data, call.opening if call else "")
-        if (call is not self._call and self._likeness is not Likeness.TOKEN) or (
-            call and not self._call
-        ):
+        likeness = spotter.likeness(data, call.opening if call else "")
+        is_first_answer = call is not None and self._call is None
+        if is_first_answer or (call is not self._call and self._likeness is not Likeness.TOKEN):
             # What went out before this answer existed was not its token.
-            self._call, self._likeness, self._chunks_left = call, Likeness.NONE, _READ_CHUNKS
-            request.forwarded = None
-        received_ns = request.marks_ns.get("first_token_received_at", 0)
-        if request.forwarded and request.forwarded[0] < received_ns:
-            self._likeness, request.forwarded = Likeness.NONE, None
+            self._call = call
+            self._likeness = Likeness.NONE
+            self._chunks_left = _READ_CHUNKS
+            trace.forwarded = None
+        received_ns = trace.marks_ns.get("first_token_received_at", 0)
+        if trace.forwarded and trace.forwarded[0] < received_ns:
+            self._likeness = Likeness.NONE
+            trace.forwarded = None
         if call and not message.get("more_body"):  # The answer can be nowhere else.
             likeness = max(likeness, Likeness.POSSIBLE)
-        self._chunks_left -= bool(self._likeness and self._chunks_left)
+        if self._likeness and self._chunks_left:
+            self._chunks_left -= 1
         if likeness > self._likeness and not is_early:
             # A whole answer repeated at the end is no sign that the pieces before it were not
             # tokens.
             if not (self._likeness and self._chunks_left < _READ_CHUNKS // 2):
-                request.forwarded = at_ns, call
+                trace.forwarded = at_ns, call
             self._likeness = likeness

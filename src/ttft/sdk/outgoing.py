@@ -10,6 +10,7 @@ _TOKEN_TYPE = re.compile(r"(?i)token|delta|text|message|content|chunk|answer|str
 _OTHER_TYPE = re.compile(r"(?i)progress|status|start|think|reason|ping|error")
 _TOKEN_FIELDS = ("token", "text", "content", "delta", "answer", "response", "chunk", "completion")
 _MAX_DEPTH = 6
+_AMBIGUOUS_CHARS = 15  # An opening this short also begins many a progress message.
 
 
 class Likeness(IntEnum):
@@ -18,7 +19,7 @@ class Likeness(IntEnum):
     TOKEN = 2
 
 
-class Outgoing:
+class TokenSpotter:
     """Reads server-sent events, JSON, JSON Lines or plain text."""
 
     def __init__(self, is_sse: bool) -> None:
@@ -31,8 +32,9 @@ class Outgoing:
         for text, likeness in self._texts(data):
             if text := text.strip():
                 begins_alike = opening and text[: len(opening)] == opening[: len(text)]
-                # A short opening also begins many a progress message.
-                if begins_alike and (len(text) <= len(opening) + 1 or len(opening) > 15):
+                if begins_alike and (
+                    len(text) <= len(opening) + 1 or len(opening) > _AMBIGUOUS_CHARS
+                ):
                     return Likeness.TOKEN
                 best = max(best, likeness)
         return best
@@ -73,7 +75,8 @@ def _value_texts(value: object, likeness: Likeness, depth: int) -> Iterator[tupl
         for item in value:
             yield from _value_texts(item, likeness, depth + 1)
     elif isinstance(value, dict) and depth < _MAX_DEPTH:
-        is_other = not _may_hold_token(value.get("type") or value.get("event"))
-        for name, item in () if is_other else value.items():
+        if not _may_hold_token(value.get("type") or value.get("event")):
+            return
+        for name, item in value.items():
             own = Likeness.TOKEN if name in _TOKEN_FIELDS else Likeness.NONE
             yield from _value_texts(item, own, depth + 1)

@@ -16,19 +16,17 @@ def metrics_in(
 ) -> Callable[[Record], None]:
     registry = registry or REGISTRY
 
-    def histogram(name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(
-            f"ttft_app_{name}_seconds",
-            meaning,
-            labels,
-            registry=registry,
-            buckets=LATENCY_BUCKETS_S,
-        )
-
-    first = histogram(
-        "time_to_first_token", "From arrival to the first token.", "model", "request_type"
+    histogram = functools.partial(
+        Histogram,
+        namespace="ttft_app",
+        unit="seconds",
+        registry=registry,
+        buckets=LATENCY_BUCKETS_S,
     )
-    phases = histogram("phase", "A phase's part of that wait.", "phase")
+    first = histogram(
+        "time_to_first_token", "From arrival to the first token.", ["model", "request_type"]
+    )
+    phases = histogram("phase", "A phase's part of that wait.", ["phase"])
     requests = Counter("ttft_app_requests", "By how they ended.", ["outcome"], registry=registry)
     drops = Counter("ttft_app_dropped_records", "That a sink did not take.", registry=registry)
     seen: set[tuple[str, ...]] = set()
@@ -56,9 +54,8 @@ def metrics_in(
         }
         for stage in record.stages:
             parts_ms[stage.name] = (parts_ms.get(stage.name) or 0.0) + stage.charged_ms
-        parts_ms["model call"] = max(record.ttft_ms - sum(filter(None, parts_ms.values())), 0.0) + (
-            parts_ms.get("model call") or 0.0
-        )
+        rest_ms = max(record.ttft_ms - sum(filter(None, parts_ms.values())), 0.0)
+        parts_ms["model call"] = (parts_ms.get("model call") or 0.0) + rest_ms
         for name, ms in parts_ms.items():
             if ms is not None:
                 phases.labels(*bounded(name)).observe(ms / 1000)

@@ -1,7 +1,6 @@
 """From a finished trace to its record. This runs off the request's path."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,36 +9,35 @@ from ttft.apis.api import model_of_path
 from ttft.apis.stream import decode_json
 from ttft.record.critical_path import Span, charge, retrieval_window
 from ttft.record.record import MARKS, Failure, FailureKind, Marks, Record, ServerTimings
-from ttft.sdk.call import Call
-from ttft.sdk.request import Request
-from ttft.sdk.scopes import Scope
-from ttft.sdk.tracing import FORWARDED
+from ttft.sdk.trace import ModelCall, Scope, Trace
 
+FORWARDED = "first_token_forwarded_at"
 _TEXTS = ("id", "model", "region", "request_type")
 _COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "retrieved_tokens", "queue_depth")
 _MAX_TEXT_CHARS = 200
+_MAX_COUNT = 1 << 40  # So that sums of them fit 64 bits.
 
 Clock = Callable[[int], float]
 
 
-def to_record(request: Request) -> Record:
-    marks_ns = request.marks_ns
-    start_ns = marks_ns.get("request_received_at", request.root.start_ns)
+def to_record(trace: Trace) -> Record:
+    marks_ns = trace.marks_ns
+    start_ns = marks_ns.get("request_received_at", trace.root.start_ns)
 
     def since_ms(at_ns: int) -> float:
         return (at_ns - start_ns) // 1000 / 1000
 
-    due_at = request.received_at + (start_ns - request.root.start_ns) / 1e9
+    due_at = trace.received_at + (start_ns - trace.root.start_ns) / 1e9
     record = Record(
-        id=os.urandom(8).hex(), due_at=round(due_at, 6), trace_parent=request.trace_parent
+        id=os.urandom(8).hex(), due_at=round(due_at, 6), trace_parent=trace.trace_parent
     )
-    attempts = _attempts_at_the_answer(request)
+    attempts = _attempts_at_the_answer(trace)
     marks_ms = _read_call(record, attempts, since_ms) if attempts else {}
     marks_ms |= {name: since_ms(at_ns) for name, at_ns in marks_ns.items()}
-    if request.forwarded:
-        marks_ms.setdefault(FORWARDED, since_ms(request.forwarded[0]))
-    end_ms = since_ms(request.answered_ns or request.root.end_ns or start_ns)
-    _read_stages(record, request, attempts, marks_ms, since_ms, end_ms)
+    if trace.forwarded:
+        marks_ms.setdefault(FORWARDED, since_ms(trace.forwarded[0]))
+    end_ms = since_ms(trace.answered_ns or trace.root.end_ns or start_ns)
+    _read_stages(record, trace, attempts, marks_ms, since_ms, end_ms)
     if marks_ns or not attempts:
         _read_marks(record, marks_ms, end_ms)
     if (forwarded_ms := marks_ms.pop(FORWARDED, None)) is not None:
@@ -47,37 +45,42 @@ def to_record(request: Request) -> Record:
     marks_ms["request_received_at"] = 0.0
     record.marks = Marks(**{name: round(due_at + ms / 1000, 6) for name, ms in marks_ms.items()})
 
-    if request.error and record.ttft_ms is None and not record.failure:
-        if issubclass(request.error, Exception):  # Its message may hold anything, so only its name.
-            record.failure = Failure(FailureKind.ERROR, f"It raised {request.error.__name__}.")
+    if trace.error and record.ttft_ms is None and not record.failure:
+        if issubclass(trace.error, Exception):  # Its message may hold anything, so only its name.
+            record.failure = Failure(FailureKind.ERROR, f"It raised {trace.error.__name__}.")
         else:
             record.hung_up = True
-    _read_dimensions(record, request.dimensions)
-    tokens, first_ms = record.output_tokens or 0, marks_ms.get("first_token_received_at")
+    _read_dimensions(record, trace.dimensions)
+    tokens = record.output_tokens or 0
+    first_ms = marks_ms.get("first_token_received_at")
     if not attempts and tokens > 1 and first_ms is not None and record.e2e_ms:
         record.mean_gap_ms = round(max(record.e2e_ms - first_ms, 0) / (tokens - 1), 3)
     return record
 
 
-def _attempts_at_the_answer(request: Request) -> list[Call]:
+def _attempts_at_the_answer(trace: Trace) -> list[ModelCall]:
     """The answer is the call that reached the user, or else the last that streamed."""
-    calls = request.calls
+    calls = trace.calls
     if len(calls) < 2:
         return calls[:]
-    answer = request.forwarded and request.forwarded[1]
+    answer = trace.forwarded and trace.forwarded[1]
     answer = answer or next((call for call in reversed(calls) if call.is_stream), calls[-1])
-    earlier = (
-        call for call in reversed(calls[: calls.index(answer)]) if call.scope is answer.scope
-    )
-    return [*[*itertools.takewhile(lambda call: call.has_failed, earlier)][::-1], answer]
+    attempts = [answer]
+    for call in reversed(calls[: calls.index(answer)]):
+        if call.scope is answer.scope:
+            if not call.has_failed:
+                break
+            attempts.insert(0, call)
+    return attempts
 
 
-def _read_call(record: Record, attempts: list[Call], since_ms: Clock) -> dict[str, float]:
+def _read_call(record: Record, attempts: list[ModelCall], since_ms: Clock) -> dict[str, float]:
     """Returns the marks that the call tells."""
     call = attempts[-1]
     call.fill(record, since_ms, keeps_gaps=False)
     record.model = call.asked.model or model_of_path(call.path)
-    record.host, kind = call.host, call.server_kind(call.host)
+    record.host = call.host
+    kind = call.server_kind(call.host)
     record.server_kind = kind and kind.value
     tools = (tool.function or tool for tool in call.asked.tools or ())
     record.tools = [tool.name[:_MAX_TEXT_CHARS] for tool in tools if tool.name]
@@ -89,11 +92,13 @@ def _read_call(record: Record, attempts: list[Call], since_ms: Clock) -> dict[st
         record.retries = len(attempts) - 1
         record.retry_ms = round(since_ms(call.started_ns) - marks_ms["prompt_ready_at"], 3)
     steps_ms = {name.partition(".")[2]: since_ms(at) for name, at in call.instants_ns.items()}
-    for field, step in (("connect_ms", "connect_tcp"), ("tls_ms", "start_tls")):
-        if f"{step}.complete" in steps_ms:
-            setattr(
-                record, field, round(steps_ms[f"{step}.complete"] - steps_ms[f"{step}.started"], 3)
-            )
+
+    def duration_ms(step: str) -> float | None:
+        end_ms = steps_ms.get(f"{step}.complete")
+        return None if end_ms is None else round(end_ms - steps_ms[f"{step}.started"], 3)
+
+    record.connect_ms = duration_ms("connect_tcp")
+    record.tls_ms = duration_ms("start_tls")
     sent_ms = steps_ms.get("send_request_headers.started", since_ms(call.started_ns))
     # Mostly a wait for a free connection.
     record.send_ms = round(max(sent_ms - since_ms(call.started_ns) - record.handshake_ms, 0), 3)
@@ -112,14 +117,15 @@ def _read_call(record: Record, attempts: list[Call], since_ms: Clock) -> dict[st
 
 def _read_stages(
     record: Record,
-    request: Request,
-    attempts: list[Call],
+    trace: Trace,
+    attempts: list[ModelCall],
     marks_ms: dict[str, float],
     since_ms: Clock,
     end_ms: float,
 ) -> None:
     first_ms = marks_ms.get("first_token_received_at", marks_ms.get(FORWARDED, end_ms))
-    holders, scope = set(), attempts[0].scope if attempts else None
+    holders = set()
+    scope = attempts[0].scope if attempts else None
     while scope and scope.name is not None:
         holders.add(scope)
         scope = scope.outer
@@ -135,18 +141,17 @@ def _read_stages(
             spans.append(span)
         return spans
 
-    spans = spans_in(request.root)
-    for call in request.calls:
-        if call.scope is request.root and call not in attempts and call.end_ns:
+    spans = spans_in(trace.root)
+    for call in trace.calls:
+        if call.scope is trace.root and call not in attempts and call.end_ns:
             spans.append(Span("model call", since_ms(call.started_ns), since_ms(call.end_ns)))
     if "retrieval_started_at" in marks_ms and "retrieval_completed_at" in marks_ms:
         spans.append(
             Span("retrieval", marks_ms["retrieval_started_at"], marks_ms["retrieval_completed_at"])
         )
     ready_ms = marks_ms.get("prompt_ready_at", marks_ms.get("inference_queued_at"))
-    if (
-        ready_ms is None
-    ):  # With no call in sight, it began when the last stage before it did or ended.
+    if ready_ms is None:
+        # With no call in sight, it began when the last stage before it did or ended.
         instants_ms = (span.start_ms if span.holds_call else span.end_ms for span in spans)
         ready_ms = max((ms for ms in instants_ms if ms <= first_ms), default=0.0)
     marks_ms["prompt_ready_at"] = ready_ms
@@ -165,11 +170,12 @@ def _read_marks(record: Record, marks_ms: dict[str, float], end_ms: float) -> No
         record.e2e_ms = marks_ms["response_completed_at"] = completed_ms or end_ms
     if record.server is None and started_ms is not None and first_ms is not None:
         ready_ms = (ready_ms or 0.0) + (record.retry_ms or 0) + record.handshake_ms
-        queued_ms, sent_ms = ready_ms if queued_ms is None else queued_ms, sent_ms or first_ms
-        queue_ms, prefill_ms = (
-            round(max(ms, 0), 3) for ms in (started_ms - queued_ms, sent_ms - started_ms)
+        queued_ms = ready_ms if queued_ms is None else queued_ms
+        sent_ms = sent_ms or first_ms
+        record.server = ServerTimings(
+            queue_ms=round(max(started_ms - queued_ms, 0), 3),
+            prefill_ms=round(max(sent_ms - started_ms, 0), 3),
         )
-        record.server = ServerTimings(queue_ms=queue_ms, prefill_ms=prefill_ms)
         record.network_ms = round(max(queued_ms - ready_ms + first_ms - sent_ms, 0), 3)
 
 
@@ -191,7 +197,7 @@ def _read_dimensions(record: Record, dimensions: dict[str, Any]) -> None:
             continue
         with contextlib.suppress(Exception):  # One odd value is no reason to lose the record.
             if name in _COUNTS:
-                setattr(record, name, max(min(int(value), 1 << 40), 0))
+                setattr(record, name, max(min(int(value), _MAX_COUNT), 0))
             elif name == "tools":
                 record.tools = [_text(value)] if isinstance(value, str) else list(map(_text, value))
             elif name in _TEXTS:

@@ -19,6 +19,7 @@ from ttft.sdk.tracing import stage
 
 _MAX_THREADS = 256  # For each sync function.
 _AHEAD_TIMEOUT_S = 120
+_RERANK_DECAY = 0.9  # Of its expected time when it is skipped, so that it is tried again.
 _State = Literal["started", "done", "late", "failed"]
 
 
@@ -73,11 +74,14 @@ class Retriever:
     ) -> None:
         if len({source.name for source in sources}) < max(len(sources), 1) or not deadline_ms > 0:
             raise ValueError("Give sources with distinct names, and a deadline_ms above 0.")
-        self._sources, self._deadline_ms = tuple(sources), deadline_ms
-        self._rerank, self._send_ahead = rerank, send_ahead
+        self._sources = tuple(sources)
+        self._deadline_ms = deadline_ms
+        self._rerank = rerank
+        self._send_ahead = send_ahead
         self._cache: ResultCache[list[Evidence]] = ResultCache(cache_s)
-        roles = (*(source.name for source in sources), self._try_rerank, self._send)
-        self._threads = {role: threading.Semaphore(_MAX_THREADS) for role in roles}
+        self._search_threads = {each.name: threading.Semaphore(_MAX_THREADS) for each in sources}
+        self._rerank_threads = threading.Semaphore(_MAX_THREADS)
+        self._send_threads = threading.Semaphore(_MAX_THREADS)
         self._rerank_s = 0.0  # What it is expected to take.
         self._sending: set[asyncio.Task[None]] = set()
 
@@ -95,7 +99,8 @@ class Retriever:
         """
         if scope is None or scope == "":
             raise ValueError("scope must say whose documents these are, if only 'public'.")
-        deadline_s, result = time.monotonic() + self._deadline_ms / 1000, Retrieved()
+        deadline_s = time.monotonic() + self._deadline_ms / 1000
+        result = Retrieved()
 
         def tell(name: str, state: _State, label: str | None) -> None:
             if on_progress:
@@ -140,7 +145,8 @@ class Retriever:
         tasks = {
             asyncio.create_task(self._search(each, query, scope)): each for each in self._sources
         }
-        pending, found = set(tasks), dict[str, list[Evidence]]()
+        pending = set(tasks)
+        found: dict[str, list[Evidence]] = {}
         try:
             for source in self._sources:
                 tell(source.name, "started", source.label)
@@ -175,7 +181,7 @@ class Retriever:
 
     async def _search(self, source: Source, query: str, scope: Hashable) -> list[Evidence]:
         async def fetch() -> list[Evidence]:
-            items = await call(source.search, self._threads[source.name], query, scope)
+            items = await call(source.search, self._search_threads[source.name], query, scope)
             return as_evidence([items] if isinstance(items, str) else items, source.name)
 
         with stage(source.name):
@@ -190,24 +196,25 @@ class Retriever:
         result: Retrieved,
         tell: Callable[..., None],
     ) -> None:
-        started_s, label = time.monotonic(), "Ranking the results"
+        started_s = time.monotonic()
+        label = "Ranking the results"
         if started_s + self._rerank_s >= deadline_s:
-            self._rerank_s *= 0.9  # So that it is tried again in time.
+            self._rerank_s *= _RERANK_DECAY
             return
         tell("rerank", "started", label)
         state: _State = "done"
         try:
             with stage("rerank"):
                 async with asyncio.timeout(deadline_s - started_s):
-                    ranked = await call(
-                        rerank, self._threads[self._try_rerank], query, result.evidence[:]
-                    )
-            result.evidence, result.is_reranked = _reranked(result.evidence, list(ranked)), True
+                    ranked = await call(rerank, self._rerank_threads, query, result.evidence[:])
+            result.evidence = _reranked(result.evidence, list(ranked))
+            result.is_reranked = True
         except TimeoutError:
             state = "late"
             result.late.append("rerank")
         except Exception as error:
-            state, result.failed["rerank"] = "failed", error
+            state = "failed"
+            result.failed["rerank"] = error
         self._rerank_s = (time.monotonic() - started_s) * (2 if state == "late" else 1)
         tell("rerank", state, label)
 
@@ -215,7 +222,7 @@ class Retriever:
         try:
             with stage("send ahead"), contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_AHEAD_TIMEOUT_S):
-                    await call(send, self._threads[self._send], **prefix.request)
+                    await call(send, self._send_threads, **prefix.request)
         except Exception as error:  # It was only a head start.
             logging.getLogger("ttft").warning("Sending ahead failed: %s", type(error).__name__)
 

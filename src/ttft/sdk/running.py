@@ -21,7 +21,6 @@ async def call(
     if not threads.acquire(blocking=False):
         raise RuntimeError("too many earlier calls have not returned")
     future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -38,8 +37,9 @@ async def call(
 
 
 async def outcome_of(future: Future[Any]) -> Any:
-    """Unlike `wrap_future`, cancelling this spares the future, and the loop may close first."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    """Unlike `wrap_future`, it spares the future when cancelled, and passes on any error."""
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
 
     def wake(_: object) -> None:
         with contextlib.suppress(RuntimeError):

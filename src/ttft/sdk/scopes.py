@@ -5,33 +5,17 @@ would leak to its consumer at each yield, and be lost where a framework resumes 
 context. So such blocks are also noted by their frame.
 """
 
+import contextlib
 import inspect
 import sys
 import threading
 import time
 from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ttft.sdk.request import Request
+from ttft.sdk.trace import Scope
 
 _GENERATOR_FLAGS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-
-
-class Scope:
-    """A stage, or with no name a whole trace."""
-
-    __slots__ = ("children", "end_ns", "name", "outer", "request", "runner", "start_ns")
-
-    def __init__(self, request: "Request", name: str | None, outer: "Scope | None") -> None:
-        self.request = request
-        self.name = name
-        self.outer = outer  # Whatever was current when it began.
-        self.children: list[Scope] = []
-        self.start_ns = time.monotonic_ns()
-        self.end_ns: int | None = None
-        self.runner: object = None  # The task or thread of the generator whose block this is.
 
 
 innermost: ContextVar[Scope | None] = ContextVar("ttft_scope", default=None)
@@ -39,22 +23,26 @@ _by_frame: dict[int, list[Scope]] = {}
 
 
 def current() -> Scope | None:
-    scope, own = innermost.get(), None
-    if _by_frame:
-        frame: FrameType | None = sys._getframe(1)
-        while frame and not (blocks := _by_frame.get(id(frame))):
-            frame = frame.f_back
-        own = blocks[-1] if frame and blocks else None
-    while (
-        scope
-        and scope is not own
-        and (scope.end_ns or (scope.runner and scope.runner == _runner()))
-    ):
+    scope = innermost.get()
+    own = _block_of_running_generator() if _by_frame else None
+    # Past those that have ended, and those that a suspended generator leaked to its consumer.
+    while scope and scope is not own:
+        if not (scope.end_ns or (scope.runner and scope.runner == _runner())):
+            break
         scope = scope.outer
     ancestor = scope
     while own and ancestor and ancestor is not own and not ancestor.runner:
         ancestor = ancestor.outer
     return scope if own is None or ancestor is own else own
+
+
+def _block_of_running_generator() -> Scope | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if blocks := _by_frame.get(id(frame)):
+            return blocks[-1]
+        frame = frame.f_back
+    return None
 
 
 def enter(scope: Scope, frame: FrameType | None) -> int | None:
@@ -87,6 +75,8 @@ def _is_contextlib(frame: FrameType | None) -> bool:
 
 
 def _runner() -> object:
-    asyncio = sys.modules.get("asyncio")
-    task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
+    task = None
+    if asyncio := sys.modules.get("asyncio"):  # Or no task can be running.
+        with contextlib.suppress(RuntimeError):
+            task = asyncio.current_task()
     return threading.get_ident(), id(task) if task else None

@@ -6,9 +6,10 @@ import re
 from typing import Any
 
 from ttft.apis.request import takes_cache_breakpoints
-from ttft.sdk.counting import Json, dumps, text_of
+from ttft.sdk.counting import Json, dumps, text_of, without_breakpoint
 from ttft.sdk.turns import blocks_of, canonical
 
+_STEM_CHARS = 5  # So that "weather" and "weathers" match.
 _EPHEMERAL = {"type": "ephemeral"}
 
 
@@ -32,14 +33,13 @@ def shaped_tool(tool: Any, is_anthropic: bool) -> Json:
 def relevance(tool: Json, question: str) -> int:
     """The question's words that its name and description share."""
     function = tool.get("function") or tool
-    words, own = (
-        {
-            word[:5]
-            for word in re.findall(r"[^\W_]{3,}", re.sub("(?<=[a-z])(?=[A-Z])", " ", text).lower())
-        }
-        for text in (question, f"{function.get('name')} {function.get('description', '')}")
-    )
-    return len(words & own)
+    description = f"{function.get('name')} {function.get('description', '')}"
+    return len(_stems(question) & _stems(description))
+
+
+def _stems(text: str) -> set[str]:
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", text)  # Splits camelCase.
+    return {word[:_STEM_CHARS] for word in re.findall(r"[^\W_]{3,}", spaced.lower())}
 
 
 def for_openai(
@@ -64,7 +64,7 @@ def _openai_messages(message: Json) -> list[Json]:
             for r in results
         ]
         said = blocks_of(message, "text")
-        return answers + [{"content": said, "role": "user"}] * bool(said)
+        return [*answers, {"content": said, "role": "user"}] if said else answers
     if uses := blocks_of(message, "tool_use"):
         functions = ({"arguments": dumps(use["input"]), "name": use["name"]} for use in uses)
         calls = [
@@ -88,9 +88,10 @@ def _join_texts(first: Json, second: Json) -> Json | None:
 def for_anthropic(system: list[str], stable: list[Json], fresh: list[Json]) -> Json:
     """Breakpoints go after the instructions, the rest of the system prompt, and the history."""
     blocks: list[Json] = [{"type": "text", "text": text} for text in system if text.strip()]
-    for block in (*blocks[:1], *blocks[-1:]):
+    for block in blocks[:1] + blocks[-1:]:
         block["cache_control"] = dict(_EPHEMERAL)
-    history, rest = ([_anthropic_message(message) for message in part] for part in (stable, fresh))
+    history = list(map(_anthropic_message, stable))
+    rest = list(map(_anthropic_message, fresh))
     # Steps of the current turn are sent again with each further one.
     for messages in (history, rest[1:]):
         markable = [b for m in messages[-1:] for b in m["content"] if "thinking" not in b["type"]]
@@ -129,7 +130,7 @@ def _as_blocks(message: Json) -> list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     # Breakpoints left from earlier requests would soon pass the limit of four.
-    return [{name: v for name, v in block.items() if name != "cache_control"} for block in content]
+    return list(map(without_breakpoint, content))
 
 
 def _joined(messages: list[Json], join: Any) -> list[Json]:

@@ -43,7 +43,8 @@ def configure(
     or a CollectorRegistry. `keep_prompts` puts each request's body in the file.
     """
     global _setup
-    setup, sinks = _Setup(keeps_prompts=keep_prompts), dict[str, Callable[[list[Line]], object]]()
+    setup = _Setup(keeps_prompts=keep_prompts)
+    sinks: dict[str, Callable[[list[Line]], object]] = {}
     if path is not None:
         file = Path(path).expanduser().absolute()
         sinks[str(file)] = lambda lines: append(file, lines)
@@ -63,7 +64,8 @@ def configure(
     with _configuring:
         setup.outboxes = [_outbox(name, sink) for name, sink in sinks.items()]
         earlier, _setup = _setup, setup
-        _close_at_exit(setup)
+        # As a finalizer, it runs at exit after those of the traces that are still open.
+        weakref.finalize(setup, _close, setup.outboxes)
     if earlier:
         _close(earlier.outboxes)
         setup.dropped_earlier = earlier.dropped_earlier + sum(o.dropped for o in earlier.outboxes)
@@ -119,11 +121,6 @@ def _outbox(name: str, sink: Callable[[list[Line]], object]) -> Outbox[Pending]:
 def _close(outboxes: list[Outbox[Pending]]) -> None:
     for outbox in outboxes:
         outbox.close()
-
-
-def _close_at_exit(setup: _Setup) -> None:
-    # As a finalizer, it runs after those of the traces that are still open.
-    weakref.finalize(setup, _close, setup.outboxes)
 
 
 def _after_fork() -> None:

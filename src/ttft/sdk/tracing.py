@@ -11,14 +11,13 @@ from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from ttft.record.record import MARKS
 from ttft.sdk import scopes
-from ttft.sdk.request import Request
-from ttft.sdk.scopes import Scope
+from ttft.sdk.recording import FORWARDED, to_record
+from ttft.sdk.trace import Scope, Trace
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FORWARDED = "first_token_forwarded_at"
 _MAX_STAGES = 256  # In one stage or trace, so that a loop can't grow without bound.
 
 
@@ -38,15 +37,16 @@ class _Block:
         if self._name is not None:
             if outer is None or len(outer.children) >= _MAX_STAGES:
                 return self
-            outer.request.is_wanted = True
-            outer.children.append(scope := Scope(outer.request, self._name, outer))
-        elif outer and outer.request.is_served:  # The middleware began this request's trace.
-            outer.request.is_wanted = True
-            outer.request.dimensions |= self._dimensions
+            outer.trace.is_wanted = True
+            outer.children.append(scope := Scope(outer.trace, self._name, outer))
+        elif outer and outer.trace.is_served:  # The middleware began this request's trace.
+            outer.trace.is_wanted = True
+            outer.trace.dimensions |= self._dimensions
             return self
         else:
-            scope = Request(outer, dict(self._dimensions)).root
-        self._scope, self._key = scope, scopes.enter(scope, frame)
+            scope = Trace(outer, dict(self._dimensions), to_record).root
+        self._scope = scope
+        self._key = scopes.enter(scope, frame)
         return self
 
     def __enter__(self) -> Self:
@@ -57,8 +57,8 @@ class _Block:
             self._scope = None
             scopes.leave(scope, self._key)
             if scope.name is None:
-                scope.request.error = kind
-                scope.request.release(scope)
+                scope.trace.error = kind
+                scope.trace.release(scope)
 
     async def __aenter__(self) -> Self:
         return self._enter(sys._getframe(1))
@@ -117,19 +117,16 @@ def trace(
 
     Under `TraceMiddleware`, which has begun the trace already, it adds to that one.
     """
-    others |= {"id": id, "model": model, "region": region}
-    others |= {"request_type": request_type, "tools": tools}
-    return _Block(None, {name: value for name, value in others.items() if value is not None})
+    named = {"id": id, "model": model, "region": region, "request_type": request_type}
+    dimensions = {**others, **named, "tools": tools}
+    return _Block(None, {name: value for name, value in dimensions.items() if value is not None})
 
 
 def stage(name: str) -> _Block:
     """Time a part of the current request. Outside a trace it does nothing."""
     if not isinstance(name, str):
         raise TypeError("ttft.stage takes a name, as in @ttft.stage('retrieval').")
-    return _Block(name, _NONE)
-
-
-_NONE: dict[str, Any] = {}
+    return _Block(name, {})
 
 
 def annotate(**dimensions: object) -> None:
@@ -139,7 +136,7 @@ def annotate(**dimensions: object) -> None:
     `input_`, `output_`, `cached_` and `retrieved_tokens`. Any other is a tag.
     """
     if scope := scopes.current():
-        scope.request.dimensions |= dimensions
+        scope.trace.dimensions |= dimensions
 
 
 def mark(name: str, at: float | None = None) -> None:
@@ -150,7 +147,7 @@ def mark(name: str, at: float | None = None) -> None:
     if name not in MARKS and name != FORWARDED:
         raise ValueError(f"ttft.mark takes one of: {', '.join(MARKS)}, {FORWARDED}.")
     if scope := scopes.current():
-        request = scope.request
+        request = scope.trace
         request.is_wanted = True
         at_ns = time.monotonic_ns()
         if at is not None:

@@ -46,7 +46,9 @@ def valid_messages(messages: Iterable[Any]) -> Iterator[tuple[Json, str | None]]
         raise TypeError("Each message must be a dict with a role, or an SDK's message.")
     at = 0
     while at < len(plain):
-        message, end, fault = plain[at], at + 1, None
+        message = plain[at]
+        end = at + 1
+        fault = None
         if calls := calls_of(message):
             while end < len(plain) and result_ids(plain[end]):
                 end += 1
