@@ -1,7 +1,7 @@
 import pytest
 
 import ttft
-from ttft.record.file import read_run
+from ttft.inputs.records import read_run
 
 
 @pytest.fixture

@@ -22,9 +22,16 @@ import ttft
 from tests.support.processes import truth_server
 from tests.support.replay_stream import load_case, serve
 from tests.support.scripted import chat_stream, scripted
-from ttft.apis.api import PATH_ENDINGS
 
 STREAMS = Path(__file__).parents[1] / "support/streams"
+PATHS = {
+    "openai-chat": "/chat/completions",
+    "openai-completions": "/completions",
+    "openai-responses": "/responses",
+    "anthropic": "/messages",
+    "gemini": "/models/m:streamGenerateContent",
+    "ollama": "/api/chat",
+}
 ASKED = {
     "model": "m",
     "messages": [{"role": "user", "content": "a private matter"}],
@@ -47,7 +54,7 @@ def test_every_stream_passes_unchanged_and_reads_right(recorded):
 
     def fetch(name, client):
         case, received = cases[name], b""
-        path = "/v1" + PATH_ENDINGS.get(case["api"], "/models/m:streamGenerateContent")
+        path = "/v1" + PATHS[case["api"]]
         with (
             serve(case) as url,
             ttft.trace(id=name),

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ttft
+from ttft.inputs.records import read_run
 from ttft.record.critical_path import Span, charge
-from ttft.record.file import read_run
 from ttft.record.record import MARKS
 
 

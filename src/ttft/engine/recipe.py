@@ -1,6 +1,7 @@
 """How to bring up a warm engine, on this machine or another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,17 @@ class Recipe:
     gpu_layers: int | None
     settings: EngineSettings
     warm_bodies: dict[str, Json]
+
+    @property
+    def name(self) -> str:
+        """What clients are told that the model is called."""
+        path = Path(self.model)
+        return path.name.removesuffix(".gguf") if path.exists() else self.model
+
+    @contextmanager
+    def running(self, warn: Callable[[str], None]) -> Iterator[Engine]:
+        with closing(self.start(self.pull(), warn)) as engine:
+            yield engine
 
     def pull(self) -> Path:
         return pull(self.model, self.quantization)

@@ -10,7 +10,8 @@ from ttft.engine.engine import Engine
 from ttft.engine.generation import Event, Failed
 from ttft.engine.prepare import Preparer
 from ttft.errors import InputError, TtftError
-from ttft.inputs.documents import json_values, read_text
+from ttft.inputs.documents import json_values
+from ttft.inputs.text import read_text
 
 
 def read_warm_file(path: Path) -> dict[str, Json]:

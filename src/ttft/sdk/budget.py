@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ttft.errors import InputError
-from ttft.record.profile import read_profile
+from ttft.inputs.profile import read_profile
 from ttft.sdk import shapes, tracing
 from ttft.sdk.counting import MESSAGE_TOKENS, Json, Template, TokenCounter, dumps, text_of
 from ttft.sdk.evidence import Evidence, as_evidence, select

@@ -7,10 +7,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ttft.apis.tokens import size_bytes
+
 Json = dict[str, Any]
 Template = Callable[[list[Json], list[Json]], str]
 
 MESSAGE_TOKENS = 4  # What a chat format adds around a message.
+_CAUTIOUS_BYTES_PER_TOKEN = 3.5  # Below the usual estimate, as a budget must not be overrun.
 _REMEMBERED_TEXTS = 4096
 # A tokenizer never merges across one of these, so the text between them can be counted apart.
 _CONTROL = re.compile(r"(?=<\|[a-z_]+\|>|<start_of_turn>)")
@@ -78,8 +81,8 @@ class TokenCounter:
 
 
 def _counter(tokenizer: Any) -> Callable[[str], int]:
-    if tokenizer is None:  # On the safe side of the usual four bytes a token.
-        return lambda text: math.ceil(len(text.encode(errors="replace")) / 3.5)
+    if tokenizer is None:
+        return lambda text: math.ceil(size_bytes(text) / _CAUTIOUS_BYTES_PER_TOKEN)
     if hasattr(tokenizer, "encode_ordinary"):  # tiktoken
         return lambda text: len(tokenizer.encode(text, allowed_special="all"))
     if hasattr(tokenizer, "compile"):  # tokenizers from 1.0 on

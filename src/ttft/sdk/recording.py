@@ -80,8 +80,7 @@ def _read_call(record: Record, attempts: list[ModelCall], since_ms: Clock) -> di
     call.fill(record, since_ms, keeps_gaps=False)
     record.model = call.asked.model or model_of_path(call.path)
     record.host = call.host
-    kind = call.server_kind(call.host)
-    record.server_kind = kind and kind.value
+    record.server_kind = call.server_kind(call.host)
     tools = (tool.function or tool for tool in call.asked.tools or ())
     record.tools = [tool.name[:_MAX_TEXT_CHARS] for tool in tools if tool.name]
     if call.body and isinstance(body := decode_json(call.body), dict):

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar, cast
 
-from ttft.apis.api import api_of_path
+from ttft.apis.known import api_of_path
 from ttft.sdk import scopes
 from ttft.sdk.recording import to_record
 from ttft.sdk.trace import ModelCall, Trace

@@ -14,6 +14,8 @@ from ttft.errors import InputError
 DEFAULT_QUANTIZATION = "q8_0"
 QUANTIZATIONS = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
 _MOST_LISTED_FILES = 12
+_CONVERTED_FILE = re.compile(r"[^/]*\.(json|jinja)|model[^/]*\.safetensors")
+_SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
@@ -76,11 +78,13 @@ def _from_hub(repository: str, quantization: str | None) -> Path:
             _check_quantization(quantization or DEFAULT_QUANTIZATION)
             # Refuse an unknown family before its weights are fetched.
             read_config(Path(hub.hf_hub_download(repository, "config.json")), repository)
-            name, wanted = None, ["*.json", "*.jinja", "model*.safetensors"]
+            name = None
+            wanted = [each for each in names if _CONVERTED_FILE.fullmatch(each)]
         else:
             name = _choose_gguf(names, quantization, repository)
-            wanted = [name.replace("-00001-of-", "-*-of-")]
-        folder = Path(hub.snapshot_download(repository, allow_patterns=wanted))
+            wanted = [each for each in names if _SHARD.sub("", each) == _SHARD.sub("", name)]
+        # File by file, as a snapshot lists the files by commit, which not every mirror can do.
+        paths = {each: Path(hub.hf_hub_download(repository, each)) for each in wanted}
     except InputError:
         raise
     except Exception as error:  # The hub's client raises those of whichever HTTP library it has.
@@ -90,10 +94,10 @@ def _from_hub(repository: str, quantization: str | None) -> Path:
             "network; a gated model needs HF_TOKEN."
         ) from None
     if name is None:
-        return _build(folder, target, quantization or DEFAULT_QUANTIZATION)
+        return _build(paths["config.json"].parent, target, quantization or DEFAULT_QUANTIZATION)
     target.unlink(missing_ok=True)
-    target.symlink_to(folder / name)
-    return folder / name
+    target.symlink_to(paths[name])
+    return paths[name]
 
 
 def _has_safetensors(names: list[str]) -> bool:
