@@ -80,6 +80,9 @@ def load_model(path: Path, gpu_layers: int | None = None, has_weights: bool = Tr
     params = llama.llama_model_default_params()
     params.vocab_only = not has_weights
     params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+    # Repacking the weights brings in the AMX kernels, which as GCC builds them die of an illegal
+    # instruction at the first step: https://github.com/ggml-org/llama.cpp/pull/26954
+    params.use_extra_bufts = b"AMX_INT8 = 1" not in llama.llama_print_system_info()
     handle = llama.llama_model_load_from_file(bytes(path), params)
     vocab = llama.llama_model_get_vocab(handle) if handle else None
     if handle is None or vocab is None:
