@@ -18,6 +18,7 @@ MISSED = "ttft.p50<0.01ms,itl.p50<0.01ms"
 FROM_FILES = {
     "report": (0, ["report", records("sdk")]),
     "report-sweep": (0, ["report", records("sweep")]),
+    "report-search": (0, ["report", records("search")]),
     "report-doctor": (0, ["report", records("doctor")]),
     "report-missed": (1, ["report", records("serve"), "--slo", MISSED]),
     "compare": (0, ["compare", records("serve"), records("proxy")]),

@@ -8,6 +8,9 @@ import sys
 
 import httpx
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import CollectorRegistry, generate_latest
 
 import ttft
@@ -91,9 +94,12 @@ async def ask_and_paint(model_url):
     return request_id
 
 
-def test_the_header_the_paint_route_and_the_metrics(rows, assert_kept, quick_server, tmp_path):
+def test_header_paint_route_metrics_and_spans(rows, assert_kept, quick_server, tmp_path):
     registry = CollectorRegistry()
-    ttft.configure(tmp_path / "traces.jsonl", prometheus=registry)
+    exporter = InMemorySpanExporter()
+    provider = TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    ttft.configure(tmp_path / "traces.jsonl", otel=provider, prometheus=registry)
     try:
         root = quick_server.url.removesuffix("/v1")
         request_id = asyncio.run(ask_and_paint(f"{root}/v1/chat/completions"))
@@ -103,4 +109,5 @@ def test_the_header_the_paint_route_and_the_metrics(rows, assert_kept, quick_ser
     (row,) = rows("traces.jsonl")
     assert row["id"] == request_id
     assert row["ttfv_ms"] == pytest.approx(90_000)
-    assert_kept(series(generate_latest(registry).decode()))
+    spans = {span.name: set(span.attributes) for span in exporter.get_finished_spans()}
+    assert_kept({"metrics": series(generate_latest(registry).decode()), "spans": spans})

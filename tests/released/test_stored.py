@@ -10,7 +10,7 @@ import pytest
 
 from tests.released.pins import PROFILE, records
 
-WRITERS = ["bench", "sweep", "doctor", "proxy", "sdk", "serve", "simulate"]
+WRITERS = ["bench", "sweep", "search", "doctor", "proxy", "sdk", "serve", "simulate"]
 TIMES = ["ttft_ms", "ttfv_ms", "itl_ms", "tpot_ms", "e2e_ms"]
 TOTALS = ["requests", "failed", "failures", "duration_s", "requests_per_s"]
 TOTALS += ["input_tokens_per_s", "output_tokens_per_s"]
@@ -36,6 +36,11 @@ def test_the_report(cli, assert_kept, writer):
     run = picked(answer, "url", "api", "model", "workload", "simulated", "skipped", "cold")
     steps = [picked(step, "label", "value") | figures(step) for step in answer["steps"]]
     assert_kept(figures(answer) | run | {"steps": steps})
+
+
+def test_the_report_of_a_search(cli, assert_kept):
+    answer = cli("report", records("search"), "--json").json
+    assert_kept(picked(answer, "max_rate") | picked(answer["steps"][0], "workers"))
 
 
 def test_the_report_of_a_doctors_run(cli, assert_kept):
