@@ -1,3 +1,72 @@
-from ttft.apis.api import Api
+"""Anthropic's Messages."""
 
-ANTHROPIC = Api.ANTHROPIC
+from ttft.apis.api import Api
+from ttft.apis.events import Event, count_in
+from ttft.apis.reading import Reading
+from ttft.apis.request import Body, Dialect, TextPrompt
+
+
+class AnthropicMessages(Api):
+    name = "anthropic"
+    path = "/messages"
+    headers = (("anthropic-version", "2023-06-01"),)
+    key_header = "x-api-key"
+    instruction_fields = ("system",)
+    assistant_roles = ("assistant",)
+    media_fields = ("source",)
+    cache_marker = "cache_control"
+
+    def generates_at(self, path: str) -> bool:
+        return path.endswith("/v1/messages")  # Many other services have messages.
+
+    def is_own_listing(self, entry: Body) -> bool:
+        return entry.get("type") == "model" and "display_name" in entry
+
+    def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
+        body: Body = {"messages": prompt.turns(), "max_tokens": prompt.max_tokens}
+        if prompt.system:
+            body["system"] = [{"type": "text", "text": prompt.system}]
+            if prompt.cache_key:
+                body["system"][0]["cache_control"] = {"type": "ephemeral"}
+        return body
+
+    def as_last_event(self, answer: Event) -> Event:
+        return {"type": "message_delta", "usage": answer.get("usage")}
+
+    def read_event(self, event: Event, reading: Reading) -> None:
+        match event.get("type"):
+            case "content_block_delta" | "content_block_start":
+                part = event.get("delta") or event.get("content_block") or {}
+                if text := part.get("text"):
+                    reading.on_text(text)
+                elif part.get("thinking"):
+                    reading.on_reasoning()
+                elif part.get("partial_json") or part.get("name"):
+                    reading.on_action()
+            case "message_start":
+                _read_input((event.get("message") or {}).get("usage"), reading)
+            case "message_delta":
+                usage = event.get("usage") or {}
+                _read_input(usage, reading)
+                reading.output_tokens = count_in(usage, "output_tokens")
+                reading.reasoning_tokens = count_in(
+                    usage.get("output_tokens_details"), "thinking_tokens"
+                )
+                if (event.get("delta") or {}).get("stop_reason") == "refusal":
+                    reading.on_bare_refusal()
+            case "message_stop":
+                reading.on_end()
+
+
+ANTHROPIC = AnthropicMessages()
+
+
+def _read_input(usage: Event | None, reading: Reading) -> None:
+    """Its `input_tokens` leaves out what the cache read and wrote."""
+    read_tokens = count_in(usage, "cache_read_input_tokens")
+    if read_tokens is not None:
+        reading.cached_tokens = read_tokens
+    if (plain_tokens := count_in(usage, "input_tokens")) is not None:
+        written_tokens = count_in(usage, "cache_creation_input_tokens")
+        total = plain_tokens + (reading.cached_tokens or 0) + (written_tokens or 0)
+        reading.input_tokens = max(total, reading.input_tokens or 0)

@@ -1,44 +1,14 @@
-"""The APIs that ttft speaks, and the protocols that carry them."""
+"""What every API has to say about itself, and the protocols that carry them."""
 
 import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from enum import StrEnum
-from functools import lru_cache
+from typing import ClassVar
 
-
-class Api(StrEnum):
-    OPENAI_CHAT = "openai-chat"
-    OPENAI_COMPLETIONS = "openai-completions"
-    OPENAI_RESPONSES = "openai-responses"
-    ANTHROPIC = "anthropic"
-    GEMINI = "gemini"
-    OLLAMA = "ollama"
-
-
-PATH_ENDINGS = {
-    Api.OLLAMA: "/api/chat",
-    Api.OPENAI_CHAT: "/chat/completions",
-    Api.OPENAI_COMPLETIONS: "/completions",
-    Api.OPENAI_RESPONSES: "/responses",
-    Api.ANTHROPIC: "/messages",
-}
-GEMINI_PATH = re.compile(r"/models/([^/:]+):(?:streamG|g)enerateContent$")
-
-
-@lru_cache(256)
-def api_of_path(path: str) -> Api | None:
-    """Which API a request to this path would generate with."""
-    if GEMINI_PATH.search(path):
-        return Api.GEMINI
-    if path.endswith("/api/generate"):
-        return Api.OLLAMA
-    if path.endswith("/messages") and not path.endswith("/v1/messages"):  # Many APIs have those.
-        return None
-    return next((api for api, ending in PATH_ENDINGS.items() if path.endswith(ending)), None)
-
-
-def model_of_path(path: str) -> str | None:
-    match = GEMINI_PATH.search(path)
-    return match[1] if match else None
+from ttft.apis.events import Event
+from ttft.apis.reading import Reading
+from ttft.apis.request import Body, Dialect, TextPrompt
 
 
 class Transport(StrEnum):
@@ -47,9 +17,75 @@ class Transport(StrEnum):
     WEBSOCKET = "websocket"
 
 
-class Caching(StrEnum):
-    """Whose rules for caching a prefix apply."""
+@dataclass(frozen=True)
+class Api(ABC):
+    """Each API's file has one subclass, which overrides what differs, and one instance of it."""
 
+    name: ClassVar[str]  # As --api takes it and records store it.
+
+    # Addressing it.
+    path: ClassVar[str]  # Where it generates.
+    path_pattern: ClassVar[str | None] = None  # If others will do too. It may have a group `model`.
+    models_path: ClassVar[str] = "/models"
+    version: ClassVar[str | None] = "/v1"  # None if its paths are at the server's root.
+    stream_query: ClassVar[str | None] = None
+    headers: ClassVar[tuple[tuple[str, str], ...]] = ()
+    key_header: ClassVar[str | None] = None  # If the key is no bearer token.
+    is_imitated: ClassVar[bool] = True  # So it is worth trying on an unknown server.
+
+    # Where its requests keep what.
+    prompt_field: ClassVar[str] = "messages"
+    instruction_fields: ClassVar[tuple[str, ...]] = ()
+    assistant_roles: ClassVar[tuple[str, ...]] = ()
+    result_roles: ClassVar[tuple[str, ...]] = ()  # Those of a tool's result.
+    media_fields: ClassVar[tuple[str, ...]] = ()
+    cache_marker: ClassVar[str | None] = None
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    limit_holder: ClassVar[str | None] = None  # The object that holds those, if not the body.
+
+    # How its answers come.
+    is_json_lines: ClassVar[bool] = False  # Otherwise it sends server-sent events.
+    ends_with_done: ClassVar[bool] = False
+
+    def __str__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
+        """Without what `streaming` adds."""
+
+    def streaming(self, body: Body, dialect: Dialect) -> Body:
+        """Aim a body at the model, and ask for a stream with usage."""
+        return {**body, "model": dialect.model, "stream": True}
+
+    @abstractmethod
+    def read_event(self, event: Event, reading: Reading) -> None:
+        """It may raise AttributeError or TypeError if the event has another shape."""
+
+    def as_last_event(self, answer: Event) -> Event:
+        """The event that would hold the usage of this answer, which was not streamed."""
+        return answer
+
+    def asks_for_stream(self, path: str, stream_field: object) -> bool:
+        return bool(stream_field)
+
+    def find_path(self, path: str) -> re.Match[str] | None:
+        """Its own ending, if the path has it."""
+        return re.search(f"{self.path_pattern or self.path}$", path)
+
+    def generates_at(self, path: str) -> bool:
+        """For someone else's request, which may be to any kind of service."""
+        return self.find_path(path) is not None
+
+    def path_for(self, model: str) -> str:
+        return self.path
+
+    def is_own_listing(self, entry: Body) -> bool:
+        """Whether an entry in a list of models gives this API away."""
+        return False
+
+
+class Caching(StrEnum):  # SHIM
     OPENAI = "openai"
     ANTHROPIC = "anthropic"
     GEMINI = "gemini"

@@ -1,26 +1,51 @@
 """The APIs that ttft speaks, and how to find one."""
 
-from ttft.apis.api import Api
-from ttft.apis.api import api_of_path as api_of_path
-from ttft.apis.request import Body
+from functools import lru_cache
 
-API_NAMES = [api.value for api in Api]
+from ttft.apis import anthropic, gemini, ollama, openai_chat, openai_completions, openai_responses
+from ttft.apis.api import Api
+from ttft.apis.request import Body
+from ttft.errors import InputError
+
+# The first whose path fits wins. An unknown server is tried with them in this order.
+APIS: list[Api] = [
+    openai_chat.OPENAI_CHAT,
+    openai_completions.OPENAI_COMPLETIONS,
+    openai_responses.OPENAI_RESPONSES,
+    anthropic.ANTHROPIC,
+    ollama.OLLAMA,
+    gemini.GEMINI,
+]
+
+API_NAMES = [api.name for api in APIS]
 
 
 def api_named(name: str) -> Api:
-    return Api(name)
+    if name not in API_NAMES:
+        raise InputError(f"--api takes one of {', '.join(API_NAMES)}.")
+    return APIS[API_NAMES.index(name)]
+
+
+@lru_cache(256)
+def api_of_path(path: str) -> Api | None:
+    """Which API a request to this path would generate with."""
+    return next((api for api in APIS if api.generates_at(path)), None)
+
+
+@lru_cache(256)
+def model_of_path(path: str) -> str | None:
+    api = api_of_path(path)
+    match = api.find_path(path) if api else None
+    return match.groupdict().get("model") if match else None
 
 
 def output_limit(body: Body) -> int | None:
-    nested = [body.get(name) for name in ("generationConfig", "options")]
-    names = (
-        "max_completion_tokens",
-        "max_tokens",
-        "max_output_tokens",
-        "maxOutputTokens",
-        "num_predict",
-    )
-    limits = (
-        part.get(name) for part in (body, *nested) if isinstance(part, dict) for name in names
-    )
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    """Of a body of any API."""
+    for api in APIS:
+        holder = body.get(api.limit_holder) if api.limit_holder else body
+        if not isinstance(holder, dict):
+            continue
+        for name in api.limit_fields:
+            if isinstance(limit := holder.get(name), int) and limit > 0:
+                return limit
+    return None

@@ -1,3 +1,125 @@
-from ttft.apis.api import Api
+"""OpenAI's chat completions, which nearly every server speaks."""
 
-OPENAI_CHAT = Api.OPENAI_CHAT
+from ttft.apis.api import Api
+from ttft.apis.events import Event, count_in, ms_in
+from ttft.apis.reading import Reading
+from ttft.apis.request import Body, Dialect, TextPrompt
+from ttft.record.record import ServerTimings
+
+
+class OpenAiChat(Api):
+    name = "openai-chat"
+    path = "/chat/completions"
+    assistant_roles = ("assistant",)
+    result_roles = ("tool", "function")
+    media_fields = ("image_url", "input_audio", "file")
+    cache_marker = "prompt_cache_breakpoint"
+    limit_fields = ("max_completion_tokens", "max_tokens")
+    ends_with_done = True
+
+    def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
+        limit_field = "max_tokens" if dialect.takes_max_tokens else "max_completion_tokens"
+        return {
+            "messages": marked_messages(prompt, dialect, part_type="text"),
+            limit_field: prompt.max_tokens,
+            **ignore_eos_field(dialect),
+            **cache_key_field(prompt, dialect),
+        }
+
+    def streaming(self, body: Body, dialect: Dialect) -> Body:
+        body = super().streaming(body, dialect)
+        if dialect.takes_stream_options:
+            body["stream_options"] = {"include_usage": True}
+        return body
+
+    def read_event(self, event: Event, reading: Reading) -> None:
+        for choice in event.get("choices") or ():
+            if delta := choice.get("delta"):
+                content = delta.get("content")
+                if len(delta) > 1 or not content:
+                    _read_other_deltas(delta, reading)
+                if isinstance(content, list):
+                    _read_content_parts(content, reading)
+                elif content:
+                    reading.on_text(content)
+            elif text := choice.get("text"):
+                reading.on_text(text)
+            if reason := choice.get("finish_reason"):
+                if reason == "error":
+                    reading.error = "the answer finished with reason 'error'"
+                reading.on_end()
+        if usage := event.get("usage"):
+            read_usage(usage, "prompt", "completion", reading)
+        if timings := event.get("timings"):  # llama.cpp, and ttft serve with more fields
+            reading.server = ServerTimings(
+                tokenize_ms=ms_in(timings, "tokenize_ms"),
+                queue_ms=ms_in(timings, "queue_ms"),
+                prefill_ms=ms_in(timings, "prompt_ms"),
+                decode_ms=ms_in(timings, "predicted_ms"),
+                transfer_ms=ms_in(timings, "transfer_ms"),
+            )
+            if reading.cached_tokens is None:
+                reading.cached_tokens = count_in(timings, "cache_n")
+        elif metrics := event.get("metrics"):  # vLLM, whose TTFT starts at scheduling
+            reading.server = ServerTimings(
+                queue_ms=ms_in(metrics, "queue_time_ms"),
+                prefill_ms=ms_in(metrics, "time_to_first_token_ms"),
+                decode_ms=ms_in(metrics, "generation_time_ms"),
+            )
+
+
+OPENAI_CHAT = OpenAiChat()
+
+
+def marked_messages(prompt: TextPrompt, dialect: Dialect, part_type: str) -> list[Body]:
+    """With a breakpoint after the instructions, where one is needed."""
+    messages = prompt.messages()
+    if prompt.system and prompt.cache_key and dialect.takes_cache_breakpoints:
+        part = {"type": part_type, "text": prompt.system}
+        messages[0]["content"] = [{**part, "prompt_cache_breakpoint": {"mode": "explicit"}}]
+    return messages
+
+
+def cache_key_field(prompt: TextPrompt, dialect: Dialect) -> Body:
+    if prompt.cache_key and dialect.takes_cache_key:
+        return {"prompt_cache_key": prompt.cache_key}
+    return {}
+
+
+def ignore_eos_field(dialect: Dialect) -> Body:
+    return {"ignore_eos": True} if dialect.takes_ignore_eos else {}
+
+
+def read_usage(usage: Event, input_name: str, output_name: str, reading: Reading) -> None:
+    reading.input_tokens = count_in(usage, f"{input_name}_tokens")
+    reading.output_tokens = count_in(usage, f"{output_name}_tokens")
+    reading.reasoning_tokens = count_in(
+        usage.get(f"{output_name}_tokens_details"), "reasoning_tokens"
+    )
+    cached_tokens = count_in(usage.get(f"{input_name}_tokens_details"), "cached_tokens")
+    if cached_tokens is not None:
+        reading.cached_tokens = cached_tokens
+
+
+def _read_other_deltas(delta: Event, reading: Reading) -> None:
+    details = delta.get("reasoning_details") or ()
+    if (
+        delta.get("reasoning_content")
+        or delta.get("reasoning")
+        or any(detail.get("text") or detail.get("summary") for detail in details)
+    ):
+        reading.on_reasoning()
+    calls = [call.get("function") or call.get("custom") for call in delta.get("tool_calls") or ()]
+    calls.append(delta.get("function_call"))
+    if delta.get("refusal") or any(
+        call and (call.get("name") or call.get("arguments") or call.get("input")) for call in calls
+    ):
+        reading.on_action()
+
+
+def _read_content_parts(parts: list[Event], reading: Reading) -> None:
+    for part in parts:
+        if part.get("thinking"):
+            reading.on_reasoning()
+        elif text := part.get("text"):
+            reading.on_text(text)

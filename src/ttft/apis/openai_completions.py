@@ -1,3 +1,17 @@
-from ttft.apis.api import Api
+"""OpenAI's plain completions, which take one text. They stream as its chat does."""
 
-OPENAI_COMPLETIONS = Api.OPENAI_COMPLETIONS
+from ttft.apis.openai_chat import OpenAiChat, ignore_eos_field
+from ttft.apis.request import Body, Dialect, TextPrompt
+
+
+class OpenAiCompletions(OpenAiChat):
+    name = "openai-completions"
+    path = "/completions"
+    prompt_field = "prompt"
+
+    def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
+        text = "\n\n".join(filter(None, (prompt.system, *prompt.history, prompt.user)))
+        return {"prompt": text, "max_tokens": prompt.max_tokens, **ignore_eos_field(dialect)}
+
+
+OPENAI_COMPLETIONS = OpenAiCompletions()

@@ -1,3 +1,58 @@
-from ttft.apis.api import Api
+"""OpenAI's Responses."""
 
-OPENAI_RESPONSES = Api.OPENAI_RESPONSES
+from ttft.apis.api import Api
+from ttft.apis.events import Event, read_error
+from ttft.apis.openai_chat import cache_key_field, marked_messages, read_usage
+from ttft.apis.reading import Reading
+from ttft.apis.request import Body, Dialect, TextPrompt
+
+_MIN_OUTPUT_TOKENS = 16  # It refuses fewer.
+
+
+class OpenAiResponses(Api):
+    name = "openai-responses"
+    path = "/responses"
+    prompt_field = "input"
+    instruction_fields = ("instructions",)
+    assistant_roles = ("assistant", "function_call", "reasoning")
+    result_roles = ("function_call_output",)
+    media_fields = ("image_url", "file_data")
+    cache_marker = "prompt_cache_breakpoint"
+    limit_fields = ("max_output_tokens",)
+
+    def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
+        return {
+            "input": marked_messages(prompt, dialect, part_type="input_text"),
+            "max_output_tokens": max(prompt.max_tokens, _MIN_OUTPUT_TOKENS),
+            **cache_key_field(prompt, dialect),
+        }
+
+    def as_last_event(self, answer: Event) -> Event:
+        return {"type": "response.completed", "response": answer}
+
+    def read_event(self, event: Event, reading: Reading) -> None:
+        kind, delta = event.get("type", "").removeprefix("response."), event.get("delta")
+        match kind:
+            case "output_text.delta" if delta:
+                reading.on_text(delta)
+            case "reasoning_text.delta" | "reasoning_summary_text.delta" if delta:
+                reading.on_reasoning()
+            case "function_call_arguments.delta" | "custom_tool_call_input.delta" | "refusal.delta":
+                if delta:
+                    reading.on_action()
+            case "output_item.added":
+                item = event.get("item") or {}
+                if item.get("type") in ("function_call", "custom_tool_call") and item.get("name"):
+                    reading.on_action()
+            case "completed" | "incomplete" | "failed":
+                response = event.get("response") or {}
+                if usage := response.get("usage"):
+                    read_usage(usage, "input", "output", reading)
+                if kind == "failed":
+                    read_error(response.get("error") or "the response failed", reading)
+                reading.on_end()
+            case "error":
+                read_error(event, reading)
+
+
+OPENAI_RESPONSES = OpenAiResponses()

@@ -46,6 +46,11 @@ class Reading:
         if self.first_visible_ns is None:
             self.first_visible_ns = self.now_ns
 
+    def on_bare_refusal(self) -> None:
+        """A refusal with no text is the user's first sight of an answer, if nothing came before."""
+        if self.first_visible_ns is None:
+            self.on_action()
+
     def on_text(self, text: str) -> None:
         self.has_output, self.last_text = True, text
         if self.texts is not None:

@@ -1,16 +1,16 @@
-"""Request bodies for each API."""
+"""A request in terms that all APIs share."""
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
-from ttft.apis.api import Api
-from ttft.record.run import ServerKind
+if TYPE_CHECKING:
+    from ttft.apis.api import Api
 
 Body = dict[str, Any]
 
-_TAKES_IGNORE_EOS = (ServerKind.LLAMA_SERVER, ServerKind.VLLM, ServerKind.SGLANG, ServerKind.TTFT)
-_RESPONSES_MIN_OUTPUT_TOKENS = 16
+_NO_SYSTEM_ROLE = re.compile(r"(?i)system.*(support|allow)|must alternate")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,22 @@ class TextPrompt:
     # Set to ask for caching of `system`, where a provider wants to be asked.
     cache_key: str | None = None
 
+    def turns(self) -> list[Body]:
+        roles = cycle(("user", "assistant"))
+        return [{"role": next(roles), "content": text} for text in (*self.history, self.user)]
+
+    def messages(self) -> list[Body]:
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        return opening + self.turns()
+
+    def without_system_role(self) -> "TextPrompt":
+        """Its instructions open the first turn instead."""
+        if not self.system:
+            return self
+        texts = [*self.history, self.user]
+        texts[0] = f"{self.system}\n\n{texts[0]}"
+        return replace(self, system="", history=tuple(texts[:-1]), user=texts[-1])
+
 
 Prompt = TextPrompt  # SHIM
 
@@ -32,9 +48,8 @@ Prompt = TextPrompt  # SHIM
 class Dialect:
     """An API as one server speaks it."""
 
-    api: Api
+    api: "Api"
     model: str
-    server: ServerKind = ServerKind.UNKNOWN
     takes_system_role: bool = True
     takes_stream_options: bool = True
     takes_max_tokens: bool = True
@@ -42,48 +57,13 @@ class Dialect:
     takes_cache_key: bool = False
     takes_cache_breakpoints: bool = False
 
-    def body(self, prompt: Prompt) -> Body:
-        if prompt.system and not self.takes_system_role:
-            first, *rest = (*prompt.history, prompt.user)
-            *history, user = (f"{prompt.system}\n\n{first}", *rest)
-            prompt = replace(prompt, system="", history=tuple(history), user=user)
-        match self.api:
-            case Api.OPENAI_CHAT:
-                renamed = self.server is ServerKind.OPENAI or not self.takes_max_tokens
-                limit_name = "max_completion_tokens" if renamed else "max_tokens"
-                body = {"messages": self._messages(prompt), limit_name: prompt.max_tokens}
-            case Api.OPENAI_COMPLETIONS:
-                text = "\n\n".join(filter(None, (prompt.system, *prompt.history, prompt.user)))
-                body = {"prompt": text, "max_tokens": prompt.max_tokens}
-            case Api.OPENAI_RESPONSES:
-                limit = max(prompt.max_tokens, _RESPONSES_MIN_OUTPUT_TOKENS)
-                body = {"input": self._messages(prompt), "max_output_tokens": limit}
-            case Api.ANTHROPIC:
-                body = _anthropic_body(prompt)
-            case Api.GEMINI:
-                body = _gemini_body(prompt)
-            case Api.OLLAMA:
-                # No other option: Ollama reloads the model when `num_ctx` and the like change.
-                options = {"num_predict": prompt.max_tokens}
-                body = {"messages": self._messages(prompt), "options": options}
-        if (self.takes_ignore_eos or self.server in _TAKES_IGNORE_EOS) and self._is_completions:
-            body["ignore_eos"] = True
-        if (
-            prompt.cache_key
-            and self.server is ServerKind.OPENAI
-            and self.api is not Api.OPENAI_COMPLETIONS
-        ):
-            body["prompt_cache_key"] = prompt.cache_key
-        return self.streaming(body)
+    def body(self, prompt: TextPrompt) -> Body:
+        if not self.takes_system_role:
+            prompt = prompt.without_system_role()
+        return self.streaming(self.api.body(prompt, self))
 
     def streaming(self, body: Body) -> Body:
-        """Aim a body at this model, and ask for a stream with usage."""
-        if self.api is Api.GEMINI:
-            return body  # Both are in its path.
-        body = {**body, "model": self.model, "stream": True}
-        if self._is_completions and self.takes_stream_options:
-            body["stream_options"] = {"include_usage": True}
-        return body
+        return self.api.streaming(body, self)
 
     def adapted_to(self, complaint: str) -> "Dialect | None":
         """A dialect without what a server refused, if the complaint names an optional part."""
@@ -91,60 +71,9 @@ class Dialect:
             return replace(self, takes_stream_options=False)
         if self.takes_max_tokens and "max_completion_tokens" in complaint:
             return replace(self, takes_max_tokens=False)
-        if self.takes_system_role and re.search(
-            r"(?i)system.*(support|allow)|must alternate", complaint
-        ):
+        if self.takes_system_role and _NO_SYSTEM_ROLE.search(complaint):
             return replace(self, takes_system_role=False)
         return None
-
-    @property
-    def _is_completions(self) -> bool:
-        return self.api in (Api.OPENAI_CHAT, Api.OPENAI_COMPLETIONS)
-
-    def _messages(self, prompt: Prompt) -> list[Body]:
-        if not prompt.system:
-            return _turns(prompt)
-        content: str | list[Body] = prompt.system
-        if (
-            prompt.cache_key
-            and self.server is ServerKind.OPENAI
-            and takes_cache_breakpoints(self.model)
-        ):
-            kind = "input_text" if self.api is Api.OPENAI_RESPONSES else "text"
-            marker = {"mode": "explicit"}
-            content = [{"type": kind, "text": prompt.system, "prompt_cache_breakpoint": marker}]
-        return [{"role": "system", "content": content}, *_turns(prompt)]
-
-
-def takes_cache_breakpoints(openai_model: str) -> bool:
-    """From gpt-5.6 on, OpenAI caches at breakpoints rather than at any prefix."""
-    version = re.match(r"gpt-(\d+)(?:\.(\d+))?", openai_model)
-    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
-
-
-def _turns(prompt: Prompt) -> list[Body]:
-    texts = (*prompt.history, prompt.user)
-    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-
-
-def _anthropic_body(prompt: Prompt) -> Body:
-    body: Body = {"messages": _turns(prompt), "max_tokens": prompt.max_tokens}
-    if prompt.system:
-        body["system"] = [{"type": "text", "text": prompt.system}]
-        if prompt.cache_key:
-            body["system"][0]["cache_control"] = {"type": "ephemeral"}
-    return body
-
-
-def _gemini_body(prompt: Prompt) -> Body:
-    contents = [
-        {"role": turn["role"].replace("assistant", "model"), "parts": [{"text": turn["content"]}]}
-        for turn in _turns(prompt)
-    ]
-    body: Body = {"contents": contents, "generationConfig": {"maxOutputTokens": prompt.max_tokens}}
-    if prompt.system:
-        body["systemInstruction"] = {"parts": [{"text": prompt.system}]}
-    return body
 
 
 def merged(body: Body, extra: Body) -> Body:

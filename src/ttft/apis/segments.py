@@ -6,19 +6,22 @@ from typing import NamedTuple
 
 import msgspec
 
+from ttft.apis.known import APIS
 from ttft.apis.request import Body
 
 TOOLS, SYSTEM, USER, ASSISTANT, RESULT = "tools", "system", "user", "assistant", "result"
 
-_INSTRUCTIONS = ("system", "instructions", "systemInstruction", "system_instruction")
-_CONVERSATIONS = ("messages", "contents", "input", "prompt")
+# A file of bodies does not say which API each is for, so every API's names are looked for.
+INSTRUCTION_FIELDS = tuple(dict.fromkeys(name for api in APIS for name in api.instruction_fields))
+PROMPT_FIELDS = tuple(dict.fromkeys(api.prompt_field for api in APIS))
 _ROLES = {
-    **dict.fromkeys(("system", "developer"), SYSTEM),
-    **dict.fromkeys(("assistant", "model", "function_call", "reasoning"), ASSISTANT),
-    **dict.fromkeys(("tool", "function", "function_call_output"), RESULT),
+    "system": SYSTEM,
+    "developer": SYSTEM,
+    **{name: ASSISTANT for api in APIS for name in api.assistant_roles},
+    **{name: RESULT for api in APIS for name in api.result_roles},
 }
-_MARKERS = ("cache_control", "prompt_cache_breakpoint")
-_MEDIA = ("image_url", "inlineData", "inline_data", "input_audio", "source", "file", "file_data")
+_MARKERS = {api.cache_marker for api in APIS if api.cache_marker}
+_MEDIA = {name for api in APIS for name in api.media_fields}
 
 
 class Segment(NamedTuple):
@@ -48,12 +51,12 @@ def segments_of(body: Body) -> list[Segment]:
     if isinstance(tools := body.get("tools") or body.get("functions"), list):
         text = _json(list(map(_unmarked, tools)))
         segments.append(Segment("tools", TOOLS, text, any(map(_is_marked, tools))))
-    for name in _INSTRUCTIONS:
+    for name in INSTRUCTION_FIELDS:
         if isinstance(value := body.get(name), dict):
             segments += _content(value.get("parts"), f"{name}.parts", SYSTEM)
         else:
             segments += _content(value, name, SYSTEM)
-    for name in _CONVERSATIONS:
+    for name in PROMPT_FIELDS:
         if not isinstance(value := body.get(name), list):
             segments += _content(value, name, USER)
             continue

@@ -2,23 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable
 
 import msgspec
 
-from ttft.apis import events
 from ttft.apis.api import Api
+from ttft.apis.events import read_error
 from ttft.apis.framing import EventTooLargeError, JsonLines, ServerSentEvents
 from ttft.apis.reading import Reading
 
-READERS: dict[Api, Callable[[events.Event, Reading], None]] = {
-    Api.OPENAI_CHAT: events.read_openai,
-    Api.OPENAI_COMPLETIONS: events.read_openai,
-    Api.OPENAI_RESPONSES: events.read_responses,
-    Api.ANTHROPIC: events.read_anthropic,
-    Api.GEMINI: events.read_gemini,
-    Api.OLLAMA: events.read_ollama,
-}
 _decode_strictly = msgspec.json.Decoder().decode
 # From the end of an event's text to the end of the random padding that OpenAI adds.
 _PADDED = rb'(?:(".*"obfuscation": ?")\w*)?'
@@ -45,8 +36,8 @@ class StreamParser:
         self.event_count = 0
         self.malformed: str | None = None
         self._api = api
-        self._read = READERS[api]
-        self._framing = JsonLines() if api is Api.OLLAMA else ServerSentEvents()
+        self._read = api.read_event
+        self._framing = JsonLines() if api.is_json_lines else ServerSentEvents()
         # What stood before and after the text in the last read, if that was one event of text.
         self._head = self._tail = b""
         self._middle: bytes | None = None  # Between its text and its padding.
@@ -90,7 +81,7 @@ class StreamParser:
     def finish(self) -> None:
         """Call when the body has ended cleanly."""
         leftover = decode_json(self._framing.leftover())
-        if isinstance(leftover, dict) and (leftover.get("error") or self._api is Api.OLLAMA):
+        if isinstance(leftover, dict) and (leftover.get("error") or self._api.is_json_lines):
             self._on_payload(self._framing.leftover())
 
     def _on_payload(self, payload: bytes) -> None:
@@ -99,14 +90,14 @@ class StreamParser:
         if not isinstance(event, dict):
             if payload.strip() == b"[DONE]":
                 self.event_count += 1
-                if self._read is events.read_openai:
+                if self._api.ends_with_done:
                     reading.on_end()
             elif payload.strip() not in (b"", b"ping", b"keep-alive"):
                 self.malformed = "an event is not a JSON object"
             return
         self.event_count += 1
         if error := event.get("error"):
-            events.read_error(error, reading)
+            read_error(error, reading)
             return
         try:
             self._read(event, reading)

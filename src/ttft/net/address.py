@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
-from ttft.apis.api import GEMINI_PATH, PATH_ENDINGS, Api
+from ttft.apis.api import Api
+from ttft.apis.known import APIS
 from ttft.errors import InputError
 
 API_VERSION = re.compile(r"/v\d+(?:(?:alpha|beta)\d*)?(?=/|$)")
@@ -28,7 +29,7 @@ class Address:
     query: str = ""
     user_info: str | None = None
     api: Api | None = None  # Named by the path.
-    model: str | None = None  # Gemini's path names it.
+    model: str | None = None  # Some APIs' paths name it.
 
     @classmethod
     def parse(cls, url: str) -> "Address":
@@ -43,15 +44,7 @@ class Address:
             raise InputError("That is not a URL. Give one such as http://localhost:8080/v1.")
         local = is_loopback(host) or port not in (None, 443)
         scheme = parts.scheme or ("http" if local else "https")
-        path, api, model = quote(parts.path, _URL_SAFE).rstrip("/"), None, None
-        if gemini := GEMINI_PATH.search(path):
-            path, api, model = path[: gemini.start()], Api.GEMINI, unquote(gemini[1])
-        elif api := next(
-            (api for api, ending in PATH_ENDINGS.items() if path.endswith(ending)), None
-        ):
-            path = path.removesuffix(PATH_ENDINGS[api])
-        elif API_VERSION.search(path):
-            path = path.removesuffix("/models")
+        path, api, model = _split_path(quote(parts.path, _URL_SAFE).rstrip("/"))
         user_info = unquote(parts.netloc.rpartition("@")[0]) or None
         port = port or (443 if scheme == "https" else 80)
         return cls(scheme, host, port, path, quote(parts.query, _URL_SAFE), user_info, api, model)
@@ -77,18 +70,26 @@ class Address:
         """A path beside the versioned API, such as `/health`."""
         return self._with_query(API_VERSION.split(self.base_path)[0] + path)
 
-    def versioned_path(self, path: str, version: str = "/v1") -> str:
-        complete = self.is_versioned or self.api not in (None, Api.OLLAMA)
-        return self._with_query(self.base_path + ("" if complete else version) + path)
+    def api_path(self, api: Api, path: str) -> str:
+        if api.version is None:
+            return self.root_path(path)
+        is_complete = self.is_versioned or (self.api and self.api.version)
+        return self._with_query(self.base_path + ("" if is_complete else api.version) + path)
 
     def generation_path(self, api: Api, model: str) -> str:
-        if api is Api.OLLAMA:
-            return self.root_path(PATH_ENDINGS[api])
-        if api is not Api.GEMINI:
-            return self.versioned_path(PATH_ENDINGS[api])
-        name = quote(model.removeprefix("models/"), safe="")
-        path = self.versioned_path(f"/models/{name}:streamGenerateContent", "/v1beta")
-        return path if "alt=sse" in self.query else path + ("&" if self.query else "?") + "alt=sse"
+        path = self.api_path(api, api.path_for(model))
+        if api.stream_query is None or api.stream_query in self.query:
+            return path
+        return path + ("&" if self.query else "?") + api.stream_query
 
     def _with_query(self, path: str) -> str:
         return f"{path}?{self.query}" if self.query else path
+
+
+def _split_path(path: str) -> tuple[str, Api | None, str | None]:
+    """What stands before an API's own ending, that API, and any model that the ending names."""
+    for api in APIS:
+        if match := api.find_path(path):
+            model = match.groupdict().get("model")
+            return path[: match.start()], api, model and unquote(model)
+    return (path.removesuffix("/models") if API_VERSION.search(path) else path), None, None

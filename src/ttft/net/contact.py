@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from ttft.apis.api import Api
-from ttft.apis.request import Prompt
+from ttft.apis.known import APIS
+from ttft.apis.request import TextPrompt
 from ttft.net.client import Client
 from ttft.net.detect import Detected
 from ttft.record.record import FailureKind, Record
 
-_FALLBACK_APIS = (Api.OPENAI_COMPLETIONS, Api.OPENAI_RESPONSES, Api.ANTHROPIC, Api.OLLAMA)
 
-
-async def first_contact(client: Client, detected: Detected, prompt: Prompt) -> Record:
+async def first_contact(client: Client, detected: Detected, prompt: TextPrompt) -> Record:
     """Send one request, dropping options that the server refuses and trying other APIs if unsure.
 
     Updates `detected.dialect`. If no API answers, the first refusal is the one returned.
     """
-    untried = list(_FALLBACK_APIS) if detected.api_is_a_guess else []
-    dialect, first_refusal = detected.dialect, None
+    dialect = detected.dialect
+    others = [api for api in APIS if api.is_imitated and api != dialect.api]
+    untried = others if detected.api_is_a_guess else []
+    first_refusal = None
     while True:
         await client.preconnect(1)
         record = await client.stream(dialect, dialect.body(prompt))

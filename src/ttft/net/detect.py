@@ -5,20 +5,25 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from ttft.apis.api import Api
+from ttft.apis.known import APIS
+from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.apis.refusal import not_a_stream, status_failure
 from ttft.apis.request import Body, Dialect
 from ttft.errors import EndpointError, InputError
 from ttft.net.client import Client, Page
 from ttft.net.dial import FailureError
 from ttft.record.record import FailureKind
-from ttft.record.run import ServerFacts, ServerKind
+from ttft.record.run import ServerFacts
+from ttft.servers.known import SERVERS, UNKNOWN, server_named, server_owning
+from ttft.servers.server import Server, positive_count
 
-_OWNERS = {
-    "llamacpp": ServerKind.LLAMA_SERVER,
-    "vllm": ServerKind.VLLM,
-    "sglang": ServerKind.SGLANG,
-    "ttft": ServerKind.TTFT,
-}
+_CONTEXT_FIELDS = (
+    "max_model_len",
+    "context_length",
+    "context_window",
+    "inputTokenLimit",
+    "max_input_tokens",
+)
 _NO_PAGE = Page(0, {}, b"", 0.0)
 _LISTED_MODELS = 12
 
@@ -34,98 +39,89 @@ async def detect(client: Client) -> Detected:
     endpoint, address = client.endpoint, client.endpoint.address
     api = endpoint.options.api or address.api
     model = endpoint.options.model or address.model
-    facts = ServerFacts()
-    if endpoint.provider:
-        facts.kind = endpoint.provider.kind
-        api = api or (Api.OPENAI_CHAT if "/openai" in address.base_path else endpoint.provider.api)
+    server = endpoint.provider or UNKNOWN
+    if endpoint.provider and not api:
+        api = OPENAI_CHAT if "/openai" in address.base_path else server.own_api or OPENAI_CHAT
 
-    path = _listing_path(client, api)
-    try:
-        page = await client.get(path, api)
-    except FailureError as error:
-        reached = error.failure.kind in (FailureKind.CUT, FailureKind.FIRST_TOKEN_TIMEOUT)
-        if model is None and error.failure.kind is FailureKind.FIRST_TOKEN_TIMEOUT:
-            raise EndpointError(f"{address.public_url} connects but does not answer.") from None
-        if model is None or not (reached or api):
-            raise EndpointError(endpoint.redact(error.failure.message)) from None
-        page = _NO_PAGE  # Requests will meet the same fault, and record it.
-    facts.server_header = _text(client, page.headers.get("server"))
+    path = _listing_path(client, api or OPENAI_CHAT)
+    page = await _first_page(client, path, api, model)
     models = _entries(page)
-
+    version = None
     if not endpoint.provider and page is not _NO_PAGE:
-        owners = [_OWNERS.get(str(entry.get("owned_by"))) for entry in models]
-        facts.kind = next(filter(None, owners), ServerKind.UNKNOWN)
-        if facts.kind is ServerKind.UNKNOWN:
-            version = (await _try_get(client, address.root_path("/api/version"))).json_object()
-            if list(version) == ["version"]:
-                facts.kind, facts.version = ServerKind.OLLAMA, _text(client, version["version"])
-                api = api or (Api.OPENAI_CHAT if address.is_versioned else Api.OLLAMA)
+        server, version = await _identify(client, models)
+        if not api and server.own_api:
+            api = OPENAI_CHAT if address.is_versioned else server.own_api
         if not api and not models:
             api, models = await _other_listings(client)
-        elif not api and models[0].get("type") == "model" and "display_name" in models[0]:
-            api = Api.ANTHROPIC
+        elif not api:
+            api = next((each for each in APIS if each.is_own_listing(models[0])), None)
 
     loaded = [_name(entry) for entry in models if _is_loaded(entry)]
-    if facts.kind is ServerKind.OLLAMA:
-        loaded = [_name(entry) for entry in await _ollama_loaded(client)]
+    if server.loaded_models_page:
+        loaded = list(map(_name, _entries(await _root_page(client, server.loaded_models_page))))
     if model is None:
         if not models and not loaded:
             raise _no_listing(client, page, path)
         model = _choose_model(client, [_name(entry) for entry in models], loaded)
-    if facts.kind is ServerKind.OLLAMA:
-        facts.was_loaded = any(_same_ollama_model(name, model) for name in loaded)
+
     entry = next((entry for entry in models if _name(entry) == model), {})
-    names = (
-        "max_model_len",
-        "context_length",
-        "context_window",
-        "inputTokenLimit",
-        "max_input_tokens",
+    context_sizes = (positive_count(entry.get(name)) for name in _CONTEXT_FIELDS)
+    facts = ServerFacts(
+        kind=server.name,
+        version=version,
+        server_header=_text(client, page.headers.get("server")),
+        context_tokens=next(filter(None, context_sizes), None),
     )
-    facts.context_tokens = next(filter(None, (_positive(entry.get(name)) for name in names)), None)
-    return Detected(Dialect(api or Api.OPENAI_CHAT, model, facts.kind), facts, api is None)
+    if server.loaded_models_page:
+        facts.was_loaded = any(server.is_same_model(name, model) for name in loaded)
+    return Detected(server.dialect(api or OPENAI_CHAT, model), facts, api_is_a_guess=api is None)
 
 
 async def read_settings(client: Client, detected: Detected) -> None:
     """Add what a server tells of its settings. Some tell only once the model is loaded."""
-    facts, root_path = detected.facts, client.endpoint.address.root_path
-    if facts.kind is ServerKind.LLAMA_SERVER:
-        props = (await _try_get(client, root_path("/props"))).json_object()
-        settings = props.get("default_generation_settings")
-        if isinstance(settings, dict):
-            facts.context_tokens = _positive(settings.get("n_ctx"))
-        facts.slots = _positive(props.get("total_slots"))
-        facts.version = _text(client, str(props.get("build_info") or "").partition("-")[0])
-    elif facts.kind is ServerKind.VLLM:
-        version = (await _try_get(client, root_path("/version"))).json_object().get("version")
-        facts.version = _text(client, version)
-    elif facts.kind is ServerKind.OLLAMA:
-        for entry in await _ollama_loaded(client):
-            if _same_ollama_model(_name(entry), detected.dialect.model):
-                _read_ollama_entry(entry, facts)
+    facts = detected.facts
+    server = server_named(facts.kind)
+    if server.settings_page and server.read_settings:
+        page = (await _root_page(client, server.settings_page)).json_object()
+        server.read_settings(page, detected.dialect.model, datetime.now(UTC), facts)
+        facts.version = _text(client, facts.version)
 
 
-def _read_ollama_entry(entry: Body, facts: ServerFacts) -> None:
-    facts.context_tokens = _positive(entry.get("context_length"))
-    if size := _positive(entry.get("size")):
-        facts.gpu_share = min((_positive(entry.get("size_vram")) or 0) / size, 1.0)
+async def _first_page(client: Client, path: str, api: Api | None, model: str | None) -> Page:
     try:
-        left = datetime.fromisoformat(entry["expires_at"]) - datetime.now(UTC)
-    except (KeyError, TypeError, ValueError):
-        return
-    if left.days < 365:  # Ollama writes "never" as centuries.
-        facts.unloads_after_s = max(round(left.total_seconds()), 0)
+        return await client.get(path, api)
+    except FailureError as error:
+        endpoint = client.endpoint
+        reached = error.failure.kind in (FailureKind.CUT, FailureKind.FIRST_TOKEN_TIMEOUT)
+        if model is None and error.failure.kind is FailureKind.FIRST_TOKEN_TIMEOUT:
+            url = endpoint.address.public_url
+            raise EndpointError(f"{url} connects but does not answer.") from None
+        if model is None or not (reached or api):
+            raise EndpointError(endpoint.redact(error.failure.message)) from None
+        return _NO_PAGE  # Requests will meet the same fault, and record it.
 
 
-def _listing_path(client: Client, api: Api | None) -> str:
-    address = client.endpoint.address
-    if api is Api.OLLAMA:
-        return address.root_path("/api/tags")
-    return address.versioned_path("/models", "/v1beta" if api is Api.GEMINI else "/v1")
+async def _identify(client: Client, models: list[Body]) -> tuple[Server, str | None]:
+    """The server, and its version if that is what gave it away."""
+    for entry in models:
+        if owner := server_owning(entry.get("owned_by")):
+            return owner, None
+    for server in SERVERS:
+        if server.version_page:
+            page = (await _root_page(client, server.version_page)).json_object()
+            if list(page) == ["version"]:
+                return server, _text(client, page["version"])
+    return UNKNOWN, None
+
+
+def _listing_path(client: Client, api: Api) -> str:
+    return client.endpoint.address.api_path(api, api.models_path)
 
 
 async def _other_listings(client: Client) -> tuple[Api | None, list[Body]]:
-    for api in (Api.OLLAMA, Api.GEMINI):
+    for api in APIS:
+        if (api.version, api.models_path) == (OPENAI_CHAT.version, OPENAI_CHAT.models_path):
+            continue
         if models := _entries(await _try_get(client, _listing_path(client, api), api)):
             return api, models
     return None, []
@@ -138,8 +134,8 @@ async def _try_get(client: Client, path: str, api: Api | None = None) -> Page:
         return _NO_PAGE
 
 
-async def _ollama_loaded(client: Client) -> list[Body]:
-    return _entries(await _try_get(client, client.endpoint.address.root_path("/api/ps")))
+async def _root_page(client: Client, path: str) -> Page:
+    return await _try_get(client, client.endpoint.address.root_path(path))
 
 
 def _entries(page: Page) -> list[Body]:
@@ -161,14 +157,6 @@ def _is_loaded(entry: Body) -> bool:
     return isinstance(status, dict) and status.get("value") == "loaded"
 
 
-def _same_ollama_model(first: str, second: str) -> bool:
-    return first.lower().removesuffix(":latest") == second.lower().removesuffix(":latest")
-
-
-def _positive(value: object) -> int | None:
-    return value if isinstance(value, int) and 0 < value < 1 << 60 else None
-
-
 def _text(client: Client, value: object) -> str | None:
     return client.endpoint.redact(value)[:60] if isinstance(value, str) and value else None
 
@@ -177,7 +165,9 @@ def _choose_model(client: Client, listed: list[str], loaded: list[str]) -> str:
     for names in (set(listed), set(loaded)):
         if len(names) == 1:
             return names.pop()
-    names_text = ", ".join(listed[:_LISTED_MODELS]) + (", ..." * (len(listed) > _LISTED_MODELS))
+    names_text = ", ".join(listed[:_LISTED_MODELS])
+    if len(listed) > _LISTED_MODELS:
+        names_text += ", ..."
     message = f"The server lists {len(listed)} models. Choose one with --model: {names_text}"
     raise InputError(client.endpoint.redact(message))
 

@@ -14,7 +14,8 @@ from ttft.apis.api import Api, Transport
 from ttft.apis.request import Body
 from ttft.errors import InputError
 from ttft.net.address import Address, is_loopback
-from ttft.servers.providers import Provider, provider_at
+from ttft.servers.known import server_at
+from ttft.servers.server import Server
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _SECRET_NAME = re.compile(r"(?i)auth|key|token|secret|pass|cookie|sig|cred|code|jwt|session")
@@ -52,7 +53,7 @@ class Endpoint:
     ) -> None:
         self.options = options
         self.address = Address.parse(options.url)
-        self.provider = provider_at(self.address.host)
+        self.provider = server_at(self.address.host)
         self.proxy = _proxy_for(self.address, environ)
         self.tls = _tls_context(options) if self.address.scheme == "https" else None
         # A proxy forwards plain HTTP/1.1 itself. All else goes through it in a tunnel.
@@ -74,8 +75,8 @@ class Endpoint:
             # As the vendors' SDKs do, so that a compressor which holds the stream shows itself.
             "accept-encoding": "gzip",
         }
-        if api is Api.ANTHROPIC:
-            headers["anthropic-version"] = "2023-06-01"
+        if api:
+            headers.update(api.headers)
         if self.address.user_info:
             headers["authorization"] = basic_authorization(self.address.user_info)
         if self.key:
@@ -88,11 +89,11 @@ class Endpoint:
         bearer = {"authorization": f"Bearer {key}"}
         if self.provider and self.provider.key_header:
             return {self.provider.key_header: key}
-        if api is Api.GEMINI:
-            return {"x-goog-api-key": key}
-        if api is Api.ANTHROPIC:  # Servers that imitate it differ in which header they read.
-            return {"x-api-key": key} | ({} if self.provider else bearer)
-        return bearer
+        if api is None or api.key_header is None:
+            return bearer
+        if api.is_imitated and not self.provider:  # Imitators differ in which header they read.
+            return {api.key_header: key} | bearer
+        return {api.key_header: key}
 
     def redact(self, text: str) -> str:
         """Make a server's words safe to store and print: servers echo keys in their errors."""
@@ -123,7 +124,7 @@ def basic_authorization(user_info: str) -> str:
 def _find_key(
     options: EndpointOptions,
     address: Address,
-    provider: Provider | None,
+    provider: Server | None,
     environ: Mapping[str, str],
 ) -> str | None:
     """A provider's variable is read only for that provider's host, and only over HTTPS."""

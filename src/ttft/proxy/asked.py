@@ -10,17 +10,17 @@ from urllib.parse import quote, unquote
 import msgspec
 import numpy as np
 
-from ttft.apis.api import GEMINI_PATH, Api, model_of_path
+from ttft.apis.api import Api
+from ttft.apis.known import model_of_path
 from ttft.apis.request import Body
 from ttft.apis.segments import Segment, segments_of
 from ttft.apis.stream import decode_json
+from ttft.apis.tokens import BYTES_PER_TOKEN, size_bytes
 from ttft.errors import InputError
 from ttft.proxy.messages import PRIORITY_HEADER, Incoming
 from ttft.record.record import DIGEST_CHARS, Fingerprint
 from ttft.schedule.replica import Outline
-from ttft.servers.tap import asks_for_stream
 
-_BYTES_PER_TOKEN = 4
 _BLOCK_CHARS = 256
 _BLOCK_GROWTH = 64
 _NAMED_PRIORITIES = {b"": 0, b"interactive": -1, b"batch": 1}
@@ -45,7 +45,8 @@ class Asked:
     def of(cls, request: Incoming, api: Api) -> "Asked":
         """A body that makes no sense is the upstream's to refuse."""
         body = decode_json(b"".join(request.parts)) if request.is_kept else None
-        body, path = body if isinstance(body, dict) else {}, unquote(request.path)
+        body = body if isinstance(body, dict) else {}
+        path = unquote(request.path)
         try:
             segments = segments_of(body)
         except (RecursionError, ValueError, OverflowError):
@@ -54,7 +55,7 @@ class Asked:
         model = storable(model) if isinstance(model, str) else None
         salt = body.get("cache_salt")
         outline = _outline(f"{model} {isinstance(salt, str) and salt}", segments)
-        return cls(body, model, asks_for_stream(api, path, body.get("stream")), segments, outline)
+        return cls(body, model, api.asks_for_stream(path, body.get("stream")), segments, outline)
 
     def fingerprints(self) -> list[Fingerprint]:
         found, left = [], _FINE_PIECES
@@ -82,8 +83,10 @@ def priority_of(request: Incoming) -> int:
 
 
 def with_model(request: Incoming, asked: Asked, model: str) -> Incoming:
-    if match := GEMINI_PATH.search(path := unquote(request.path)):
-        path = quote(path[: match.start(1)] + model + path[match.end(1) :], safe="/:")
+    path = unquote(request.path)
+    match = request.api.find_path(path) if request.api else None
+    if match and "model" in match.groupdict():
+        path = quote(path[: match.start("model")] + model + path[match.end("model") :], safe="/:")
         return replace(request, target=path.encode() + request.target[len(request.path) :])
     try:
         body = msgspec.json.encode({**asked.body, "model": model})
@@ -96,8 +99,8 @@ def _outline(scope: str, segments: list[Segment]) -> Outline:
     outline = Outline([hash(scope)], [0.0])
     for segment in segments:
         text, before = segment.text, outline.ends[-1]
-        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-        per_char, start = size / max(len(text), 1) / _BYTES_PER_TOKEN, 0
+        per_char = size_bytes(text) / max(len(text), 1) / BYTES_PER_TOKEN
+        start = 0
         while start < len(text):  # Blocks grow along a long text, so that it has few.
             end = min(start + max(_BLOCK_CHARS, start // _BLOCK_GROWTH), len(text))
             outline.blocks.append(hash(text[start:end]))
@@ -112,7 +115,8 @@ def _digest(piece: bytes) -> str:
 
 def _pieces(data: bytes) -> Iterator[bytes]:
     """Cut where the text itself says, so that the pieces behind an edit come out as before."""
-    start, (least, most) = 0, _PIECE_BYTES
+    least, most = _PIECE_BYTES
+    start = 0
     if len(data) > most + 8:
         windows = np.ndarray(len(data) - 7, np.uint64, data, strides=(1,)) * _MIXER
         while start + most < len(windows):

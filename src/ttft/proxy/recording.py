@@ -19,8 +19,6 @@ from ttft.record.record import Failure, Record
 RECENT_RECORDS = 2000
 # Where request bodies carry credentials: for MCP servers, and as some gateways take them.
 _SECRET_FIELDS = ("authorization", "authorization_token", "headers", "api_key", "extra_headers")
-# Ollama reloads a model when one of these changes.
-_RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap")
 
 
 @dataclass(slots=True)
@@ -64,8 +62,7 @@ class Recorder:
         self._write(record)
         if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
             options = asked.body.get("options")
-            options = options if isinstance(options, dict) else {}
-            self.runner_options = {n: options[n] for n in _RUNNER_OPTIONS if n in options}
+            self.runner_options = options if isinstance(options, dict) else {}
 
 
 def _record_of(passage: Passage, asked: Asked) -> Record:
@@ -84,8 +81,8 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
     if (last := passage.chosen or (attempts[-1] if attempts else None)) and last.tap:
         last.tap.fill(record, since_ms, keeps_gaps=True)
         last.upstream.recognise(last.tap.server_kind(last.upstream.name))
-        kind = last.upstream.kind
-        record.host, record.server_kind = last.upstream.name, kind and kind.value
+        record.host = last.upstream.name
+        record.server_kind = last.upstream.server.name if last.upstream.server else None
         record.admission_ms = since_ms(attempts[0].started_ns)
         if retries := attempts.index(last):
             record.retries = retries

@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ttft.apis.api import Api
-from ttft.apis.request import Body, Dialect, Prompt
+from ttft.apis.openai_chat import OPENAI_CHAT
+from ttft.apis.request import Body, Dialect, TextPrompt
 from ttft.errors import TtftError
 from ttft.net.client import Client
 from ttft.net.detect import detect
 from ttft.net.dial import FailureError, connect
 from ttft.net.endpoint import Endpoint, Timeouts
 from ttft.proxy.upstream import Upstream
-from ttft.record.run import ServerKind
+from ttft.servers.known import server_of_answer
+from ttft.servers.server import Server
 
 CHECK_EVERY_S = 1.0
 CHECK_TIMEOUT_S = 5.0
@@ -35,8 +36,8 @@ async def identify(upstream: Upstream) -> None:
     with contextlib.suppress(TtftError):
         async with _client(upstream) as client:
             facts = (await detect(client)).facts
-            is_llama = facts.server_header == "llama.cpp"
-            upstream.recognise(ServerKind.LLAMA_SERVER if is_llama else facts.kind)
+            signed = server_of_answer(host="", server_header=facts.server_header)
+            upstream.recognise(signed.name if signed else facts.kind)
 
 
 async def check_health(upstream: Upstream, needs_kind: bool) -> None:
@@ -54,7 +55,7 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
                     why = "It does not answer."
                 misses = misses + 1 if why else 0
                 if why is None:
-                    if needs_kind and upstream.kind is None and not was_up:
+                    if needs_kind and upstream.server is None and not was_up:
                         await identify(upstream)
                     upstream.readmit()
                 elif misses >= _MISSES_TO_EJECT:
@@ -71,6 +72,13 @@ async def keep_connected(upstream: Upstream) -> None:
         await asyncio.sleep(CHECK_EVERY_S)
 
 
+def _ping(server: Server | None, model: str, options: Body) -> tuple[Dialect, Body]:
+    if server and server.own_api and server.keep_loaded_body:
+        return Dialect(server.own_api, model), server.keep_loaded_body(model, options)
+    dialect = Dialect(OPENAI_CHAT, model)
+    return dialect, dialect.body(TextPrompt("hi", max_tokens=1))
+
+
 async def keep_loaded(
     upstream: Upstream, model: str, runner_options: Callable[[], Body], warn: Callable[[str], None]
 ) -> None:
@@ -79,13 +87,7 @@ async def keep_loaded(
     async with Client(Endpoint(upstream.endpoint.options)) as client:
         while True:
             if not upstream.in_flight and time.monotonic() - upstream.used_s >= _IDLE_BEFORE_PING_S:
-                if upstream.kind is ServerKind.OLLAMA:
-                    dialect = Dialect(Api.OLLAMA, model)
-                    body = {"model": model, "messages": [], "keep_alive": "5m"}
-                    record = await client.stream(dialect, {**body, "options": runner_options()})
-                else:
-                    dialect = Dialect(Api.OPENAI_CHAT, model)
-                    record = await client.stream(dialect, dialect.body(Prompt("hi", 1)))
+                record = await client.stream(*_ping(upstream.server, model, runner_options()))
                 failure = (
                     record.failure if record.failure and record.failure.status != 200 else None
                 )

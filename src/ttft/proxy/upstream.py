@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 
 from ttft.apis.api import Api
+from ttft.apis.known import APIS
 from ttft.net.address import API_VERSION
 from ttft.net.connection import Connection
 from ttft.net.endpoint import Endpoint
 from ttft.proxy.messages import PRIORITY_HEADER, Headers, Incoming, encode_head, end_to_end
-from ttft.record.run import ServerKind
 from ttft.schedule.replica import Replica, Sharing
+from ttft.servers.known import SERVERS, UNKNOWN, server_named
+from ttft.servers.server import Server
 
 _MAX_IDLE_CONNECTIONS = 1024
 _STRIKES_TO_EJECT = 3
@@ -22,11 +24,13 @@ _HARMLESS = frozenset(
     b"content-type content-encoding accept accept-encoding user-agent x-request-id "
     b"anthropic-version anthropic-beta".split()
 )
-_CREDENTIALS = ("authorization", "proxy-authorization", "x-api-key", "x-goog-api-key", "api-key")
-_SHARING = {
-    **dict.fromkeys((ServerKind.TTFT, ServerKind.VLLM, ServerKind.SGLANG), Sharing.IN_FLIGHT),
-    **dict.fromkeys((ServerKind.LLAMA_SERVER, ServerKind.OLLAMA), Sharing.AT_THE_END),
-}
+_HARMLESS_QUERIES = frozenset(api.stream_query.encode() for api in APIS if api.stream_query)
+_CREDENTIALS = (
+    "authorization",
+    "proxy-authorization",
+    *(api.key_header for api in APIS if api.key_header),
+    *(server.key_header for server in SERVERS if server.key_header),
+)
 
 
 class Upstream:
@@ -34,7 +38,7 @@ class Upstream:
         self.endpoint, self.is_fallback = endpoint, is_fallback
         self.name = endpoint.address.authority
         self.replica = Replica()
-        self.kind: ServerKind | None = None
+        self.server: Server | None = None
         self.in_flight = 0
         self.used_s = float("-inf")
         self.on_health: Callable[[Upstream], None] = lambda upstream: None
@@ -42,9 +46,13 @@ class Upstream:
         self._idle: list[Connection] = []
         self._strikes, self._shunned_until_s = 0, 0.0
 
-    def recognise(self, kind: ServerKind | None) -> None:
-        if self.kind is None and kind not in (None, ServerKind.UNKNOWN):
-            self.kind, self.replica.sharing = kind, _SHARING.get(kind, Sharing.AT_FIRST_TOKEN)
+    def recognise(self, name: str | None) -> None:
+        if self.server or (server := server_named(name)) is UNKNOWN:
+            return
+        self.server = server
+        if server.shares_in_flight is not None:
+            sharing = Sharing.IN_FLIGHT if server.shares_in_flight else Sharing.AT_THE_END
+            self.replica.sharing = sharing
 
     def eject(self, why: str, at_least_s: float = 0.0) -> None:
         self._strikes, self._shunned_until_s = 0, time.monotonic() + at_least_s
@@ -65,7 +73,8 @@ class Upstream:
 
     def on_strike(self) -> None:
         """It failed a request that another upstream answered, so the fault is its own."""
-        self._strikes += self.replica.is_up
+        if self.replica.is_up:
+            self._strikes += 1
         if self._strikes >= _STRIKES_TO_EJECT:  # Its health page may well say that all is fine.
             self.eject(f"It failed {self._strikes} requests in a row.", _SHUNNED_S)
 
@@ -95,7 +104,7 @@ class Upstream:
         headers = end_to_end(request.headers, _REWRITTEN)
         if self.is_fallback:
             headers = [pair for pair in headers if pair[0].lower() in _HARMLESS]
-            query = b"&".join(each for each in query.split(b"&") if each == b"alt=sse")
+            query = b"&".join(each for each in query.split(b"&") if each in _HARMLESS_QUERIES)
         if own := self._credentials(request.api):
             headers = [*(pair for pair in headers if pair[0].lower() not in own), *own.items()]
         if request.is_websocket:
@@ -103,8 +112,10 @@ class Upstream:
         origin = f"http://{address.authority}" if self.endpoint.is_forwarded else ""
         query = b"&".join(filter(None, (query, address.query.encode())))
         target = (origin + joined_path(address.base_path, request.path)).encode("latin-1")
+        if query:
+            target += b"?" + query
         return encode_head(
-            b"%b %b HTTP/1.1" % (request.method, target + b"?" * bool(query) + query),
+            b"%b %b HTTP/1.1" % (request.method, target),
             [(b"host", address.authority.encode()), *headers, *framing],
         )
 

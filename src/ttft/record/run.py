@@ -32,7 +32,7 @@ class ServerKind(StrEnum):  # SHIM
 class ServerFacts(Struct, omit_defaults=True):
     """What a server says of itself."""
 
-    kind: ServerKind = ServerKind.UNKNOWN
+    kind: str = UNRECOGNISED
     version: str | None = None
     server_header: str | None = None
     context_tokens: int | None = None
@@ -40,6 +40,9 @@ class ServerFacts(Struct, omit_defaults=True):
     was_loaded: bool | None = None
     gpu_share: float | None = None
     unloads_after_s: float | None = None
+
+    def __post_init__(self) -> None:  # SHIM
+        self.kind = ServerKind._value2member_map_.get(self.kind, self.kind)  # type: ignore[assignment]
 
 
 class Reference(Struct, frozen=True):
@@ -129,7 +132,7 @@ class ReplicaMetrics(Struct, omit_defaults=True):
     mean_prefill_ms: float | None = None
     mean_prompt_tokens: float | None = None
     prefill_tokens_per_s: float | None = None
-    server: ServerKind = ServerKind.UNKNOWN
+    server: str = UNRECOGNISED
 
 
 class ClientHealth(Struct):

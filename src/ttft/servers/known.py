@@ -81,7 +81,7 @@ def server_of_answer(
         return provider
     for server in SERVERS:
         if not (server.is_hosted or server.is_gateway) and (
-            (api and api is server.own_api)
+            (api and api == server.own_api)
             or (server.port and host.endswith(f":{server.port}"))
             or (
                 server.telltale_timing

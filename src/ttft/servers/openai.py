@@ -24,7 +24,7 @@ _LEVERS: Levers = {
 }
 
 
-def _takes_cache_breakpoints(model: str) -> bool:
+def takes_cache_breakpoints(model: str) -> bool:
     """From gpt-5.6 on, it caches at breakpoints rather than at any prefix."""
     version = re.match(r"gpt-(\d+)(?:\.(\d+))?", model)
     return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
@@ -35,12 +35,12 @@ def _quirks(dialect: Dialect) -> Dialect:
         dialect,
         takes_max_tokens=False,
         takes_cache_key=True,
-        takes_cache_breakpoints=_takes_cache_breakpoints(dialect.model),
+        takes_cache_breakpoints=takes_cache_breakpoints(dialect.model),
     )
 
 
 def _cache_rules(model: str, body: Body) -> CacheRules:
-    if _takes_cache_breakpoints(model):
+    if takes_cache_breakpoints(model):
         return CacheRules(
             min_tokens=1024, retention_s=1800, marker="prompt_cache_breakpoint", marks_the_end=True
         )

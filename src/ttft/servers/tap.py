@@ -1,5 +1,6 @@
 """Reading a model call that someone else makes, from the bytes that pass by."""
 
+import contextlib
 import itertools
 import zlib
 from collections.abc import Callable, Mapping
@@ -7,18 +8,15 @@ from collections.abc import Callable, Mapping
 from ttft.apis.api import Api
 from ttft.apis.framing import MAX_EVENT_BYTES
 from ttft.apis.refusal import kind_of_status
-from ttft.apis.stream import StreamParser
-from ttft.apis.whole import read_whole
+from ttft.apis.stream import StreamParser, decode_json
 from ttft.record.record import Failure, FailureKind, Record
-from ttft.record.run import ServerKind
-from ttft.servers.providers import provider_at
+from ttft.servers.known import server_of_answer
 
 _MAX_WHOLE_BYTES = 1 << 20
 
 
 def asks_for_stream(api: Api, path: str, stream_field: object) -> bool:
-    by_default = api is Api.OLLAMA or "streamGenerate" in path
-    return by_default if stream_field is None else bool(stream_field)
+    return api.asks_for_stream(path, stream_field)  # SHIM
 
 
 class Tap:
@@ -49,7 +47,8 @@ class Tap:
             self._inflate = zlib.decompressobj(32 + zlib.MAX_WBITS)
         kind = headers.get("content-type", "")
         self.is_stream |= "event-stream" in kind or "ndjson" in kind
-        is_one_array = self.is_stream and self.api is Api.GEMINI and "application/json" in kind
+        # An API that must be asked for events in the query streams one JSON array otherwise.
+        is_one_array = self.is_stream and self.api.stream_query and "application/json" in kind
         is_plain = self._inflate is not None or encoding in (None, "identity")
         self.is_readable = status == 200 and is_plain and not is_one_array
 
@@ -73,8 +72,9 @@ class Tap:
         reading = self.parser.reading
         if self.is_complete:
             self.parser.finish()
-        if self._whole:
-            read_whole(bytes(self._whole), self.api, reading)
+        if self._whole and isinstance(answer := decode_json(bytes(self._whole)), dict):
+            with contextlib.suppress(AttributeError, TypeError):
+                self.api.read_event(self.api.as_last_event(answer), reading)
         times_ns, visible_ns = reading.token_times_ns, reading.first_visible_ns
         unread_ns = self._unread_ns if self.is_stream else self.is_complete and self.end_ns
         if not times_ns and self.status == 200 and unread_ns:
@@ -113,15 +113,7 @@ class Tap:
             return Failure(FailureKind.CUT, "The stream stopped before the API's own ending.")
         return None
 
-    def server_kind(self, host: str) -> ServerKind | None:
-        """As far as one answer gives it away."""
-        timings = self.parser.reading.server
-        if provider := provider_at(host.partition(":")[0]):
-            return provider.kind
-        if self.api is Api.OLLAMA or host.endswith(":11434"):
-            return ServerKind.OLLAMA
-        if timings and timings.tokenize_ms is not None:
-            return ServerKind.TTFT
-        if "llama.cpp" in self.server_header:
-            return ServerKind.LLAMA_SERVER
-        return ServerKind.VLLM if timings and timings.queue_ms is not None else None
+    def server_kind(self, host: str) -> str | None:
+        """The name of the server, as far as this one answer gives it away."""
+        server = server_of_answer(host, self.api, self.server_header, self.parser.reading.server)
+        return server.name if server else None

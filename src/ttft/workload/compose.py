@@ -4,41 +4,20 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ttft.apis.api import Api
-from ttft.apis.request import Body, Dialect, Prompt, merged
-from ttft.inputs.bodies import output_limit
+from ttft.apis.known import APIS, output_limit
+from ttft.apis.request import Body, Dialect, TextPrompt, merged
+from ttft.apis.segments import INSTRUCTION_FIELDS, PROMPT_FIELDS
 from ttft.workload.text import WORDS, FreshText, TokenScale
 from ttft.workload.turns import Job, Turn
 
 # For servers that can't be told to ignore the end of an answer.
 _INSTRUCTION = "now write a very long story"
 _INSTRUCTION_WORDS = len(_INSTRUCTION.split())
+_LEAST_WORDS_TO_INSTRUCT = 4 * _INSTRUCTION_WORDS  # So that most of a prompt is still fresh.
 _OPENING_WORDS = 4
-_LIMIT_FIELDS = (
-    "max_tokens",
-    "max_completion_tokens",
-    "max_output_tokens",
-    "generationConfig",
-    "options",
-)
-_TEXT_HOLDERS = (
-    "system",
-    "instructions",
-    "systemInstruction",
-    "system_instruction",
-    "messages",
-    "contents",
-)
-_TEXT_FIELDS = (*_TEXT_HOLDERS, "input", "prompt", "content", "parts", "text")
-
-PROMPT_FIELD = {
-    Api.OPENAI_CHAT: "messages",
-    Api.OPENAI_COMPLETIONS: "prompt",
-    Api.OPENAI_RESPONSES: "input",
-    Api.ANTHROPIC: "messages",
-    Api.GEMINI: "contents",
-    Api.OLLAMA: "messages",
-}
+_TEXT_FIELDS = (*INSTRUCTION_FIELDS, *PROMPT_FIELDS, "content", "parts", "text")
+_TOP_LEVEL_LIMITS = [name for api in APIS if not api.limit_holder for name in api.limit_fields]
+PROMPT_FIELD = {api: api.prompt_field for api in APIS}  # SHIM
 
 
 @dataclass(slots=True)
@@ -87,12 +66,10 @@ class Composer:
             cached_tokens = conversation.tokens
         else:
             user = self._first_prompt(conversation, turn)
-            input_tokens, cached_tokens = (
-                turn.input_tokens,
-                sum(tokens for _, tokens in turn.blocks),
-            )
+            input_tokens = turn.input_tokens
+            cached_tokens = sum(tokens for _, tokens in turn.blocks)
         cache_key = f"ttft-{self.wording.seed}-{turn.blocks[0][0]}" if turn.blocks else None
-        prompt = Prompt(
+        prompt = TextPrompt(
             user, turn.output_tokens, conversation.system, conversation.history, cache_key
         )
         return Composed(self.wording.dialect.body(prompt), user, input_tokens, cached_tokens)
@@ -109,15 +86,15 @@ class Composer:
         return self._question(left)
 
     def _question(self, words: int) -> str:
-        if words < 4 * _INSTRUCTION_WORDS:
+        if words < _LEAST_WORDS_TO_INSTRUCT:
             return self._text.words(words)
         return f"{self._text.words(words - _INSTRUCTION_WORDS)} {_INSTRUCTION}"
 
     def _opening(self, lap: int) -> str:
         """The same for a whole pass through a file, so that its prompts share what they did."""
-        return (
-            "" if self.wording.is_verbatim else f"({self._text.block(-1 - lap, _OPENING_WORDS)})\n"
-        )
+        if self.wording.is_verbatim:
+            return ""
+        return f"({self._text.block(-1 - lap, _OPENING_WORDS)})\n"
 
     def _own_text(self, conversation: Conversation, turn: Turn, text: str) -> str:
         if conversation.history:
@@ -131,13 +108,10 @@ class Composer:
         body = copy.deepcopy(body)
         _open_with(body, self._opening(lap))
         if not (turn.keeps_own_limit and output_limit(body)):
-            ours = dialect.body(Prompt("", turn.output_tokens))
-            limits = {
-                name: ours.get(name)
-                for name in _LIMIT_FIELDS
-                if name in ours or name.startswith("max")
-            }
-            body = merged(body, {**limits, "ignore_eos": ours.get("ignore_eos")})
+            ours = dialect.body(TextPrompt("", turn.output_tokens))
+            # Each takes our value, or goes if we have none.
+            names = filter(None, (*_TOP_LEVEL_LIMITS, dialect.api.limit_holder, "ignore_eos"))
+            body = merged(body, {name: ours.get(name) for name in names})
         return dialect.streaming(body)
 
 
