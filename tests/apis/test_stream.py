@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from tests.support.replay_stream import load_case, payload
 from tests.support.scripted import sse
-from ttft.apis.api import Api
 from ttft.apis.framing import ServerSentEvents
+from ttft.apis.known import APIS, api_named
+from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.apis.stream import StreamParser
 
 CASES = sorted((Path(__file__).parents[1] / "support/streams").glob("*.json"))
@@ -22,7 +23,7 @@ def writes_of(case):
 
 
 def read(api, writes):
-    parser = StreamParser(Api(api))
+    parser = StreamParser(api_named(api))
     for at_ns, data in writes:
         parser.feed(data, at_ns)
     parser.finish()
@@ -98,7 +99,7 @@ def test_inline_thinking_is_not_visible(texts, visible_at):
     ],
 )
 def test_errors_inside_a_stream(api, wire):
-    parser = StreamParser(Api(api))
+    parser = StreamParser(api_named(api))
     parser.feed(wire, 0)
     parser.finish()
     assert parser.reading.error == "boom"
@@ -113,7 +114,7 @@ def test_server_timings_are_read_in_milliseconds():
         "anthropic-clean",
     ):
         case = load_case(CASES[0].with_stem(name))
-        parser = StreamParser(Api(case["api"]))
+        parser = StreamParser(api_named(case["api"]))
         parser.feed(b"".join(data for _, data in writes_of(case)), 0)
         found[name] = parser.reading
     assert (found["ollama-clean"].server.load_ms, found["ollama-clean"].server.prefill_ms) == (
@@ -148,10 +149,10 @@ JSON = st.recursive(
 )
 
 
-@given(st.sampled_from(Api), st.lists(JSON, max_size=4))
+@given(st.sampled_from(APIS), st.lists(JSON, max_size=4))
 def test_odd_events_never_raise(api, events):
-    wire = b"".join(json.dumps(e).encode() + b"\n" if api is Api.OLLAMA else sse(e) for e in events)
-    assert read(api, [(MS, wire)])["ttft_ms"] in (None, 1)
+    wire = b"".join(json.dumps(e).encode() + b"\n" if api.is_json_lines else sse(e) for e in events)
+    assert read(api.name, [(MS, wire)])["ttft_ms"] in (None, 1)
 
 
 TEXTS = st.sampled_from(["a", "b c", "", "content", '"', "\\", "é", "<", "/think>", "\n"])
@@ -162,7 +163,7 @@ PADS = st.sampled_from(["", "x", "Zq7", "a-b"])
 @given(st.lists(st.tuples(TEXTS, ENDS, PADS)), st.booleans())
 def test_skipping_the_decoding_of_alike_events_changes_nothing(events, is_padded):
     def reading_of(ids):
-        parser = StreamParser(Api.OPENAI_CHAT)
+        parser = StreamParser(OPENAI_CHAT)
         for at_ns, ((text, end, padding), name) in enumerate(zip(events, ids, strict=True)):
             event = {"id": name, "choices": [{"delta": {"content": text}, "finish_reason": end}]}
             event |= {"obfuscation": padding} if is_padded else {}

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.scripted import chat_stream, models, posted, scripted
-from ttft.apis.api import Api
+from ttft.apis.known import api_named
 from ttft.errors import InputError
 from ttft.net.address import Address
 from ttft.net.endpoint import Endpoint, EndpointOptions
@@ -33,7 +33,7 @@ KEYS = {
     ],
 )
 def test_urls_may_be_bare_versioned_or_whole(url, api, path):
-    assert Address.parse(url).generation_path(Api(api), "a/b") == path
+    assert Address.parse(url).generation_path(api_named(api), "a/b") == path
 
 
 @pytest.mark.parametrize("url", ["", "ftp://h", "http://h:port", "http://a b", "http://[::1"])
@@ -54,7 +54,7 @@ def test_bad_urls_are_refused(url):
     ],
 )
 def test_a_providers_key_goes_only_to_its_host(url, api, sent):
-    headers = Endpoint(EndpointOptions(url), KEYS).headers(Api(api))
+    headers = Endpoint(EndpointOptions(url), KEYS).headers(api_named(api))
     assert {name: value for name, value in headers.items() if value.endswith("-key")} == sent
 
 

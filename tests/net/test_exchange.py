@@ -15,8 +15,8 @@ from tests.support.processes import truth_server
 from tests.support.replay_stream import serve
 from tests.support.scripted import chat_stream, models, posted, scripted
 from tests.support.stream_cases import check_records
-from ttft.apis.api import Api
-from ttft.apis.request import Dialect, Prompt
+from ttft.apis.known import api_named
+from ttft.apis.request import Dialect, TextPrompt
 from ttft.net.client import Client
 from ttft.net.connection import KERNEL_TIMESTAMPS
 from ttft.net.endpoint import Endpoint, EndpointOptions, Timeouts
@@ -25,9 +25,9 @@ CHAT = "/v1/chat/completions"
 
 
 async def measure(url, api="openai-chat", environ=None, max_tokens=3, **options):
-    dialect = Dialect(Api(api), "m")
+    dialect = Dialect(api_named(api), "m")
     async with Client(Endpoint(EndpointOptions(url, **options), environ or {})) as client:
-        return await client.stream(dialect, dialect.body(Prompt("hello", max_tokens)))
+        return await client.stream(dialect, dialect.body(TextPrompt("hello", max_tokens)))
 
 
 def test_every_stream_case_over_a_socket():

@@ -179,7 +179,7 @@ def test_an_answer_that_is_not_streamed_has_no_deadline(stack, truth, proxy, ask
 
 def test_connections_are_opened_ahead(truth, proxy, ask):
     running = proxy(truth().url, keeps_warm=True)
-    eventually(running.dispatch.replicas[0].count_idle)
+    eventually(running.dispatch.replicas[0].idle.still_open)
     ask(running)
     assert running.records(1)[0].connect_ms is None
 

@@ -21,7 +21,7 @@ from tests.support.raw_http import eventually, exchange, raw_server, read_until
 from tests.support.replay_stream import payload, serve
 from tests.support.scripted import chat_stream, models, scripted
 from tests.support.stream_cases import CASES, check_records
-from ttft.apis.api import Api
+from ttft.apis.known import api_named
 from ttft.net.address import Address
 from ttft.proxy.upstream import joined_path
 
@@ -42,7 +42,7 @@ def test_every_stream_case_arrives_byte_for_byte_and_is_recorded(stack, proxy, d
     client = stack.enter_context(httpx.Client(limits=httpx.Limits(max_connections=None)))
 
     def fetch(case, running):
-        path, data = Address.parse("x").generation_path(Api(case["api"]), "m"), b""
+        path, data = Address.parse("x").generation_path(api_named(case["api"]), "m"), b""
         end = "close-clean"
         with client.stream("POST", running.url + path, json=ASKED) as response:
             try:

@@ -94,3 +94,11 @@ class Caching(StrEnum):  # SHIM
     LLAMA_SERVER = "llama-server"
     OLLAMA = "ollama"
     TTFT = "ttft"
+
+
+def __getattr__(name: str):  # type: ignore[no-untyped-def]  # SHIM
+    if name not in ("api_of_path", "model_of_path", "PATH_ENDINGS"):
+        raise AttributeError(name)
+    known = __import__("ttft.apis.known", fromlist=["APIS"])
+    endings = {api.name: api.path for api in known.APIS if api.is_imitated}
+    return getattr(known, name, endings)

@@ -50,6 +50,7 @@ class Dialect:
 
     api: "Api"
     model: str
+    server: str | None = None  # SHIM
     takes_system_role: bool = True
     takes_stream_options: bool = True
     takes_max_tokens: bool = True
@@ -87,3 +88,7 @@ def merged(body: Body, extra: Body) -> Body:
         else:
             result[name] = value
     return result
+
+
+def takes_cache_breakpoints(model: str) -> bool:  # SHIM
+    return bool(__import__("ttft.servers.openai", fromlist=["x"]).takes_cache_breakpoints(model))

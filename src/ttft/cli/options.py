@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ttft.apis.api import Api, Transport
+from ttft.apis.api import Transport
+from ttft.apis.known import API_NAMES, api_named
 from ttft.errors import InputError
 
 if TYPE_CHECKING:
@@ -131,8 +132,8 @@ def load_files(
 @dataclass(frozen=True)
 class EndpointFlags:
     api: Annotated[
-        Api | None,
-        typer.Option("--api", metavar="API", help=f"{', '.join(Api)}. Detected if omitted."),
+        str | None,
+        typer.Option("--api", metavar="API", help=f"{', '.join(API_NAMES)}. Detected if omitted."),
     ] = None
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Detected if omitted.")] = None
     transport: Annotated[
@@ -180,7 +181,7 @@ class EndpointFlags:
         return Endpoint(
             EndpointOptions(
                 url,
-                self.api,
+                None if self.api is None else api_named(self.api),
                 self.model,
                 self.api_key_env,
                 headers,

@@ -8,7 +8,8 @@ import socket
 import ssl
 import time
 
-from ttft.apis.api import Api, Transport
+from ttft.apis.api import Transport
+from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.net.address import Address
 from ttft.net.channel import Channel
 from ttft.net.connection import Connection, Handshake
@@ -41,7 +42,7 @@ async def open_channel(endpoint: Endpoint, transport: Transport) -> Channel:
     else:
         from ttft.net.websocket import WebSocket
 
-        api = endpoint.options.api or address.api or Api.OPENAI_CHAT
+        api = endpoint.options.api or address.api or OPENAI_CHAT
         url = f"ws://{address.authority}{address.generation_path(api, '')}"
         channel = WebSocket(connection, url, endpoint.headers(api))
         advice = "refused a WebSocket ({}). Check the key; only ttft serve is known to offer one"

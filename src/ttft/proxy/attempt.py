@@ -64,7 +64,7 @@ class Attempt(ResponseReader):
         self.upstream.in_flight += 1
         # A body that can't be sent twice is not risked on a connection that may be stale.
         may_reuse = self._request.is_complete and self._request.is_kept
-        if may_reuse and (connection := self.upstream.take_connection()):
+        if may_reuse and (connection := self.upstream.idle.take()):
             self._begin(connection)
         else:
             self._dialing = asyncio.create_task(self._dial())

@@ -7,7 +7,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from ttft.apis.api import Api, api_of_path
+from ttft.apis.api import Api
+from ttft.apis.known import api_of_path
 from ttft.net.wire import Headers as Headers  # SHIM
 from ttft.net.wire import encode_head as encode_head  # SHIM
 

@@ -94,7 +94,7 @@ class Pages:
         dispatch, recorder, now_s = self._dispatch, self._recorder, time.monotonic()
         upstreams = [
             UpstreamState(
-                *(each.name, each.kind and each.kind.value, each.is_fallback),
+                *(each.name, each.kind, each.is_fallback),
                 *(each.replica.is_up, each.in_flight),
                 sum(ticket.prefilled_s > now_s for ticket in each.replica.tickets),
             )

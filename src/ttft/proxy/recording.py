@@ -82,7 +82,7 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
         last.tap.fill(record, since_ms, keeps_gaps=True)
         last.upstream.recognise(last.tap.server_kind(last.upstream.name))
         record.host = last.upstream.name
-        record.server_kind = last.upstream.server.name if last.upstream.server else None
+        record.server_kind = last.upstream.kind
         record.admission_ms = since_ms(attempts[0].started_ns)
         if retries := attempts.index(last):
             record.retries = retries

@@ -56,7 +56,7 @@ class Proxy:
         for chore in chores:
             chore.cancel()
         for upstream in self._dispatch.upstreams:
-            upstream.close()
+            upstream.idle.close()
         self._pages.close()
 
     def _handler_for(self, request: Incoming, front: Front) -> Handler:

@@ -67,7 +67,7 @@ async def keep_connected(upstream: Upstream) -> None:
     """Servers close idle connections, some after 5 s. A request would then pay for a handshake."""
     while True:
         with contextlib.suppress(FailureError):
-            for _ in range(_SPARE_CONNECTIONS - upstream.count_idle()):
+            for _ in range(_SPARE_CONNECTIONS - len(upstream.idle.still_open())):
                 upstream.keep_connection(await connect(upstream.endpoint))
         await asyncio.sleep(CHECK_EVERY_S)
 

@@ -9,7 +9,9 @@ from ttft.apis.known import APIS
 from ttft.net.address import API_VERSION
 from ttft.net.connection import Connection
 from ttft.net.endpoint import Endpoint
-from ttft.proxy.messages import PRIORITY_HEADER, Headers, Incoming, encode_head, end_to_end
+from ttft.net.pool import Pool
+from ttft.net.wire import Headers, encode_head
+from ttft.proxy.messages import PRIORITY_HEADER, Incoming, end_to_end
 from ttft.schedule.replica import Replica, Sharing
 from ttft.servers.known import SERVERS, UNKNOWN, server_named
 from ttft.servers.server import Server
@@ -43,8 +45,12 @@ class Upstream:
         self.used_s = float("-inf")
         self.on_health: Callable[[Upstream], None] = lambda upstream: None
         self._say = say
-        self._idle: list[Connection] = []
+        self.idle = Pool[Connection](_MAX_IDLE_CONNECTIONS)
         self._strikes, self._shunned_until_s = 0, 0.0
+
+    @property
+    def kind(self) -> str | None:
+        return self.server.name if self.server else None
 
     def recognise(self, name: str | None) -> None:
         if self.server or (server := server_named(name)) is UNKNOWN:
@@ -78,26 +84,10 @@ class Upstream:
         if self._strikes >= _STRIKES_TO_EJECT:  # Its health page may well say that all is fine.
             self.eject(f"It failed {self._strikes} requests in a row.", _SHUNNED_S)
 
-    def take_connection(self) -> Connection | None:
-        while self._idle:
-            if (connection := self._idle.pop()).is_open:
-                return connection
-        return None
-
     def keep_connection(self, connection: Connection) -> None:
         connection.receiver = None
         connection.set_reading(True)  # So that its closing is noticed.
-        self._idle.append(connection)
-        if len(self._idle) > _MAX_IDLE_CONNECTIONS:
-            self._idle.pop(0).close()
-
-    def count_idle(self) -> int:
-        self._idle = [connection for connection in self._idle if connection.is_open]
-        return len(self._idle)
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self.idle.keep(connection)
 
     def head_for(self, request: Incoming, framing: Headers) -> bytes:
         address, query = self.endpoint.address, request.target.partition(b"?")[2]

@@ -134,6 +134,9 @@ class ReplicaMetrics(Struct, omit_defaults=True):
     prefill_tokens_per_s: float | None = None
     server: str = UNRECOGNISED
 
+    def __post_init__(self) -> None:  # SHIM
+        self.server = ServerFacts(self.server).kind
+
 
 class ClientHealth(Struct):
     """How hard the load tester itself was working. Of several workers, the worst."""

@@ -13,7 +13,7 @@ from ttft.net.address import Address
 from ttft.net.client import Client
 from ttft.net.dial import FailureError
 from ttft.net.endpoint import Endpoint, EndpointOptions
-from ttft.record.run import ReplicaMetrics, ServerKind
+from ttft.record.run import UNRECOGNISED, ReplicaMetrics
 from ttft.servers.prometheus import read_page, server_of
 
 _SCRAPE_EVERY_S = 0.5
@@ -31,12 +31,12 @@ class Replica:
         is_bare = not address.base_path or address.is_versioned
         self._path = address.root_path("/metrics" if is_bare else "")
         self.url = f"{address.scheme}://{address.authority}{self._path.partition('?')[0]}"
-        self.server = ServerKind.UNKNOWN
+        self.server = UNRECOGNISED
 
     async def scrape(self) -> dict[str, float]:
         async with Client(self._endpoint) as client:
             page = await client.get(self._path)
-        if self.server is ServerKind.UNKNOWN:
+        if self.server == UNRECOGNISED:
             self.server = server_of(page.body)
         return read_page(page.body) if page.status == 200 else {}
 

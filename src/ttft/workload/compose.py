@@ -17,7 +17,6 @@ _LEAST_WORDS_TO_INSTRUCT = 4 * _INSTRUCTION_WORDS  # So that most of a prompt is
 _OPENING_WORDS = 4
 _TEXT_FIELDS = (*INSTRUCTION_FIELDS, *PROMPT_FIELDS, "content", "parts", "text")
 _TOP_LEVEL_LIMITS = [name for api in APIS if not api.limit_holder for name in api.limit_fields]
-PROMPT_FIELD = {api: api.prompt_field for api in APIS}  # SHIM
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ttft.apis.request import Dialect, Prompt
+from ttft.apis.request import Dialect, TextPrompt
 from ttft.errors import InputError, TtftError
 from ttft.net.client import Client
 from ttft.net.contact import first_contact
@@ -19,7 +19,7 @@ from ttft.record.run import LoadStep, RunInfo, ServerFacts
 from ttft.runs.bench.driver import Assignment, Driver
 from ttft.runs.bench.workers import Hire, hire_here, run_in_workers
 from ttft.runs.replicas import Replica, watching
-from ttft.workload.compose import PROMPT_FIELD, Wording
+from ttft.workload.compose import Wording
 from ttft.workload.load import Load
 from ttft.workload.text import FreshText, TokenScale
 
@@ -106,7 +106,7 @@ class Session:
             if not record.ok:
                 break  # The run itself will show whether that lasts.
         self._wording.dialect = detected.dialect
-        self.info.api, self.info.model = detected.dialect.api.value, detected.dialect.model
+        self.info.api, self.info.model = detected.dialect.api.name, detected.dialect.model
         self.info.server = detected.facts
 
     async def _warm_up(self, detected: Detected, tokens: int, has_system: bool) -> Record:
@@ -117,7 +117,7 @@ class Session:
         scale, text = self._wording.scale, FreshText(self._wording.vocabulary)
         words = max(scale.words_for(tokens), 2)
         system_words = words // 2 * has_system
-        prompt = Prompt(
+        prompt = TextPrompt(
             text.words(words - system_words), _WARM_UP_OUTPUT_TOKENS, text.words(system_words)
         )
         record = await first_contact(self._client, detected, prompt)
@@ -175,7 +175,7 @@ class Session:
 
 
 def _check_bodies(load: Load, dialect: Dialect) -> None:
-    field = PROMPT_FIELD[dialect.api]
+    field = dialect.api.prompt_field
     for number, job in enumerate(load.given, 1):
         if any(turn.body is not None and field not in turn.body for turn in job.turns):
             raise InputError(

@@ -6,8 +6,9 @@ from ttft.diagnose.probes.answer import read_buffering, read_thinking
 from ttft.diagnose.probes.cache import is_hit
 from ttft.diagnose.probes.samples import was_truncated
 from ttft.record.record import FailureKind
-from ttft.record.run import ServerKind, Step
+from ttft.record.run import Step
 from ttft.runs.doctor.lab import OUT_OF_TIME, Ask, Lab, Prefix, ProbeStoppedError
+from ttft.servers.known import UNKNOWN, server_named
 
 _MIN_PREFIX_TOKENS = 256
 # Above the highest minimum that any provider sets for caching, which is 4,096.
@@ -29,17 +30,17 @@ async def probe_cache(lab: Lab) -> None:
         if lab.longest_prompt_tokens == limit_tokens:
             break  # Otherwise the prompt proved too long, and the next one is shorter.
 
-    kind = lab.detected.facts.kind
-    may_have_minimum = kind.is_hosted or kind is ServerKind.UNKNOWN
+    server = server_named(lab.detected.facts.kind)
+    may_have_minimum = server.is_hosted or server is UNKNOWN
     long_tokens = _LONG_PREFIX_TOKENS + _OWN_TOKENS
     if (
         not has_hit
         and may_have_minimum
         and prefix_tokens < _LONG_PREFIX_TOKENS <= limit_tokens - _OWN_TOKENS
     ):
-        if kind.is_hosted:
+        if server.is_hosted:
             lab.require(2 * lab.cost_s(long_tokens), 2 * long_tokens)
-        if kind.is_hosted or lab.affords(2 * lab.cost_s(long_tokens), 2 * long_tokens):
+        if server.is_hosted or lab.affords(2 * lab.cost_s(long_tokens), 2 * long_tokens):
             prefix_tokens = _LONG_PREFIX_TOKENS
             has_hit = await _repeat_prefixes(lab, long_tokens, prefix_tokens)
     if has_hit:
@@ -107,7 +108,7 @@ async def _repeat(lab: Lab, prefix: Prefix, input_tokens: int) -> list[bool | No
 
 def _wants_pace_at_depth(lab: Lab) -> bool:
     """A simulation needs it. Where tokens are billed, only findings that wait on decoding do."""
-    if not lab.detected.facts.kind.is_hosted:
+    if not server_named(lab.detected.facts.kind).is_hosted:
         return True
     samples, reference = lab.samples, lab.reference
     is_held = read_buffering(samples, reference).held.is_significant

@@ -91,12 +91,12 @@ async def examine(
         try:
             detected = await detect(client)
             info.model, info.server = detected.dialect.model, detected.facts
-            info.api = detected.dialect.api.value
+            info.api = detected.dialect.api.name
             writer.write(info)
             lab = Lab(client, detected, examination, caps, on_record)
             observer.on_probe(Probe.COLD_START)
             await _probe_cold_start(lab)
-            info.api = detected.dialect.api.value
+            info.api = detected.dialect.api.name
             # However long the model took to load, half the budget is left for the rest.
             lab.deadline = max(started + budget_s, time.monotonic() + budget_s / 2)
             await _run_probes(lab, observer, lambda: writer.write(info))

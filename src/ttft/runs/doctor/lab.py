@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ttft.apis.request import Prompt
+from ttft.apis.request import TextPrompt
 from ttft.diagnose.fit import fit_prefill
 from ttft.diagnose.probes.samples import Samples, raw_wait_ms, was_truncated
 from ttft.net.client import Client
@@ -53,7 +53,7 @@ class Prefix:
 class Ask:
     """A request about to be sent."""
 
-    prompt: Prompt
+    prompt: TextPrompt
     words: int
     group: int | None = None
     cached_tokens: int = 0
@@ -150,15 +150,17 @@ class Lab:
     # text.
 
     def tiny(self, output_tokens: int = 1, group: int | None = None) -> Ask:
-        return Ask(Prompt(QUESTION, output_tokens, self._text.words(TINY_WORDS)), TINY_WORDS, group)
+        return Ask(
+            TextPrompt(QUESTION, output_tokens, self._text.words(TINY_WORDS)), TINY_WORDS, group
+        )
 
     def without_system_prompt(self) -> Ask:
-        return Ask(Prompt(f"{self._text.words(TINY_WORDS)} {QUESTION}", 1), TINY_WORDS)
+        return Ask(TextPrompt(f"{self._text.words(TINY_WORDS)} {QUESTION}", 1), TINY_WORDS)
 
     def never_seen(self, tokens: int, group: int | None = None) -> Ask:
         words = max(self.scale.words_for(tokens), TINY_WORDS)
         user = f"{self._text.words(words - TINY_WORDS)} {QUESTION}".lstrip()
-        return Ask(Prompt(user, 1, self._text.words(TINY_WORDS)), words, group)
+        return Ask(TextPrompt(user, 1, self._text.words(TINY_WORDS)), words, group)
 
     def new_prefix(self, tokens: int) -> Prefix:
         words = max(round(tokens / self.scale.tokens_per_word), TINY_WORDS)
@@ -167,7 +169,7 @@ class Lab:
     def on_prefix(self, prefix: Prefix, input_tokens: int, is_repeat: bool) -> Ask:
         own_words = max(self.scale.words_for(input_tokens) - prefix.words, 1)
         user = f"{self._text.words(own_words)} {QUESTION}"
-        prompt = Prompt(user, 1, prefix.text, cache_key=f"ttft-{self.client.id}-{prefix.group}")
+        prompt = TextPrompt(user, 1, prefix.text, cache_key=f"ttft-{self.client.id}-{prefix.group}")
         return Ask(prompt, prefix.words + own_words, prefix.group, prefix.tokens * is_repeat)
 
     # Sending.
