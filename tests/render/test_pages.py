@@ -19,10 +19,17 @@ def test_a_page_draws_offline_and_text_stays_text(cli, tmp_path, name, charts):
     terminal = cli("report", "run.jsonl", "--html", "page.html").out
     assert "[bold]" in terminal and "\x1b" not in terminal
     flags = [
-        *("--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"),
-        *("--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"),
-        *(f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)),
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={tmp_path / 'profile'}",
     ]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     command = [CHROMIUM, *flags, "--dump-dom", (tmp_path / "page.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, timeout=90).stdout
     assert page.count('class="chart js-plotly-plot"') == charts

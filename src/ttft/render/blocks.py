@@ -27,7 +27,7 @@ class Headline:
 class Text:
     text: str
     tone: Tone = Tone.PLAIN
-    label: str = ""
+    label: str = ""  # The labels of neighbours form a column.
 
 
 @dataclass
@@ -45,13 +45,6 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     name: str = ""  # For a program to find it by.
-
-
-@dataclass
-class Listing:
-    """Sentences, with their labels in a column."""
-
-    entries: list[Text]
 
 
 @dataclass
@@ -128,7 +121,6 @@ Block = (
     Headline
     | Text
     | Table
-    | Listing
     | Waterfall
     | Advice
     | Commands

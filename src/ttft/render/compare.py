@@ -23,7 +23,7 @@ def compare_report(comparison: Comparison, violations: list[str], paths: list[Pa
     verdict = f"{comparison.verdict.capitalize()}: {comparison.reason}."
     blocks: list[Block] = [
         _side("Before:", paths[0], comparison.before.figures),
-        _side("After: ", paths[1], comparison.after.figures),
+        _side("After:", paths[1], comparison.after.figures),
         Headline(verdict, _TONES[comparison.verdict]),
         Section("", [Table(["", "before", "after", "change", "interval", ""], rows)]),
     ]

@@ -6,7 +6,7 @@ from ttft.diagnose.probes.diagnosis import Diagnosis
 from ttft.diagnose.probes.evidence import Evidence as Probes
 from ttft.diagnose.probes.results import Status
 from ttft.record.run import Reference, Step
-from ttft.render.blocks import Block, Charts, Detail, Headline, Listing, Report, Section, Text, Tone
+from ttft.render.blocks import Block, Charts, Detail, Headline, Report, Section, Text, Tone
 from ttft.render.charts import BLUE, GREEN, GREY, ORANGE, Chart, Mark, Plot, Scale
 from ttft.render.parts import describe_endpoint, findings_section, waterfall_of
 
@@ -28,7 +28,7 @@ def doctor_report(diagnosis: Diagnosis) -> Report:
     blocks += [
         findings_section(diagnosis.findings),
         Charts(lambda: [_by_length(probes), _by_concurrency(probes), _by_cache(probes)]),
-        Section("Probes", [Listing(results)]),
+        Section("Probes", results),
     ]
     return Report("ttft doctor", describe_endpoint(probes.info), blocks, diagnosis.warnings)
 

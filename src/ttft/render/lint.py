@@ -21,7 +21,7 @@ def lint_report(lint: LintReport, basis: str) -> Report:
         Headline(lint.verdict, Tone.STRONG if lint.findings else Tone.GOOD),
         Text(f"{prefill} ({basis})."),
         Section("Where the tokens go", [Table([], rows)]),
-        findings_section(lint.findings, "saves {} a request", _place),
+        findings_section(lint.findings, " a request", _place),
     ]
     return Report("ttft lint", subject, blocks, lint.warnings)
 

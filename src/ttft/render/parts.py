@@ -39,22 +39,15 @@ def waterfall_of(phases: Sequence[Phase]) -> Waterfall:
 
 def findings_section(
     findings: Sequence[AnyFinding],
-    saves: str = "saves {}",
+    gain_suffix: str = "",
     notes_of: Callable[[AnyFinding], Sequence[str]] = lambda finding: (),
 ) -> Section:
-    advice = [
-        Advice(
-            rank=rank,
-            cause=finding.cause,
-            gain="gain unknown"
-            if finding.gain_ms is None
-            else saves.format(duration(finding.gain_ms)),
-            notes=notes_of(finding),
-            evidence=finding.evidence,
-            fix=finding.fix,
-        )
-        for rank, finding in enumerate(findings, 1)
-    ]
+    advice = []
+    for rank, each in enumerate(findings, 1):
+        gain = "gain unknown"
+        if each.gain_ms is not None:
+            gain = f"saves {duration(each.gain_ms)}{gain_suffix}"
+        advice.append(Advice(rank, each.cause, gain, notes_of(each), each.evidence, each.fix))
     return Section("Findings" if findings else "No findings.", advice)
 
 

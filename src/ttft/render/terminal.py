@@ -16,7 +16,8 @@ _WIDTH = 80
 _LEAST_TEXT_CELLS = 20
 _WATERFALL_CELLS = 32
 _NAME_CELLS = 26
-_BAR_CELLS = 12
+_NARROW_BAR_CELLS = 12
+_WIDE_BAR_CELLS = 40  # For a bar that ends its row.
 _STYLES = {
     Tone.PLAIN: "",
     Tone.MUTED: "dim",
@@ -52,6 +53,8 @@ def print_report(report: blocks.Report, files: Mapping[str, Path | None] | None 
 
 
 def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str = "") -> None:
+    labels = [block.label for block in shown if isinstance(block, blocks.Text)]
+    label_cells = max(map(len, labels), default=0) + 1
     for block in shown:
         match block:
             case blocks.Headline():
@@ -60,15 +63,10 @@ def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str =
                     _wrap(console, "", block.subject, "dim")
                 _wrap(console, "", block.text, _STYLES[block.tone])
             case blocks.Text():
-                label = f"{block.label} " if block.label else ""
+                label = block.label.ljust(label_cells) if block.label else ""
                 _wrap(console, indent + label, block.text, _STYLES[block.tone])
             case blocks.Table():
                 console.print(_table(block))
-            case blocks.Listing():
-                cells = max((len(entry.label) for entry in block.entries), default=0)
-                for entry in block.entries:
-                    label = f"{indent}{entry.label:<{cells}}  "
-                    _wrap(console, label, entry.text, _STYLES[entry.tone])
             case blocks.Waterfall():
                 console.print(_waterfall(block))
             case blocks.Advice():
@@ -115,17 +113,18 @@ def _table(block: blocks.Table) -> rich.table.Table:
     if block.header:
         table.add_row(*map(_plain, block.header), style="dim")
     for row in block.rows:
-        table.add_row(*map(_cell, row))
+        bar_cells = _WIDE_BAR_CELLS if isinstance(row[-1], blocks.Bar) else _NARROW_BAR_CELLS
+        table.add_row(*(_cell(cell, bar_cells) for cell in row))
     return table
 
 
-def _cell(cell: blocks.Cell) -> rich.text.Text:
+def _cell(cell: blocks.Cell, bar_cells: int) -> rich.text.Text:
     if isinstance(cell, str):
         return _plain(cell)
     if isinstance(cell, blocks.Text):
         return _plain(cell.text, _STYLES[cell.tone])
-    # Rich strips the spaces that end a right-aligned cell.
-    return rich.text.Text(_bar(round(_BAR_CELLS * cell.share)), "cyan", justify="left")
+    bar = _bar(round(bar_cells * cell.share)) if cell.share else ""
+    return rich.text.Text(bar, "cyan", justify="left")
 
 
 def _bar(cells: int) -> str:

@@ -57,7 +57,7 @@ def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
                 subject="" if is_first else _subject(group),
             ),
             SideBySide([typical, _band("The slowest 5%", group.tail_waterfall)]),
-            findings_section(group.findings, "saves {} at " + group.percentile, gains),
+            findings_section(group.findings, f" at {group.percentile}", gains),
         ]
         if patterns := _patterns(group, start_s):
             blocks.append(Section("Who and when", patterns))

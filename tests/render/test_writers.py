@@ -1,0 +1,68 @@
+"""Both writers, on a report that holds every kind of block."""
+
+import json
+import re
+import subprocess
+import sys
+import typing
+from html import unescape
+from pathlib import Path
+
+from ttft.render import blocks
+from ttft.render.charts import BLUE, Chart, Mark, Plot
+from ttft.render.html import page_of
+from ttft.render.terminal import print_report
+
+MARKUP = "<i>[red]\x1b[2J"
+
+
+def every_block(text):
+    """Each block's words start with its own name."""
+    waterfall = blocks.Waterfall([blocks.Span(f"Waterfall{text}", 12.0, "measured", 0.0, 1.0)])
+    plot = Plot(text, Mark.DOTS, BLUE, [text], [1.0], labels=[text])
+    row = [f"Table{text}", blocks.Text(text), blocks.Bar(0.5)]
+    return [
+        blocks.Headline(f"Headline{text}", subject=text),
+        blocks.Text(f"Text{text} " + "word " * 40, label=text),
+        blocks.Table([text, text, ""], [row]),
+        waterfall,
+        blocks.Advice(1, f"Advice{text}", text, [text], text, text),
+        blocks.Commands([f"Commands{text}"]),
+        blocks.Expandable(text, "1 s", f"Expandable{text}", text, [waterfall]),
+        blocks.Charts(lambda: [Chart(f"Charts{text}", text, text, [plot])]),
+        blocks.Section(f"Section{text}", []),
+        blocks.SideBySide([blocks.Section(f"SideBySide{text}", [])]),
+        blocks.Detail([blocks.Text(f"Detail{text}")]),
+    ]
+
+
+REPORT = blocks.Report(MARKUP, MARKUP, every_block(MARKUP), [f"Doubt{MARKUP}"])
+KINDS = {kind.__name__ for kind in typing.get_args(blocks.Block)}
+
+
+def test_the_page_shows_every_block_and_text_stays_text():
+    page = page_of(REPORT, is_live=True)
+    assert set(re.findall(r"(\w+)&lt;i&gt;", page)) == KINDS | {"Doubt"}
+    assert "<i>" not in page
+    figure = json.loads(unescape(re.search(r"data-figure='(.*?)'", page)[1]))
+    assert figure["data"][0]["y"] == [1.0] and "<i>" not in json.dumps(figure)
+
+
+def test_the_terminal_leaves_out_only_charts_and_detail(capsys):
+    print_report(REPORT, {"Page": Path("page.html"), "Records": None})
+    out = capsys.readouterr().out
+    assert set(re.findall(r"(\w+)<i>\[red\]", out)) == KINDS - {"Charts", "Detail"} | {"Doubt"}
+    assert "\x1b" not in out and max(map(len, out.splitlines())) <= 80
+    assert out.endswith("\nPage: page.html\n")
+
+
+def test_the_terminal_builds_no_chart_and_loads_nothing_for_pages():
+    program = """
+import sys
+from ttft.render import bench, compare, doctor, estimate, fleet, lint, traffic, tuning
+from ttft.render.blocks import Charts, Report
+from ttft.render.terminal import print_report
+print_report(Report("", "", [Charts(lambda: sys.exit("A chart was built."))], []))
+assert not {"jinja2", "plotly"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
