@@ -18,15 +18,15 @@ MARKUP = "<i>[red]\x1b[2J"
 
 def every_block(text):
     """Each block's words start with its own name."""
-    waterfall = blocks.Waterfall([blocks.Span(f"Waterfall{text}", 12.0, "measured", 0.0, 1.0)])
+    waterfall = blocks.Waterfall([blocks.PhaseBar(f"Waterfall{text}", 12.0, "measured", 0.0, 1.0)])
     plot = Plot(text, Mark.DOTS, BLUE, [text], [1.0], labels=[text])
-    row = [f"Table{text}", blocks.Text(text), blocks.Bar(0.5)]
+    row = [f"Grid{text}", blocks.Text(text), blocks.Bar(0.5)]
     return [
         blocks.Headline(f"Headline{text}", subject=text),
         blocks.Text(f"Text{text} " + "word " * 40, label=text),
-        blocks.Table([text, text, ""], [row]),
+        blocks.Grid([text, text, ""], [row]),
         waterfall,
-        blocks.Advice(1, f"Advice{text}", text, [text], text, text),
+        blocks.RankedFinding(1, f"RankedFinding{text}", text, [text], text, text),
         blocks.Commands([f"Commands{text}"]),
         blocks.Expandable(text, "1 s", f"Expandable{text}", text, [waterfall]),
         blocks.Charts(lambda: [Chart(f"Charts{text}", text, text, [plot])]),

@@ -13,10 +13,10 @@ from ttft.render.blocks import (
     Cell,
     Charts,
     Detail,
+    Grid,
     Headline,
     Report,
     Section,
-    Table,
     Text,
     Tone,
 )
@@ -118,7 +118,7 @@ def _percentiles(figures: Figures) -> Section:
             intervals = ["  95% CI", *map(_interval, percentiles.values())]
             rows.append([METRICS[metric], *map(_marked, percentiles.values())])
             rows.append([Text(interval, Tone.MUTED) for interval in intervals])
-    return Section("", [Table(["", *PERCENTILES], rows), Detail([_FOOTNOTE])])
+    return Section("", [Grid(["", *PERCENTILES], rows), Detail([_FOOTNOTE])])
 
 
 def _steps(summary: Summary) -> Section:
@@ -137,10 +137,10 @@ def _steps(summary: Summary) -> Section:
         if each.gate:
             row += [_rate(each.gate.goodput_per_s), "met" if each.gate.met else "missed"]
         rows.append(row)
-    return Section("", [Table(header, rows), _FOOTNOTE if has_marks else Detail([_FOOTNOTE])])
+    return Section("", [Grid(header, rows), _FOOTNOTE if has_marks else Detail([_FOOTNOTE])])
 
 
-def _regions(summary: Summary) -> Table:
+def _regions(summary: Summary) -> Grid:
     header = ["", "requests", "failed", "round trip", "TTFT p50", "TTFT p95", "distance adds"]
     rows = [
         [
@@ -154,7 +154,7 @@ def _regions(summary: Summary) -> Table:
         ]
         for each in summary.regions
     ]
-    return Table(header, rows)
+    return Grid(header, rows)
 
 
 def _distances(summary: Summary) -> list[Text]:

@@ -8,7 +8,7 @@ from ttft.diagnose.figures import finite, series_of, warm
 from ttft.diagnose.summary import Summary
 from ttft.record.run import SEARCHED
 from ttft.record.table import Table
-from ttft.render.charts import BLUE, GREY, ORANGE, RED, Chart, Mark, Plot, Scale, dots
+from ttft.render.charts import BLUE, GREY, ORANGE, RED, Axis, Chart, Mark, Plot, dots
 from ttft.render.parts import percentile_plots, prompt_tokens
 
 _MAX_LOAD_BANDS = 12
@@ -32,7 +32,7 @@ def _distribution(table: Table) -> Chart:
     waits_ms = [finite(series.quantile(percent / 100)) for percent in percents]
     plots = [Plot("TTFT", Mark.LINE, BLUE, percents, waits_ms)]
     caption = "The wait that this share of requests stayed within."
-    return Chart("Distribution", caption, "percentile", plots, x_scale=Scale.PERCENTILE)
+    return Chart("Distribution", caption, "percentile", plots, x_axis=Axis.PERCENTILE)
 
 
 def _over_time(table: Table) -> Chart:
@@ -56,7 +56,7 @@ def _by_length(table: Table) -> Chart:
         dots("uncached", BLUE, tokens[~is_cached], done["ttft_ms"][~is_cached]),
         dots("mostly cached", ORANGE, tokens[is_cached], done["ttft_ms"][is_cached]),
     ]
-    return Chart("Prompt length", "Each request.", "prompt tokens", plots, x_scale=Scale.FROM_ZERO)
+    return Chart("Prompt length", "Each request.", "prompt tokens", plots, x_axis=Axis.FROM_ZERO)
 
 
 def _by_load(summary: Summary, target_ms: float) -> Chart:
@@ -73,7 +73,7 @@ def _by_load(summary: Summary, target_ms: float) -> Chart:
     bands.sort(key=lambda band: band[0])
     series = [series_of(warm(table), "ttft") for _, table in bands]
     plots = percentile_plots(Mark.JOINED_DOTS, [load for load, _ in bands], series)
-    return Chart("Load", caption, x_title, plots, x_scale=Scale.FROM_ZERO, target_ms=target_ms)
+    return Chart("Load", caption, x_title, plots, x_axis=Axis.FROM_ZERO, target_ms=target_ms)
 
 
 def _by_requests_in_flight(table: Table) -> list[tuple[float, Table]]:

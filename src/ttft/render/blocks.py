@@ -39,7 +39,7 @@ Cell = str | Text | Bar
 
 
 @dataclass
-class Table:
+class Grid:
     """A row starts with its name. The other cells are figures, and may stop short."""
 
     header: Sequence[str]
@@ -48,7 +48,7 @@ class Table:
 
 
 @dataclass
-class Span:
+class PhaseBar:
     name: str
     ms: float
     source: str
@@ -58,11 +58,11 @@ class Span:
 
 @dataclass
 class Waterfall:
-    spans: list[Span]
+    phases: list[PhaseBar]
 
 
 @dataclass
-class Advice:
+class RankedFinding:
     """A finding in words."""
 
     rank: int
@@ -120,9 +120,9 @@ class Detail:
 Block = (
     Headline
     | Text
-    | Table
+    | Grid
     | Waterfall
-    | Advice
+    | RankedFinding
     | Commands
     | Expandable
     | Charts

@@ -44,7 +44,7 @@ class Plot:
     ranges: Sequence[tuple[float, float]] = ()
 
 
-class Scale(Enum):
+class Axis(Enum):
     FITTED = auto()
     FROM_ZERO = auto()
     LOG = auto()
@@ -60,8 +60,8 @@ class Chart:
     x_title: str
     plots: list[Plot]
     y_title: str = "TTFT (ms)"
-    x_scale: Scale = Scale.FITTED
-    y_scale: Scale = Scale.FROM_ZERO
+    x_axis: Axis = Axis.FITTED
+    y_axis: Axis = Axis.FROM_ZERO
     target_ms: float | None = None
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ttft.diagnose.compare import Change, Comparison, Verdict
 from ttft.diagnose.figures import METRICS, Figures
-from ttft.render.blocks import Block, Headline, Report, Section, Table, Text, Tone
+from ttft.render.blocks import Block, Grid, Headline, Report, Section, Text, Tone
 from ttft.render.parts import value
 from ttft.units import counted
 
@@ -25,10 +25,10 @@ def compare_report(comparison: Comparison, violations: list[str], paths: list[Pa
         _side("Before:", paths[0], comparison.before.figures),
         _side("After:", paths[1], comparison.after.figures),
         Headline(verdict, _TONES[comparison.verdict]),
-        Section("", [Table(["", "before", "after", "change", "interval", ""], rows)]),
+        Section("", [Grid(["", "before", "after", "change", "interval", ""], rows)]),
     ]
     if violations:
-        blocks.append(Section("", [Text("; ".join(violations) + ".", Tone.BAD, "Gate failed:")]))
+        blocks.append(Section("", [Text(f"Gate failed: {'; '.join(violations)}.", Tone.BAD)]))
     return Report("ttft compare", "", blocks, comparison.warnings)
 
 

@@ -7,7 +7,7 @@ from ttft.diagnose.probes.evidence import Evidence as Probes
 from ttft.diagnose.probes.results import Status
 from ttft.record.run import Reference, Step
 from ttft.render.blocks import Block, Charts, Detail, Headline, Report, Section, Text, Tone
-from ttft.render.charts import BLUE, GREEN, GREY, ORANGE, Chart, Mark, Plot, Scale
+from ttft.render.charts import BLUE, GREEN, GREY, ORANGE, Axis, Chart, Mark, Plot
 from ttft.render.parts import describe_endpoint, findings_section, waterfall_of
 
 _FIT_SEGMENTS = 24
@@ -82,7 +82,7 @@ def _by_concurrency(probes: Probes) -> Chart:
         plots.append(Plot(name, Mark.LINE, colour, distinct, means_ms))
         plots.append(Plot(name, Mark.DOTS, colour, sizes, waits_ms, in_legend=False))
     caption = "Requests sent together; the line is their mean."
-    return Chart("Concurrency", caption, "requests at once", plots, x_scale=Scale.DOUBLING)
+    return Chart("Concurrency", caption, "requests at once", plots, x_axis=Axis.DOUBLING)
 
 
 def _by_cache(probes: Probes) -> Chart:

@@ -10,14 +10,14 @@ from ttft.render.blocks import (
     Cell,
     Charts,
     Detail,
+    Grid,
     Headline,
     Report,
     Section,
-    Table,
     Text,
     Tone,
 )
-from ttft.render.charts import PALETTE, Chart, Mark, Plot, Scale
+from ttft.render.charts import PALETTE, Axis, Chart, Mark, Plot
 from ttft.render.parts import waterfall_of
 from ttft.units import counted, duration
 
@@ -73,7 +73,7 @@ def _subject(estimate: Estimate, varying: list[str]) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _table(estimates: list[Estimate], varying: list[str]) -> Table:
+def _table(estimates: list[Estimate], varying: list[str]) -> Grid:
     most_ms = max(each.ttft_ms for each in estimates)
     rows: list[list[Cell]] = [
         [
@@ -86,7 +86,7 @@ def _table(estimates: list[Estimate], varying: list[str]) -> Table:
         ]
         for each in estimates
     ]
-    return Table(["", "TTFT", "", "a token", "in all", "fit"], rows)
+    return Grid(["", "TTFT", "", "a token", "in all", "fit"], rows)
 
 
 def _room(estimate: Estimate) -> str:
@@ -147,5 +147,5 @@ def _chart(estimates: list[Estimate], varying: list[str]) -> Chart:
     ]
     caption = "Bars show the range in which nine of ten published figures fell."
     if by_length:
-        return Chart("TTFT", caption, "prompt tokens", plots, x_scale=Scale.LOG, y_scale=Scale.LOG)
+        return Chart("TTFT", caption, "prompt tokens", plots, x_axis=Axis.LOG, y_axis=Axis.LOG)
     return Chart("TTFT", caption, "", plots)

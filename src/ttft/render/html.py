@@ -7,18 +7,18 @@ from typing import Any
 import jinja2
 
 from ttft.render.blocks import Report
-from ttft.render.charts import RED, Chart, Mark, Plot, Scale
+from ttft.render.charts import RED, Axis, Chart, Mark, Plot
 from ttft.units import duration
 
 _CLEAR = "#0000"
 _CROWD = 200  # More dots than this are drawn small.
-_SCALES: dict[Scale, dict[str, Any]] = {
-    Scale.FITTED: {},
-    Scale.FROM_ZERO: {"rangemode": "tozero"},
-    Scale.LOG: {"type": "log", "minorloglabels": "complete"},  # 500, not a small 5.
-    Scale.DOUBLING: {"type": "log", "dtick": math.log10(2), "tickformat": ".0f"},
-    Scale.SHARE: {"tickformat": ".0%", "range": [0, 1.05]},
-    Scale.PERCENTILE: {"range": [0, 101]},
+_AXES: dict[Axis, dict[str, Any]] = {
+    Axis.FITTED: {},
+    Axis.FROM_ZERO: {"rangemode": "tozero"},
+    Axis.LOG: {"type": "log", "minorloglabels": "complete"},  # 500, not a small 5.
+    Axis.DOUBLING: {"type": "log", "dtick": math.log10(2), "tickformat": ".0f"},
+    Axis.SHARE: {"tickformat": ".0%", "range": [0, 1.05]},
+    Axis.PERCENTILE: {"range": [0, 101]},
 }
 
 
@@ -46,8 +46,8 @@ def plotly_script() -> str:
 
 def _figure(chart: Chart) -> dict[str, Any]:
     layout: dict[str, Any] = {
-        "xaxis": _axis(chart.x_title, chart.x_scale),
-        "yaxis": _axis(chart.y_title, chart.y_scale),
+        "xaxis": _axis(chart.x_title, chart.x_axis),
+        "yaxis": _axis(chart.y_title, chart.y_axis),
         "margin": {"l": 56, "r": 12, "t": 8, "b": 44},
         "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom"},
         "paper_bgcolor": _CLEAR,
@@ -63,9 +63,9 @@ def _figure(chart: Chart) -> dict[str, Any]:
     return {"data": [_trace(plot) for plot in chart.plots if plot.xs], "layout": layout}
 
 
-def _axis(title: str, scale: Scale) -> dict[str, Any]:
+def _axis(title: str, axis: Axis) -> dict[str, Any]:
     style = {"gridcolor": "#8a93a333", "zeroline": False, "automargin": True}
-    return {"title": {"text": _label(title)}, **style, **_SCALES[scale]}
+    return {"title": {"text": _label(title)}, **style, **_AXES[axis]}
 
 
 def _label(text: str) -> str:

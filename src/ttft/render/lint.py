@@ -1,7 +1,7 @@
 """The lint's report."""
 
 from ttft.diagnose.prompts.report import LintFinding, LintReport
-from ttft.render.blocks import Bar, Block, Cell, Headline, Report, Section, Table, Text, Tone
+from ttft.render.blocks import Bar, Block, Cell, Grid, Headline, Report, Section, Text, Tone
 from ttft.render.parts import findings_section
 from ttft.units import counted, duration
 
@@ -20,7 +20,7 @@ def lint_report(lint: LintReport, basis: str) -> Report:
     blocks: list[Block] = [
         Headline(lint.verdict, Tone.STRONG if lint.findings else Tone.GOOD),
         Text(f"{prefill} ({basis})."),
-        Section("Where the tokens go", [Table([], rows)]),
+        Section("Where the tokens go", [Grid([], rows)]),
         findings_section(lint.findings, " a request", _place),
     ]
     return Report("ttft lint", subject, blocks, lint.warnings)

@@ -11,7 +11,7 @@ from ttft.diagnose.finding import AnyFinding
 from ttft.record.percentiles import PERCENTILES, Series
 from ttft.record.run import RunInfo
 from ttft.record.table import Column, Table
-from ttft.render.blocks import Advice, Section, Span, Waterfall
+from ttft.render.blocks import PhaseBar, RankedFinding, Section, Waterfall
 from ttft.render.charts import BLUE, ORANGE, Mark, Plot
 from ttft.units import duration
 
@@ -28,13 +28,15 @@ def describe_endpoint(info: RunInfo) -> str:
 
 def waterfall_of(phases: Sequence[Phase]) -> Waterfall:
     total_ms = sum(phase.ms for phase in phases) or 1.0
-    spans = []
+    bars = []
     start_ms = 0.0
     for phase in phases:
         source = "" if phase.name == UNEXPLAINED else phase.source
-        spans.append(Span(phase.name, phase.ms, source, start_ms / total_ms, phase.ms / total_ms))
+        bars.append(
+            PhaseBar(phase.name, phase.ms, source, start_ms / total_ms, phase.ms / total_ms)
+        )
         start_ms += phase.ms
-    return Waterfall(spans)
+    return Waterfall(bars)
 
 
 def findings_section(
@@ -42,13 +44,15 @@ def findings_section(
     gain_suffix: str = "",
     notes_of: Callable[[AnyFinding], Sequence[str]] = lambda finding: (),
 ) -> Section:
-    advice = []
+    ranked = []
     for rank, each in enumerate(findings, 1):
         gain = "gain unknown"
         if each.gain_ms is not None:
             gain = f"saves {duration(each.gain_ms)}{gain_suffix}"
-        advice.append(Advice(rank, each.cause, gain, notes_of(each), each.evidence, each.fix))
-    return Section("Findings" if findings else "No findings.", advice)
+        ranked.append(
+            RankedFinding(rank, each.cause, gain, notes_of(each), each.evidence, each.fix)
+        )
+    return Section("Findings" if findings else "No findings.", ranked)
 
 
 def percentile_plots(mark: Mark, xs: Sequence[float], bands: Sequence[Series]) -> list[Plot]:

@@ -9,10 +9,10 @@ from ttft.diagnose.traffic.ledger import Assumptions
 from ttft.errors import TtftError
 from ttft.inputs.sources import Loaded
 from ttft.record.record import Record
-from ttft.record.table import Table as Requests
+from ttft.record.table import Table
 from ttft.record.tabulate import tabulate
-from ttft.render.blocks import Block, Cell, Charts, Headline, Report, Section, Table, Text, Tone
-from ttft.render.charts import GREEN, GREY, Chart, Mark, Plot, Scale
+from ttft.render.blocks import Block, Cell, Charts, Grid, Headline, Report, Section, Text, Tone
+from ttft.render.charts import GREEN, GREY, Axis, Chart, Mark, Plot
 from ttft.render.parts import value
 from ttft.render.proxy_state import ProxyState, UpstreamState
 from ttft.render.traffic import MAX_TIME_BANDS, traffic_blocks, traffic_charts
@@ -24,7 +24,7 @@ _COLUMNS = ("", "", "in flight", "before a token", "requests", "failed", "p50", 
 
 def proxy_report(state: ProxyState) -> Report:
     records = [msgspec.json.decode(line, type=Record) for line in state.recent_records]
-    requests = Requests.of(tabulate(records))
+    requests = Table.of(tabulate(records))
     subject = counted(state.requests, "request")
     if len(records) < state.requests:
         subject += f", of which the last {len(records):,} are shown"
@@ -33,7 +33,7 @@ def proxy_report(state: ProxyState) -> Report:
     return Report("ttft proxy", subject, blocks, warnings)
 
 
-def _diagnosed(records: list[Record], requests: Requests) -> tuple[list[Block], list[str]]:
+def _diagnosed(records: list[Record], requests: Table) -> tuple[list[Block], list[str]]:
     """Blocks that start with a headline, and warnings."""
     if not records:
         text = (
@@ -49,7 +49,7 @@ def _diagnosed(records: list[Record], requests: Requests) -> tuple[list[Block], 
     return traffic_blocks(diagnosis, charts), diagnosis.warnings
 
 
-def _upstreams(state: ProxyState, requests: Requests) -> Section:
+def _upstreams(state: ProxyState, requests: Table) -> Section:
     hosts = requests.labels("host")
     rows = [_row(each, requests.where(hosts.among([each.name]))) for each in state.upstreams]
     note = f"{state.waiting} waiting in the proxy's queue."
@@ -58,10 +58,10 @@ def _upstreams(state: ProxyState, requests: Requests) -> Section:
             f" {state.second_tries:,} sent more than once, "
             f"for {state.duplicated_tokens:,} prompt tokens paid twice."
         )
-    return Section("Upstreams", [Table(_COLUMNS, rows, "upstreams"), Text(note, Tone.MUTED)])
+    return Section("Upstreams", [Grid(_COLUMNS, rows, "upstreams"), Text(note, Tone.MUTED)])
 
 
-def _row(upstream: UpstreamState, requests: Requests) -> list[Cell]:
+def _row(upstream: UpstreamState, requests: Table) -> list[Cell]:
     figures = figures_of(requests)
     hit_share = _hit_share(requests)
     role = "fallback" if upstream.is_fallback else None
@@ -78,14 +78,14 @@ def _row(upstream: UpstreamState, requests: Requests) -> list[Cell]:
     ]
 
 
-def _hit_share(requests: Requests) -> float | None:
+def _hit_share(requests: Table) -> float | None:
     tokens = requests.known("input_tokens")[~np.isnan(requests["cached_tokens"])].sum()
     return float(requests.known("cached_tokens").sum() / tokens) if tokens else None
 
 
-def _cache_hits(requests: Requests) -> Chart:
+def _cache_hits(requests: Table) -> Chart:
     count = min(max(len(requests) // _LEAST_REQUESTS_A_BAND, 1), MAX_TIME_BANDS)
-    bands = [Requests(requests.columns, rows) for rows in np.array_split(requests.rows, count)]
+    bands = [Table(requests.columns, rows) for rows in np.array_split(requests.rows, count)]
     seconds = [float(np.median(band.due_at) - requests.due_at[0]) for band in bands]
     repeated = [float(band.known("shared_share").mean()) for band in bands]
     return Chart(
@@ -93,7 +93,7 @@ def _cache_hits(requests: Requests) -> Chart:
         caption="The start of each prompt that was sent before, and what the upstream had cached.",
         x_title="seconds from the first",
         y_title="of tokens",
-        y_scale=Scale.SHARE,
+        y_axis=Axis.SHARE,
         plots=[
             Plot("sent before", Mark.JOINED_DOTS, GREY, seconds, repeated),
             Plot("cached", Mark.JOINED_DOTS, GREEN, seconds, [_hit_share(each) for each in bands]),

@@ -54,7 +54,7 @@ def print_report(report: blocks.Report, files: Mapping[str, Path | None] | None 
 
 def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str = "") -> None:
     labels = [block.label for block in shown if isinstance(block, blocks.Text)]
-    label_cells = max(map(len, labels), default=0) + 1
+    label_cells = max(map(len, labels), default=0) + 2
     for block in shown:
         match block:
             case blocks.Headline():
@@ -65,11 +65,11 @@ def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str =
             case blocks.Text():
                 label = block.label.ljust(label_cells) if block.label else ""
                 _wrap(console, indent + label, block.text, _STYLES[block.tone])
-            case blocks.Table():
+            case blocks.Grid():
                 console.print(_table(block))
             case blocks.Waterfall():
                 console.print(_waterfall(block))
-            case blocks.Advice():
+            case blocks.RankedFinding():
                 _wrap(console, f"{block.rank:>3}. ", f"{block.cause}: {block.gain}", "bold yellow")
                 for note in block.notes:
                     _wrap(console, "     ", note, "dim")
@@ -106,7 +106,7 @@ def _wrap(console: Console, label: str, text: str, style: str = "", label_style:
         label = " " * len(label)
 
 
-def _table(block: blocks.Table) -> rich.table.Table:
+def _table(block: blocks.Grid) -> rich.table.Table:
     table = rich.table.Table.grid(padding=(0, 2))
     for column in range(max(map(len, [block.header, *block.rows]))):
         table.add_column(justify="right" if column else "left", overflow="fold")
@@ -137,13 +137,13 @@ def _waterfall(block: blocks.Waterfall) -> rich.table.Table:
     table.add_column(justify="right", no_wrap=True)
     table.add_column(no_wrap=True, style="cyan")
     table.add_column(no_wrap=True, style="dim")
-    for span in block.spans:
-        first = min(round(_WATERFALL_CELLS * span.start_share), _WATERFALL_CELLS - 1)
-        last = round(_WATERFALL_CELLS * (span.start_share + span.share))
-        is_sliver = span.share <= 0.01  # It would fill a cell only by rounding.
+    for phase in block.phases:
+        first = min(round(_WATERFALL_CELLS * phase.start_share), _WATERFALL_CELLS - 1)
+        last = round(_WATERFALL_CELLS * (phase.start_share + phase.share))
+        is_sliver = phase.share <= 0.01  # It would fill a cell only by rounding.
         bar = " " * first + _bar(0 if is_sliver else last - first)
-        name = span.name if len(span.name) <= _NAME_CELLS else "…" + span.name[1 - _NAME_CELLS :]
+        name = phase.name if len(phase.name) <= _NAME_CELLS else "…" + phase.name[1 - _NAME_CELLS :]
         table.add_row(
-            _plain(f"  {name}"), duration(span.ms), bar.ljust(_WATERFALL_CELLS), span.source
+            _plain(f"  {name}"), duration(phase.ms), bar.ljust(_WATERFALL_CELLS), phase.source
         )
     return table

@@ -22,7 +22,7 @@ from ttft.render.blocks import (
     Text,
     Tone,
 )
-from ttft.render.charts import BLUE, PALE_BLUE, Chart, Mark, Scale, dots
+from ttft.render.charts import BLUE, PALE_BLUE, Axis, Chart, Mark, dots
 from ttft.render.parts import findings_section, percentile_plots, prompt_tokens, waterfall_of
 from ttft.units import counted, duration
 
@@ -160,4 +160,4 @@ def _by_length(traffic: Ledger) -> Chart:
     tokens = prompt_tokens(traffic.table) - traffic.table.known("cached_tokens")
     plots = [dots("requests", BLUE, tokens, traffic.wait_ms)]
     caption = "The lower edge is the cost of prefill."
-    return Chart("Prompt length", caption, "uncached prompt tokens", plots, _WAIT, Scale.FROM_ZERO)
+    return Chart("Prompt length", caption, "uncached prompt tokens", plots, _WAIT, Axis.FROM_ZERO)

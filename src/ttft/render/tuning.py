@@ -6,8 +6,8 @@ import math
 from ttft.predict import advice
 from ttft.predict.knobs import commands_for, flags_for
 from ttft.predict.tuning import Trial, Tuning
-from ttft.render.blocks import Block, Charts, Commands, Headline, Report, Section, Table, Text
-from ttft.render.charts import GREY, PALETTE, RED, Chart, Mark, Plot, Scale
+from ttft.render.blocks import Block, Charts, Commands, Grid, Headline, Report, Section, Text
+from ttft.render.charts import GREY, PALETTE, RED, Axis, Chart, Mark, Plot
 from ttft.units import counted, duration
 
 
@@ -28,7 +28,7 @@ def tuning_report(tuning: Tuning) -> Report:
     blocks += [Section("", notes), Charts(lambda: [_chart(tuning)])]
     if rows := [_row(tuning, trial) for trial in tuning.frontier(best.setup.workers)]:
         title = f"The frontier with {counted(best.setup.workers, 'worker')}"
-        blocks.append(Section(title, [Table(["", "TTFT", "between tokens", ""], rows)]))
+        blocks.append(Section(title, [Grid(["", "TTFT", "between tokens", ""], rows)]))
     return Report("ttft tune", subject, blocks, advice.doubts(tuning))
 
 
@@ -64,8 +64,8 @@ def _chart(tuning: Tuning) -> Chart:
         caption="Each point is a set-up. Those below and left of the dashes meet both targets.",
         x_title=f"{tuning.itl.metric} p{100 * tuning.itl.share:g} (ms)",
         y_title=f"{tuning.ttft.metric} p{100 * tuning.ttft.share:g} (ms)",
-        x_scale=Scale.LOG,
-        y_scale=Scale.LOG,
+        x_axis=Axis.LOG,
+        y_axis=Axis.LOG,
         plots=plots,
     )
 
