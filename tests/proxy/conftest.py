@@ -6,12 +6,10 @@ import pytest
 import uvloop
 
 from tests.support.processes import truth_server
-from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.net.listener import listen, url_of
-from ttft.proxy.dispatch import Dispatch
+from ttft.proxy.assembly import dispatch_for
 from ttft.proxy.server import Proxy
-from ttft.proxy.settings import Settings
-from ttft.proxy.upstream import Upstream
+from ttft.proxy.settings import ProxySettings
 
 
 @pytest.fixture
@@ -27,14 +25,11 @@ def truth(stack):
 
 class Running:
     def __init__(self, urls, fallback, settings):
-        def upstream(url, is_fallback=False):
-            endpoint = Endpoint(EndpointOptions(url), {}, sends_key=False)
-            return Upstream(endpoint, is_fallback, self.said.append)
-
         self.said, self._records, self._written = [], [], threading.Condition()
-        listener, fallback = listen("127.0.0.1", 0), fallback and upstream(fallback, True)
+        listener = listen("127.0.0.1", 0)
         self.address, self.url = listener.getsockname(), url_of(listener.getsockname())
-        self.dispatch = Dispatch(list(map(upstream, urls)), fallback, Settings(**settings))
+        settings = ProxySettings(urls, fallback_url=fallback, **settings)
+        self.dispatch = dispatch_for(settings, self.said.append)
         self.proxy = Proxy(self.dispatch, listener, self._write)
 
     def _write(self, record):

@@ -11,7 +11,12 @@ import pytest
 
 from tests.support.processes import TTFT, truth_server, ttft
 from tests.support.scripted import chat_stream, models, posted, scripted
-from ttft.record.file import read_run
+from ttft.cli.load_flags import LoadFlags
+from ttft.errors import InputError
+from ttft.inputs.records import read_run
+from ttft.net.endpoint import Endpoint, EndpointOptions
+from ttft.runs.bench.sending import Plan, clear_to_send
+from ttft.runs.observer import Observer
 
 QUICK = "--ttft-ms 10 --itl-ms 1"
 SMALL = ("--input-tokens", 64, "--output-tokens", 4, "--out", "run.jsonl")
@@ -294,23 +299,16 @@ def test_bad_usage_is_refused_before_any_request(cli, flags, message):
 
 
 def test_a_large_remote_run_needs_consent():
-    from ttft.cli.load_flags import LoadFlags, SendingFlags
-    from ttft.cli.options import EndpointFlags
-    from ttft.errors import InputError
+    remote = [Endpoint(EndpointOptions("https://example.org"))]  # Described, never contacted.
 
-    remote = [EndpointFlags().endpoint("https://example.org")]  # Described, never contacted.
+    def cleared(has_consent=False, **length):
+        load = LoadFlags(**length).load()
+        return clear_to_send(Plan(load, has_consent=has_consent), remote, [load], Observer())
+
     with pytest.raises(InputError, match="1,400,000 tokens"):
-        SendingFlags().manner(remote, [LoadFlags(requests=2000).load()], False)
-    assert (
-        SendingFlags(yes=True)
-        .manner(remote, [LoadFlags(duration=9).load()], False)
-        .stop_after_tokens
-        is None
-    )
-    assert (
-        SendingFlags().manner(remote, [LoadFlags(duration=9).load()], False).stop_after_tokens
-        == 10**6
-    )
+        cleared(requests=2000)
+    assert cleared(has_consent=True, duration=9).stop_after_tokens is None
+    assert cleared(duration=9).stop_after_tokens == 10**6
 
 
 @pytest.mark.parametrize(("hard_limit", "status"), [(1000, 0), (100, 2)])

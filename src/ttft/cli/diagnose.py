@@ -1,25 +1,20 @@
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ttft.cli import options
-from ttft.cli.output import print_json, refuse_to_overwrite, say, write_file
+from ttft.cli.output import emit, refuse_to_overwrite
 from ttft.errors import InputError
 
-
-class Percentile(StrEnum):
-    P50 = "p50"
-    P95 = "p95"
-    P99 = "p99"
+_NAMED_FILES = 5
+_PERCENTILES = ("p50", "p95", "p99")
 
 
-def _percentile(text: str) -> Percentile:
-    try:
-        return Percentile("p" + text.lower().removeprefix("p"))
-    except ValueError:
-        raise typer.BadParameter(f"must be one of {', '.join(Percentile)}") from None
+def _percentile(text: str) -> str:
+    if (name := "p" + text.lower().removeprefix("p")) not in _PERCENTILES:
+        raise typer.BadParameter(f"must be one of {', '.join(_PERCENTILES)}")
+    return name
 
 
 def diagnose(
@@ -31,7 +26,7 @@ def diagnose(
         float, options.milliseconds_option("A median first visible token this soon is healthy.")
     ] = 300,
     percentile: Annotated[
-        Percentile | None,
+        str | None,
         typer.Option(
             metavar="P",
             parser=_percentile,
@@ -73,41 +68,26 @@ def diagnose(
     from ttft.cli.report import show_examination
     from ttft.diagnose.traffic import diagnosis
     from ttft.diagnose.traffic.ledger import Assumptions
-    from ttft.record.profile import read_profile
+    from ttft.inputs.profile import read_profile
+    from ttft.render.traffic import traffic_report
 
     paths = list(map(Path, files))
-    refuse_to_overwrite([*paths, *filter(None, [profile])], html)
+    refuse_to_overwrite([*paths, profile] if profile else paths, html)
     assumptions = Assumptions(target, read_profile(profile) if profile else None, shared)
     loaded = options.load_files(paths, column_names)
     if loaded.info and loaded.info.examination:  # Experiments are no traffic.
         return show_examination(paths[0], {}, html, as_json)
-    result = diagnosis.diagnose(loaded, assumptions, percentile and percentile.value, by)
-    if html:
-        from ttft.render.traffic_page import traffic_page
-
-        write_file(html, traffic_page(result, ", ".join(path.name for path in paths[:5])))
-    if as_json:
-        print_json(result.to_json())
-    else:
-        from ttft.render.traffic_terminal import print_traffic
-
-        print_traffic(result, html)
+    result = diagnosis.diagnose(loaded, assumptions, percentile, by)
+    source = ", ".join(path.name for path in paths[:_NAMED_FILES])
+    emit(traffic_report(result, source), result.to_json(), as_json=as_json, html=html)
 
 
 def _watch(
     urls: list[str], seconds: float, target_ms: float, html: Path | None, as_json: bool
 ) -> None:
-    from ttft.diagnose.traffic.replicas import diagnose_fleet
-    from ttft.net.loop import run
-    from ttft.render.fleet import fleet_page, print_fleet
-    from ttft.runs.replicas import Replica, watch
+    from ttft.cli.progress import Notices
+    from ttft.render.fleet import fleet_report
+    from ttft.runs.replicas import watch_replicas
 
-    replicas = [Replica(url, options.EndpointFlags().endpoint(url)) for url in dict.fromkeys(urls)]
-    say(f"Watching for {seconds:g} s, and sending no load. Ctrl-C reports sooner.")
-    result = diagnose_fleet(run(watch(replicas, seconds)), target_ms)
-    if html:
-        write_file(html, fleet_page(result))
-    if as_json:
-        print_json(result)
-    else:
-        print_fleet(result, html)
+    result = watch_replicas(urls, seconds, target_ms, Notices())
+    emit(fleet_report(result), result, as_json=as_json, html=html)

@@ -7,7 +7,7 @@ import typer
 
 from ttft.cli import machine_flags, options
 from ttft.cli.options import count_option, milliseconds_option, number_option
-from ttft.cli.output import print_json, write_file
+from ttft.cli.output import emit
 from ttft.errors import InputError
 
 _MAX_ESTIMATES = 1000
@@ -58,7 +58,7 @@ def estimate(
 
     from ttft.predict import estimate as calculator
     from ttft.predict.machine import Wish, find_machine
-    from ttft.render.estimates import estimates_page, print_estimates
+    from ttft.render.estimate import estimate_report
 
     if new_connection and not round_trip:
         raise InputError("--new-connection needs --round-trip.")
@@ -72,27 +72,34 @@ def estimate(
         itertools.product(*names), devices, lengths
     ):
         wish = Wish(
-            place or "", model, engine, precision, count, kv_precision, cpu_layers, profiled_model
+            place or "",
+            model=model,
+            engine=engine,
+            precision=precision,
+            devices=count,
+            kv_precision=kv_precision,
+            cpu_layers=cpu_layers,
+            profiled_model=profiled_model,
         )
         call = calculator.Call(
-            *(tokens, output_tokens, cached_tokens, round_trip or 0.0, new_connection),
+            input_tokens=tokens,
+            output_tokens=output_tokens,
+            cached_tokens=cached_tokens,
+            round_trip_ms=round_trip or 0.0,
+            is_new_connection=new_connection,
             load_gb_s=disk_speed if cold else None,
         )
         found.append(calculator.estimate(find_machine(wish, tokens + output_tokens), call))
-    if html:
-        write_file(html, estimates_page(found))
-    if as_json:
-        print_json({**({} if found[1:] else msgspec.structs.asdict(found[0])), "estimates": found})
-    else:
-        print_estimates(found, html)
+    only = msgspec.structs.asdict(found[0]) if len(found) == 1 else {}
+    emit(estimate_report(found), {**only, "estimates": found}, as_json=as_json, html=html)
 
 
 def _values(given: list[str] | None) -> list[str | None]:
     """A device's figures, and a file's name, may hold commas of their own."""
-    is_one = (("=" in text or os.path.exists(text), text) for text in given or ())  # noqa: PTH110
-    values = (
-        part.strip() for whole, text in is_one for part in ([text] if whole else text.split(","))
-    )
+    values: list[str] = []
+    for text in given or ():
+        is_one = "=" in text or os.path.exists(text)  # noqa: PTH110 (Path raises on a long name)
+        values += [text.strip()] if is_one else map(str.strip, text.split(","))
     return list(dict.fromkeys(filter(None, values)))
 
 

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from ttft.cli import options
-from ttft.cli.output import refuse_to_overwrite, say, write_file
+from ttft.cli.output import refuse_to_overwrite, say
 from ttft.errors import InputError
+from ttft.runs.files import write_file
 
 
 class Format(StrEnum):

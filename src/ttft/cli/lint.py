@@ -3,12 +3,17 @@ from typing import Annotated
 
 import typer
 
-from ttft.apis.api import Caching
 from ttft.cli import options
 from ttft.cli.options import count_option
-from ttft.cli.output import print_json, say
+from ttft.cli.output import emit, say
 
 _DEFAULT_TOKENS_PER_S = 5000
+
+
+def _provider(name: str | None) -> str | None:
+    from ttft.servers.known import PROVIDER_NAMES
+
+    return options.one_of(PROVIDER_NAMES, name)
 
 
 def lint(
@@ -21,12 +26,12 @@ def lint(
     ],
     *,
     provider: Annotated[
-        Caching | None,
+        str | None,
         typer.Option(
             metavar="NAME",
-            help=(
-                f"Whose caching rules: {', '.join(Caching)}. Default: any shared prefix is cached."
-            ),
+            callback=_provider,
+            help="Whose caching rules: openai, anthropic, gemini, vllm, sglang, llama-server, "
+            "ollama, ttft. Default: any shared prefix is cached.",
         ),
     ] = None,
     min_prefix: Annotated[
@@ -44,10 +49,14 @@ def lint(
     as_json: options.AsJson = False,
 ) -> None:
     """Find what breaks the prefix cache, and what prompts could lose."""
+    import msgspec
+
     from ttft.diagnose.prompts.replay import Terms, replay
     from ttft.diagnose.prompts.report import report
     from ttft.inputs.logged import read_logged
-    from ttft.record.profile import PrefillFit, read_profile
+    from ttft.inputs.profile import read_profile
+    from ttft.record.profile import PrefillFit
+    from ttft.render.lint import lint_report
 
     fit = read_profile(profile).prefill_fit if profile else None
     basis = (
@@ -57,7 +66,7 @@ def lint(
     )
     count_tokens = None
     if tokenizer:
-        from ttft.cli.extras import require_tokenizers
+        from ttft.extras import require_tokenizers
 
         require_tokenizers()
         from ttft.workload.tokenizer import token_counter
@@ -66,14 +75,8 @@ def lint(
     fit = fit or PrefillFit(0.0, 1000 / _DEFAULT_TOKENS_PER_S, 0.0, 0)
     terms = Terms(fit, provider, min_prefix, max_tokens, count_tokens)
     result = report(replay(read_logged(file), terms), terms)
-    if as_json:
-        import msgspec
-
-        print_json({**msgspec.structs.asdict(result), "priced": basis})
-    else:
-        from ttft.render.lint_terminal import print_lint
-
-        print_lint(result, basis)
+    json = {**msgspec.structs.asdict(result), "priced": basis}
+    emit(lint_report(result, basis), json, as_json=as_json)
     if fail_over is not None and any((f.gain_ms or 0) >= fail_over for f in result.findings):
         say(f"Failed: a finding is worth {fail_over:g} ms or more.")
         raise typer.Exit(1)

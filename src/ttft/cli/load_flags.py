@@ -8,21 +8,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttft.cli.extras import require_ray, require_tokenizers
 from ttft.cli.options import RayAddress, TokenizerName, count_option, number_option
-from ttft.cli.output import say
 from ttft.errors import InputError
+from ttft.extras import require_ray, require_tokenizers
 from ttft.workload.arrivals import Arrivals
 
 if TYPE_CHECKING:
-    from ttft.net.endpoint import Endpoint
-    from ttft.runs.bench.session import Manner
+    from ttft.runs.bench.sending import Plan
     from ttft.workload.load import Load
 
 MAX_CONCURRENCY = 65_536
 MAX_RATE_PER_S = 100_000
 _DEFAULT_REQUESTS = 100
-_CONSENT_TOKENS = 1_000_000
 _LENGTH_FORMS = "N, LOW-HIGH, normal:MEAN:DEVIATION or lognormal:MEDIAN:SIGMA"
 _SYNTHETIC_ONLY = ("input_tokens", "shared_tokens", "prefix_groups")
 _EXCLUDES = {
@@ -52,6 +49,12 @@ _NEEDS = {
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, Path):
+        return value.name
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 @dataclass(frozen=True)
@@ -132,16 +135,21 @@ class LoadFlags:
     def given(self) -> dict[str, str]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {
-            name: value.name
-            if isinstance(value, Path)
-            else f"{value:g}"
-            if isinstance(value, float)
-            else str(value)
+            name: _as_text(value)
             for name, value in values.items()
             if value is not None and value is not False
         }
 
-    def description(self, load: "Load") -> dict[str, str]:
+    def files(self) -> list[Path]:
+        return [path for path in (self.trace, self.prompts) if path]
+
+    def plan(self) -> "Plan":
+        from ttft.runs.bench.sending import Plan
+
+        load = self.load()
+        return Plan(load, self._description(load), is_verbatim=self.verbatim)
+
+    def _description(self, load: "Load") -> dict[str, str]:
         """With the defaults spelled out, so that two runs can be told apart or alike."""
         defaults = {} if self.trace else {"output_tokens": load.output_tokens.text}
         if not load.given:
@@ -181,7 +189,7 @@ class LoadFlags:
             output_tokens,
             requests=self.requests or (None if self.duration or self.trace else _DEFAULT_REQUESTS),
             duration_s=self.duration,
-            concurrency=None if self.rate or self.trace else self.concurrency or 1,
+            concurrency=None if self.rate or self.trace else (self.concurrency or 1),
             rate_per_s=self.rate,
             ramp_to=self.ramp_to,
             arrivals=self.arrivals or (Arrivals.GAMMA if self.burstiness else Arrivals.POISSON),
@@ -226,10 +234,16 @@ class SendingFlags:
     ] = False
 
     @contextmanager
-    def placed(self, manner: "Manner") -> Iterator["Manner"]:
-        """The same, with its workers on Ray if that was asked for."""
+    def applied_to(self, plan: "Plan") -> Iterator["Plan"]:
+        """Stays connected to Ray meanwhile, if the workers are to be there."""
+        plan = replace(plan, warmup=self.warmup, workers=self.workers or 1, has_consent=self.yes)
+        if self.tokenizer:
+            require_tokenizers()
+            from ttft.workload.tokenizer import calibrate
+
+            plan = replace(plan, calibration=calibrate(self.tokenizer))
         if not self.ray:
-            yield manner
+            yield plan
             return
         require_ray()
         from ttft.cluster.connection import connected
@@ -237,61 +251,4 @@ class SendingFlags:
         with connected(self.ray, local_cpus=1):
             from ttft.cluster.load import hire, machines
 
-            yield replace(manner, workers=self.workers or machines(), hire=hire)
-
-    def manner(
-        self,
-        endpoints: list["Endpoint"],
-        loads: list["Load"],
-        is_verbatim: bool,
-        is_open_ended: bool = False,
-    ) -> "Manner":
-        """Says what is about to be sent, and refuses what needs consent or can't be held open."""
-        from ttft.net.open_files import raise_open_file_limit
-        from ttft.runs.bench.session import Manner
-
-        workers, most_streams = self.workers or 1, raise_open_file_limit()
-        streams = -(-max(load.most_users for load in loads) // workers) * len(endpoints)
-        if most_streams is not None and streams > most_streams and not self.ray:
-            raise InputError(
-                f"The limit on open files lets a process hold {max(most_streams, 0):,} "
-                "streams, not "
-                f"{streams:,}. Raise `ulimit -n`, or add --workers."
-            )
-        calibration = None
-        if self.tokenizer:
-            require_tokenizers()
-            from ttft.workload.tokenizer import calibrate
-
-            calibration = calibrate(self.tokenizer)
-
-        remotes = sum(not endpoint.is_loopback for endpoint in endpoints)
-        estimates = [load.estimate() for load in loads]
-        cap_tokens = None
-        if is_open_ended or any(requests is None for requests, _ in estimates):
-            cap_tokens = _CONSENT_TOKENS // remotes if remotes and not self.yes else None
-            limit = f", and stopping at {cap_tokens:,}" if cap_tokens else ""
-            say(
-                f"Sending about {estimates[0][1]:,.0f} tokens a request, in and out, "
-                f"for as long as the run lasts{limit}."
-            )
-        else:
-            requests = sum(requests or 0 for requests, _ in estimates)
-            tokens = sum((requests or 0) * each for requests, each in estimates)
-            to_each = " to each" if len(endpoints) > 1 else ""
-            if tokens * remotes > _CONSENT_TOKENS and not self.yes:
-                raise InputError(
-                    f"This would send about {tokens:,.0f} tokens{to_each}, off loopback. "
-                    "Add --yes to go ahead."
-                )
-            say(
-                f"Sending about {tokens:,.0f} tokens, in and out, "
-                f"in {requests:,} requests{to_each}."
-            )
-        return Manner(
-            self.warmup,
-            workers,
-            is_verbatim=is_verbatim,
-            calibration=calibration,
-            stop_after_tokens=cap_tokens,
-        )
+            yield replace(plan, workers=self.workers or machines(), hire=hire)

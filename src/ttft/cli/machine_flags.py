@@ -10,7 +10,7 @@ from ttft.cli import options
 from ttft.cli.options import count_option, milliseconds_option
 from ttft.cli.pool_flags import PoolFlags
 from ttft.errors import InputError
-from ttft.predict.engines import PRECISIONS, Engine
+from ttft.predict.engines import PRECISIONS
 from ttft.schedule.policy import Policy
 
 if TYPE_CHECKING:
@@ -20,9 +20,16 @@ if TYPE_CHECKING:
 
 MODEL_HELP = "A known name, a hub id, a config.json or a GGUF."
 HARDWARE_HELP = "A known name, a doctor's profile, or tflops=N,bandwidth=GB/S,memory=GB."
-ENGINE_HELP = f"{', '.join(Engine)}. Default: vllm, or llama.cpp for a GGUF."
+ENGINE_HELP = (
+    "vllm, sglang, tensorrt-llm, nim, llama.cpp, ollama, ttft. "
+    "Default: vllm, or llama.cpp for a GGUF."
+)
 PRECISION_HELP = f"Of the weights: {', '.join(PRECISIONS)}."
 MAX_DEVICES = 64
+# The KV cache that a machine must have room for, beside the weights.
+_REQUESTS_OF_ROOM = 4
+_LEAST_ROOM_TOKENS = 4096
+_USUAL_BATCH_TOKENS = 2048
 KvPrecision = Annotated[
     str | None, typer.Option(metavar="P", help="Of the KV cache. Default: fp16.")
 ]
@@ -55,13 +62,21 @@ class MachineFlags:
         if self.profile and not self.profile.exists():
             raise InputError(f"No such file or folder: {self.profile}.")
         wish = Wish(
-            *(self.hardware or str(self.profile), self.model, self.engine, self.precision),
-            *(self.tensor_parallel, self.kv_precision, self.cpu_layers, self.profiled_model),
+            self.hardware or str(self.profile),
+            model=self.model,
+            engine=self.engine,
+            precision=self.precision,
+            devices=self.tensor_parallel,
+            kv_precision=self.kv_precision,
+            cpu_layers=self.cpu_layers,
+            profiled_model=self.profiled_model,
         )
-        return find_machine(wish, max(4 * round(load.estimate()[1]), 4096))
+        _, tokens_each = load.estimate()
+        return find_machine(wish, max(_REQUESTS_OF_ROOM * round(tokens_each), _LEAST_ROOM_TOKENS))
 
     def files(self) -> list[Path]:
-        return [Path(name) for name in (self.profile, self.hardware, self.model) if name]
+        paths = [Path(name) for name in (self.profile, self.hardware, self.model) if name]
+        return [path for path in paths if not path.is_dir()]
 
 
 @dataclass(frozen=True)
@@ -99,7 +114,13 @@ class SetupFlags(PoolFlags):
         if machine.is_black_box and any(inner):
             raise InputError("The profiled server's scheduler is unknown. Name one with --engine.")
         usual = default_setup(machine)
-        batch_tokens = self.batch_tokens or usual.batch_tokens or (by_tokens and 2048)
+        batch_tokens = (
+            self.batch_tokens or usual.batch_tokens or (by_tokens and _USUAL_BATCH_TOKENS)
+        )
+        if self.prefix_cache is not None:
+            usual = replace(usual, has_prefix_cache=self.prefix_cache)
+        if self.transfer_time is not None:
+            usual = replace(usual, transfer_token_ms=self.transfer_time / 1000)
         return replace(
             usual,
             policy=self.policy or usual.policy,
@@ -109,13 +130,7 @@ class SetupFlags(PoolFlags):
             itl_target_ms=self.itl_target,
             kv_tokens=self.context or usual.kv_tokens,
             is_static=self.static,
-            has_prefix_cache=usual.has_prefix_cache
-            if self.prefix_cache is None
-            else self.prefix_cache,
             replicas=self.decoders,
             prefill_workers=self.prefillers,
             routing=self.routing,
-            transfer_token_ms=usual.transfer_token_ms
-            if self.transfer_time is None
-            else self.transfer_time / 1000,
         )

@@ -33,10 +33,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(doctor.doctor, diagnose.diagnose, lint.lint),
-    *(bench.bench, report.report, compare.compare, export.export),
-    *(estimate.estimate, simulate.simulate, tune.tune),
-    *(proxy.proxy, serve.serve, pull.pull),
+    doctor.doctor,
+    diagnose.diagnose,
+    lint.lint,
+    bench.bench,
+    report.report,
+    compare.compare,
+    export.export,
+    estimate.estimate,
+    simulate.simulate,
+    tune.tune,
+    proxy.proxy,
+    serve.serve,
+    pull.pull,
 ):
     app.command()(with_groups(command))
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +15,8 @@ from ttft.errors import InputError
 
 if TYPE_CHECKING:
     from ttft.inputs.sources import Loaded
-    from ttft.net.endpoint import Endpoint
+    from ttft.net.endpoint import Endpoint, EndpointOptions
+    from ttft.record.slo import Slo
 
 
 def number_option(metavar: str, help: str, allows_zero: bool = False, at_most: float = 1e9) -> Any:
@@ -61,6 +63,15 @@ def share_option(help: str) -> Any:
         return share
 
     return typer.Option(metavar="SHARE", parser=parse, help=help)
+
+
+def choice_option(names: Sequence[str], metavar: str, help: str, *flags: str) -> Any:
+    def check(name: str | None) -> str | None:
+        if name is not None and name not in names:
+            raise typer.BadParameter(f"{name!r} is not one of {', '.join(map(repr, names))}.")
+        return name
+
+    return typer.Option(*flags, metavar=metavar, callback=check, help=help)
 
 
 def key_option(variable: str, help: str) -> Any:
@@ -116,6 +127,22 @@ SloText = Annotated[
         help="Exit 1 unless met, e.g. 'ttft.p95<500ms,itl.p95<50ms,errors<1%'.",
     ),
 ]
+RecordsFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The records. Default: under ttft-runs/.")
+]
+
+
+def parse_slo(text: str | None) -> "Slo | None":
+    from ttft.record.slo import Slo
+
+    return None if text is None else Slo.parse(text)
+
+
+def parse_columns(column_names: list[str] | None) -> dict[str, str]:
+    pairs = [text.partition("=") for text in column_names or ()]
+    if not all(all(pair) for pair in pairs):
+        raise InputError("--column takes OURS=THEIRS, such as ttft_ms=first_token_latency.")
+    return {ours.strip(): theirs for ours, _, theirs in pairs}
 
 
 def load_files(
@@ -123,17 +150,14 @@ def load_files(
 ) -> "Loaded":
     from ttft.inputs.sources import load
 
-    pairs = [text.partition("=") for text in column_names or ()]
-    if not all(all(pair) for pair in pairs):
-        raise InputError("--column takes OURS=THEIRS, such as ttft_ms=first_token_latency.")
-    return load(paths, {ours.strip(): theirs for ours, _, theirs in pairs}, is_wide)
+    return load(paths, parse_columns(column_names), is_wide)
 
 
 @dataclass(frozen=True)
 class EndpointFlags:
     api: Annotated[
         str | None,
-        typer.Option("--api", metavar="API", help=f"{', '.join(API_NAMES)}. Detected if omitted."),
+        choice_option(API_NAMES, "API", f"{', '.join(API_NAMES)}. Detected if omitted.", "--api"),
     ] = None
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Detected if omitted.")] = None
     transport: Annotated[
@@ -165,7 +189,12 @@ class EndpointFlags:
     stall_timeout: Annotated[float, number_option("SECONDS", "Between two tokens.")] = 60
 
     def endpoint(self, url: str) -> "Endpoint":
-        from ttft.net.endpoint import Endpoint, EndpointOptions, Timeouts
+        from ttft.net.endpoint import Endpoint
+
+        return Endpoint(self.options(url))
+
+    def options(self, url: str) -> "EndpointOptions":
+        from ttft.net.endpoint import EndpointOptions, Timeouts
 
         try:
             extra = json.loads(self.extra_body or "{}")
@@ -176,18 +205,14 @@ class EndpointFlags:
             raise InputError("--extra-body must be a JSON object, such as '{\"temperature\": 0}'.")
         if self.model is not None and not (self.model and self.model.isprintable()):
             raise InputError("--model must be a name on one line.")
-        timeouts = Timeouts(self.connect_timeout, self.first_token_timeout, self.stall_timeout)
-        headers = tuple(self.header or ())
-        return Endpoint(
-            EndpointOptions(
-                url,
-                None if self.api is None else api_named(self.api),
-                self.model,
-                self.api_key_env,
-                headers,
-                extra,
-                self.ca_file,
-                timeouts,
-                self.transport,
-            )
+        return EndpointOptions(
+            url,
+            api=api_named(self.api) if self.api else None,
+            model=self.model,
+            api_key_env=self.api_key_env,
+            headers=tuple(self.header or ()),
+            extra_body=extra,
+            ca_file=self.ca_file,
+            timeouts=Timeouts(self.connect_timeout, self.first_token_timeout, self.stall_timeout),
+            transport=self.transport,
         )

@@ -2,14 +2,15 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ttft.errors import InputError
+from ttft.runs.files import to_json, write_page
 
 if TYPE_CHECKING:
-    from ttft.record.file import RecordWriter
+    from ttft.render.blocks import Report
 
 
 def say(text: str) -> None:
@@ -26,34 +27,28 @@ def print_json(value: object) -> None:
     print(to_json(value), flush=True)
 
 
-def to_json(value: object) -> str:
-    import msgspec
+def emit(
+    report: "Report",
+    json: object,
+    *,
+    as_json: bool,
+    html: Path | None = None,
+    files: Mapping[str, Path | None] | None = None,
+) -> None:
+    """Write the page if one is wanted, then print the JSON or the report and the files written."""
+    from ttft.render.terminal import print_report
 
-    return msgspec.json.format(msgspec.json.encode(value)).decode()
+    if html:
+        write_page(html, report)
+        files = {**(files or {}), "Page": html}
+    if as_json:
+        print_json(json)
+    else:
+        print_report(report, files)
 
 
 def default_path(command: str, suffix: str = "") -> Path:
     return Path("ttft-runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}{suffix}"
-
-
-def open_records(path: Path) -> "RecordWriter":
-    from ttft.record.file import RecordWriter
-
-    writer = RecordWriter(path)
-    if writer.moved_to:
-        say(f"The earlier {path} is now {writer.moved_to}.")
-    return writer
-
-
-def write_file(path: Path, content: str | Iterable[bytes]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            file.writelines(
-                [content.encode(errors="replace")] if isinstance(content, str) else content
-            )
-    except OSError as error:
-        raise InputError(f"Can't write {path}: {error.strerror}.") from None
 
 
 def refuse_to_overwrite(sources: Iterable[Path], target: Path | None) -> None:
@@ -63,3 +58,11 @@ def refuse_to_overwrite(sources: Iterable[Path], target: Path | None) -> None:
         is_inside = source.resolve() in target.resolve().parents and target.suffix != ".html"
         if is_inside or target.samefile(source):
             raise InputError(f"{target} is a file being read. Write to another.")
+
+
+def check_outputs(sources: list[Path], out: Path, html: Path | None) -> None:
+    """Before a run that writes records, and perhaps a page."""
+    refuse_to_overwrite(sources, out)
+    refuse_to_overwrite(sources, html)
+    if html and html.resolve() == out.resolve():
+        raise InputError("--html and --out name the same file.")

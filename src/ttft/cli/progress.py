@@ -8,39 +8,50 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from ttft.cli.output import say
 from ttft.record.record import Record
 from ttft.record.run import Probe
 from ttft.render.terminal import new_console
-from ttft.runs.bench.runs import Level
+from ttft.runs.observer import Observer
 from ttft.units import duration
+from ttft.workload.load import Load
 
 _RECENT = 200
 _REDRAW_S = 0.25
 _LOG_EVERY_S = 10.0
 
 
-class BenchProgress:
+class Notices(Observer):
+    def on_notice(self, text: str) -> None:
+        say(text)
+
+    def __enter__(self) -> Self:
+        return self
+
+
+class BenchProgress(Notices):
     """Off a terminal, it logs a line now and then instead."""
 
     def __init__(self) -> None:
         self._is_live = sys.stderr.isatty()
-        self._level: Level | None = None
+        self._label = ""
+        self._load: Load | None = None
         self._recent_ms: deque[float] = deque(maxlen=_RECENT)
         self._done = self._failed = 0
         self._started_s = self._drawn_s = time.monotonic()
 
-    def __enter__(self) -> Self:
+    def on_start(self) -> None:
         self._draw("warming up")
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._draw("")
 
-    def on_level(self, level: Level) -> None:
-        self._level, self._done, self._failed = level, 0, 0
+    def on_level(self, label: str, load: Load) -> None:
+        self._label, self._load = label, load
+        self._done = self._failed = 0
         self._recent_ms.clear()
         self._started_s = self._drawn_s = time.monotonic()
-        self._draw(self._line(level, 0.0))
+        self._draw(self._line(load, 0.0))
 
     def on_record(self, record: Record) -> None:
         self._done += 1
@@ -49,24 +60,21 @@ class BenchProgress:
         elif record.ttft_ms is not None:
             self._recent_ms.append(record.ttft_ms)
         now_s = time.monotonic()
-        if self._level and now_s - self._drawn_s >= (_REDRAW_S if self._is_live else _LOG_EVERY_S):
+        if self._load and now_s - self._drawn_s >= (_REDRAW_S if self._is_live else _LOG_EVERY_S):
             self._drawn_s = now_s
-            line = self._line(self._level, now_s - self._started_s)
+            line = self._line(self._load, now_s - self._started_s)
             if self._is_live:
                 self._draw(line)
             else:
                 print(line, file=sys.stderr, flush=True)
 
-    def _line(self, level: Level, elapsed_s: float) -> str:
-        load = level.load
-        total = load.requests or (
-            len(load.given) if load.is_trace and not load.duration_s else None
-        )
-        parts = [
-            level.label,
-            f"{elapsed_s:.0f}{f'/{load.duration_s:g}' if load.duration_s else ''} s",
-            f"{self._done:,}{f'/{total:,}' if total else ''} done",
-        ]
+    def _line(self, load: Load, elapsed_s: float) -> str:
+        total = load.requests
+        if load.is_trace and not (total or load.duration_s):
+            total = len(load.given)
+        of_time = f"/{load.duration_s:g}" if load.duration_s else ""
+        of_total = f"/{total:,}" if total else ""
+        parts = [self._label, f"{elapsed_s:.0f}{of_time} s", f"{self._done:,}{of_total} done"]
         if self._failed:
             parts.append(f"{self._failed:,} failed")
         if recent_ms := sorted(self._recent_ms):
@@ -80,7 +88,7 @@ class BenchProgress:
             print(f"\r\x1b[K{line[:width]}", end="", file=sys.stderr, flush=True)
 
 
-class DoctorProgress:
+class DoctorProgress(Notices):
     """A live line on a terminal; elsewhere, a line for each probe."""
 
     def __init__(self, budget_s: float) -> None:
@@ -99,10 +107,10 @@ class DoctorProgress:
         self._started_s = time.monotonic()
         self._requests = 0
 
-    def __enter__(self) -> Self:
+    def on_start(self) -> None:
+        self._started_s = time.monotonic()
         if self._console.is_terminal:
             self._progress.start()
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._console.is_terminal:

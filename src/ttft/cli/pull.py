@@ -19,7 +19,7 @@ def pull(
     quantize: Quantize = None,
 ) -> None:
     """Fetch and convert a model, and print its GGUF's path."""
-    from ttft.cli.extras import require_engine
+    from ttft.extras import require_engine
 
     require_engine()
     from ttft.engine import models

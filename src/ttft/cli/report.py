@@ -1,9 +1,14 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
 from ttft.cli import options
-from ttft.cli.output import print_json, refuse_to_overwrite, say, write_file
+from ttft.cli.output import emit, refuse_to_overwrite, say
+from ttft.runs.files import write_page
+
+if TYPE_CHECKING:
+    from ttft.diagnose.summary import Summary
 
 
 def report(
@@ -14,41 +19,30 @@ def report(
     as_json: options.AsJson = False,
 ) -> None:
     """Report on saved requests, without the server."""
-    refuse_to_overwrite(files, html)
-    show_summary(files, column_names, slo_text, html, as_json)
-
-
-def show_summary(
-    paths: list[Path],
-    column_names: list[str] | None,
-    slo_text: str | None,
-    html: Path | None,
-    as_json: bool,
-) -> None:
     from ttft.diagnose.summary import summarise
-    from ttft.record.slo import Slo
 
-    slo, path = Slo.parse(slo_text) if slo_text is not None else None, paths[0]
-    summary = summarise(options.load_files(paths, column_names), slo)
-    if summary.info and summary.info.examination and slo_text is None:
-        show_examination(path, summary.figures.to_json(), html, as_json)
-        return
-    if html:
-        from ttft.render.bench_page import bench_page
+    refuse_to_overwrite(files, html)
+    slo = options.parse_slo(slo_text)
+    summary = summarise(options.load_files(files, column_names), slo)
+    if summary.info and summary.info.examination and slo is None:
+        show_examination(files[0], summary.figures.to_json(), html, as_json)
+    else:
+        show_summary(summary, files, html, as_json)
 
-        write_file(html, bench_page(summary))
-    error = None
-    if summary.figures.failed == summary.figures.requests:
-        error = " ".join(summary.warnings) or "The run holds no request."
-        say(f"Error: {error}")
-    if as_json:
-        print_json(
-            {**summary.to_json(), "records": str(path), **({"error": error} if error else {})}
-        )
-    elif not error:
-        from ttft.render.bench_terminal import print_summary
 
-        print_summary(summary, {"Records": None if paths[1:] else path, "Page": html})
+def show_summary(summary: "Summary", paths: list[Path], html: Path | None, as_json: bool) -> None:
+    from ttft.render.bench import bench_report
+
+    json = {**summary.to_json(), "records": str(paths[0])}
+    has_answers = summary.figures.failed < summary.figures.requests
+    if not has_answers:
+        json["error"] = " ".join(summary.warnings) or "The run holds no request."
+        say(f"Error: {json['error']}")
+    if has_answers or as_json:
+        files = {"Records": paths[0]} if len(paths) == 1 else {}
+        emit(bench_report(summary), json, as_json=as_json, html=html, files=files)
+    elif html:
+        write_page(html, bench_report(summary))
     if not summary.has_passed:
         raise typer.Exit(1)
 
@@ -57,14 +51,8 @@ def show_examination(
     path: Path, figures: dict[str, object], html: Path | None, as_json: bool
 ) -> None:
     from ttft.diagnose.probes.diagnosis import diagnose
-    from ttft.record.file import read_run
-    from ttft.render.doctor_page import doctor_page
-    from ttft.render.doctor_terminal import print_diagnosis
+    from ttft.inputs.records import read_run
+    from ttft.render.doctor import doctor_report
 
     diagnosis = diagnose(read_run(path))
-    if html:
-        write_file(html, doctor_page(diagnosis))
-    if as_json:
-        print_json({**figures, **diagnosis.to_json()})
-    else:
-        print_diagnosis(diagnosis, html)
+    emit(doctor_report(diagnosis), {**figures, **diagnosis.to_json()}, as_json=as_json, html=html)

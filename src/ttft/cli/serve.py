@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttft.cli.extras import require_engine, require_ray
 from ttft.cli.options import Host, Port, RayAddress, count_option, key_option, milliseconds_option
 from ttft.cli.output import say, warn
 from ttft.cli.pool_flags import PoolFlags
 from ttft.cli.pull import MODEL_HELP, Quantize
 from ttft.engine.settings import DEMO_MODEL, KvType, Settings, default_threads
+from ttft.extras import require_engine, require_ray
 from ttft.schedule.policy import Policy
 from ttft.units import counted
 

@@ -7,12 +7,13 @@ from ttft.cli import options
 from ttft.cli.load_flags import LoadFlags
 from ttft.cli.machine_flags import MachineFlags, SetupFlags
 from ttft.cli.options import count_option
-from ttft.cli.output import print_json, refuse_to_overwrite, say, write_file
+from ttft.cli.output import emit, refuse_to_overwrite, say
 from ttft.cli.pool_flags import MAX_WORKERS
 from ttft.errors import InputError
 
 _LEAST_DEFAULT_REQUESTS = 400
 _DEFAULT_DURATION_S = 60  # A shorter run would hide a queue that keeps growing.
+_REQUESTS_A_USER = 4
 _MAX_REQUESTS = 20_000
 
 
@@ -36,13 +37,16 @@ def tune(
     from ttft.predict.setup import describe
     from ttft.record.slo import Slo
     from ttft.render.terminal import new_console
-    from ttft.render.tuning import print_tuning, tuning_page
+    from ttft.render.tuning import tuning_report
 
     slo = Slo.parse(slo_text)
     tuning.targets_of(slo)
     if not (load_flags.requests or load_flags.duration or load_flags.trace):
         requests = min(round((load_flags.rate or 0) * _DEFAULT_DURATION_S), _MAX_REQUESTS)
-        least = max(_LEAST_DEFAULT_REQUESTS, min(4 * (load_flags.concurrency or 0), _MAX_REQUESTS))
+        least = max(
+            _LEAST_DEFAULT_REQUESTS,
+            min(_REQUESTS_A_USER * (load_flags.concurrency or 0), _MAX_REQUESTS),
+        )
         load_flags = replace(load_flags, requests=max(requests, least))
     load = load_flags.load()
     if (load.estimate()[0] or 0) > _MAX_REQUESTS:
@@ -51,7 +55,7 @@ def tune(
         )
     machine = machine_flags.machine(load)
     start = setup_flags.setup(machine)
-    refuse_to_overwrite([*filter(None, (load_flags.trace, load_flags.prompts))], html)
+    refuse_to_overwrite(load_flags.files(), html)
     say(f"Starting from {describe(machine, start)}.")
     with new_console(stderr=True).status("Simulating") as status:
         result = tuning.tune(
@@ -62,11 +66,6 @@ def tune(
             max_workers,
             lambda n: status.update(f"{n} set-ups simulated"),
         )
-    if html:
-        write_file(html, tuning_page(result))
-    if as_json:
-        print_json(advice.to_json(result))
-    else:
-        print_tuning(result, html)
+    emit(tuning_report(result), advice.to_json(result), as_json=as_json, html=html)
     if not advice.chosen(result).meets:
         raise typer.Exit(1)

@@ -5,7 +5,7 @@ import math
 import time
 from typing import Protocol
 
-from ttft.proxy.settings import Settings
+from ttft.proxy.settings import ProxySettings
 from ttft.proxy.upstream import Upstream
 from ttft.schedule.admission import Admission
 from ttft.schedule.replica import Ticket
@@ -22,7 +22,7 @@ class Applicant(Protocol):
 
 class Dispatch:
     def __init__(
-        self, replicas: list[Upstream], fallback: Upstream | None, settings: Settings
+        self, replicas: list[Upstream], fallback: Upstream | None, settings: ProxySettings
     ) -> None:
         self.replicas, self.fallback, self.settings = replicas, fallback, settings
         self.upstreams = [*replicas, *filter(None, [fallback])]

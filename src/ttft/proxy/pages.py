@@ -25,9 +25,11 @@ from ttft.render.proxy_state import ProxyState, UpstreamState
 
 PREFIX = "/_ttft"
 _FRESH_FOR_S = 1.0
-_POLICY = b"default-src 'none'; script-src 'self' 'unsafe-inline'; style-src 'unsafe-inline'; " + (
+_POLICY = (
+    b"default-src 'none'; script-src 'self' 'unsafe-inline'; style-src 'unsafe-inline'; "
     b"connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
+_PAINTER_NICENESS = 10  # Streams go first.
 
 
 class Pages:
@@ -94,14 +96,23 @@ class Pages:
         dispatch, recorder, now_s = self._dispatch, self._recorder, time.monotonic()
         upstreams = [
             UpstreamState(
-                *(each.name, each.kind, each.is_fallback),
-                *(each.replica.is_up, each.in_flight),
+                each.name,
+                each.kind,
+                each.is_fallback,
+                each.replica.is_up,
+                each.in_flight,
                 sum(ticket.prefilled_s > now_s for ticket in each.replica.tickets),
             )
             for each in dispatch.upstreams
         ]
-        totals = recorder.requests, recorder.second_tries, recorder.duplicated_tokens
-        return ProxyState(list(recorder.recent), upstreams, dispatch.waiting, *totals)
+        return ProxyState(
+            list(recorder.recent),
+            upstreams,
+            dispatch.waiting,
+            recorder.requests,
+            recorder.second_tries,
+            recorder.duplicated_tokens,
+        )
 
     def _pool(self) -> ProcessPoolExecutor:
         self._painter = self._painter or ProcessPoolExecutor(
@@ -170,17 +181,18 @@ def _start_painter() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "nice"):
-        os.nice(10)
+        os.nice(_PAINTER_NICENESS)
     threading.Thread(target=end_with_the_proxy, daemon=True).start()
 
 
 def _draw(state: ProxyState) -> bytes:
-    from ttft.render.proxy_page import proxy_page
+    from ttft.render.html import page_of
+    from ttft.render.proxy import proxy_report
 
-    return proxy_page(state).encode(errors="replace")
+    return page_of(proxy_report(state), is_live=True).encode(errors="replace")
 
 
 def _plotly() -> bytes:
-    from plotly.offline import get_plotlyjs
+    from ttft.render.html import plotly_script
 
-    return str(get_plotlyjs()).encode()
+    return plotly_script().encode()

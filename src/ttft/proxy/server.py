@@ -1,12 +1,15 @@
-"""Putting the proxy together, and running it until it is told to stop."""
+"""Running the proxy until it is told to stop."""
 
 import asyncio
 import contextlib
+import gc
 import socket
 import time
 from collections.abc import Callable
 
 from ttft.net.address import is_loopback
+from ttft.net.listener import DRAIN_S, url_of
+from ttft.net.loop import wait_until
 from ttft.proxy import upkeep
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front, Handler
@@ -17,9 +20,9 @@ from ttft.proxy.recording import Recorder
 from ttft.proxy.relay import Relay
 from ttft.record.record import Record
 
-DRAIN_S = 60.0
 IDLE_CLIENT_S = 600.0
 _BACKLOG = 4096
+_IDLE_WHILE_DRAINING_S = 0.05
 
 
 class Proxy:
@@ -28,10 +31,10 @@ class Proxy:
     ) -> None:
         settings, metrics = dispatch.settings, Metrics(dispatch)
         self.recorder = Recorder(write, metrics, settings.keeps_prompts, settings.loaded_model)
-        self._dispatch, self._listener = dispatch, listener
-        self._pages = Pages(
-            dispatch, self.recorder, metrics, is_loopback(listener.getsockname()[0])
-        )
+        self.dispatch, self._listener = dispatch, listener
+        self.url = url_of(listener.getsockname())
+        self.is_on_loopback = is_loopback(listener.getsockname()[0])
+        self._pages = Pages(dispatch, self.recorder, metrics, self.is_on_loopback)
         self._fronts: set[Front] = set()
 
     async def serve(self, on_ready: Callable[[], None], warn: Callable[[str], None]) -> None:
@@ -40,6 +43,7 @@ class Proxy:
         server = await asyncio.get_running_loop().create_server(
             lambda: Front(self._handler_for, self._fronts), sock=self._listener, backlog=_BACKLOG
         )
+        gc.freeze()  # Or each full collection would walk all modules, and stall every stream.
         on_ready()
         with contextlib.suppress(asyncio.CancelledError):
             while True:
@@ -47,22 +51,23 @@ class Proxy:
                 self._close_clients(idle_s=IDLE_CLIENT_S)
         server.close()
         with contextlib.suppress(asyncio.CancelledError):
-            deadline_s = time.monotonic() + DRAIN_S
-            while any(front.is_busy for front in self._fronts) and time.monotonic() < deadline_s:
-                await asyncio.sleep(0.05)
-                self._close_clients(idle_s=0.05)
+            await wait_until(self._has_drained, DRAIN_S)
         for front in list(self._fronts):
             front.abort()
         for chore in chores:
             chore.cancel()
-        for upstream in self._dispatch.upstreams:
+        for upstream in self.dispatch.upstreams:
             upstream.idle.close()
         self._pages.close()
 
     def _handler_for(self, request: Incoming, front: Front) -> Handler:
         if is_own(request):
             return PageVisit(self._pages, request, front)
-        return Relay(request, front, self._dispatch, self.recorder.keep)
+        return Relay(request, front, self.dispatch, self.recorder.keep)
+
+    def _has_drained(self) -> bool:
+        self._close_clients(idle_s=_IDLE_WHILE_DRAINING_S)
+        return not any(front.is_busy for front in self._fronts)
 
     def _close_clients(self, idle_s: float) -> None:
         for front in list(self._fronts):
@@ -71,11 +76,9 @@ class Proxy:
 
     async def _start_upkeep(self, warn: Callable[[str], None]) -> list[asyncio.Task[None]]:
         """With one upstream and no flags there is none: it gets only what clients send."""
-        dispatch, settings = self._dispatch, self._dispatch.settings
+        dispatch, settings = self.dispatch, self.dispatch.settings
         needs_kind = bool(settings.max_in_flight or settings.loaded_model)
-        if not (
-            dispatch.upstreams[1:] or needs_kind or settings.keeps_warm or settings.deadline_ms
-        ):
+        if dispatch.is_alone and not (needs_kind or settings.keeps_warm or settings.deadline_ms):
             return []
         if needs_kind:
             await asyncio.gather(*map(upkeep.identify, dispatch.replicas))

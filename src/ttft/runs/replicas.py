@@ -8,18 +8,23 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from ttft.apis.api import Transport
+from ttft.diagnose.traffic.replicas import FleetDiagnosis, diagnose_fleet
 from ttft.errors import InputError
+from ttft.net import loop
 from ttft.net.address import Address
 from ttft.net.client import Client
 from ttft.net.dial import FailureError
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.record.run import UNRECOGNISED, ReplicaMetrics
+from ttft.runs.observer import UNOBSERVED, Observer
 from ttft.servers.prometheus import read_page, server_of
 
 _SCRAPE_EVERY_S = 0.5
 
 
-class Replica:
+class MetricsPage:
+    """One replica's Prometheus page."""
+
     def __init__(self, url: str, main: Endpoint) -> None:
         address, options = Address.parse(url), main.options
         # Keys and headers are meant for the endpoint's own host.
@@ -54,7 +59,7 @@ class Replica:
 
 @contextlib.asynccontextmanager
 async def watching(
-    replicas: Sequence[Replica], results: list[ReplicaMetrics]
+    replicas: Sequence[MetricsPage], results: list[ReplicaMetrics]
 ) -> AsyncIterator[None]:
     """Appends each replica's figures to `results` at the end."""
     scrapes: list[list[dict[str, float]]] = [[] for _ in replicas]
@@ -81,7 +86,7 @@ async def watching(
         )
 
 
-def _figures(replica: Replica, scrapes: list[dict[str, float]]) -> ReplicaMetrics:
+def _figures(replica: MetricsPage, scrapes: list[dict[str, float]]) -> ReplicaMetrics:
     def gauge(name: str) -> list[float]:
         # The first and last scrapes fall outside the load.
         return [scrape[name] for scrape in scrapes[1:-1] or scrapes if name in scrape]
@@ -115,7 +120,18 @@ def _figures(replica: Replica, scrapes: list[dict[str, float]]) -> ReplicaMetric
     )
 
 
-async def watch(replicas: Sequence[Replica], duration_s: float) -> list[ReplicaMetrics]:
+def watch_replicas(
+    urls: Sequence[str], duration_s: float, target_ms: float, observer: Observer = UNOBSERVED
+) -> FleetDiagnosis:
+    """Diagnose running replicas from their pages alone."""
+    pages = [MetricsPage(url, Endpoint(EndpointOptions(url))) for url in dict.fromkeys(urls)]
+    observer.on_notice(
+        f"Watching for {duration_s:g} s, and sending no load. Ctrl-C reports sooner."
+    )
+    return diagnose_fleet(loop.run(_watch(pages, duration_s)), target_ms)
+
+
+async def _watch(replicas: Sequence[MetricsPage], duration_s: float) -> list[ReplicaMetrics]:
     """If cancelled, returns what had been seen."""
     await asyncio.gather(*(replica.check() for replica in replicas))
     results: list[ReplicaMetrics] = []

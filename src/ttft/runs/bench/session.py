@@ -3,8 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from ttft.apis.request import Dialect, TextPrompt
@@ -17,31 +16,20 @@ from ttft.record.file import RecordWriter
 from ttft.record.record import FailureKind, Record
 from ttft.record.run import LoadStep, RunInfo, ServerFacts
 from ttft.runs.bench.driver import Assignment, Driver
-from ttft.runs.bench.workers import Hire, hire_here, run_in_workers
-from ttft.runs.replicas import Replica, watching
+from ttft.runs.bench.sending import Plan
+from ttft.runs.bench.workers import hire_here, run_in_workers
+from ttft.runs.observer import Observer
+from ttft.runs.replicas import MetricsPage, watching
 from ttft.workload.compose import Wording
 from ttft.workload.load import Load
-from ttft.workload.text import FreshText, TokenScale
+from ttft.workload.text import FreshText
 
 _WARM_UP_TOKENS = (24, 256)  # Two lengths tell a template's overhead from the cost of a word.
+_LEAST_LONG_WARM_UP_TOKENS = 64
 _WARM_UP_OUTPUT_TOKENS = 2
 _DEAD_AFTER_S = 5.0
 _UNREACHABLE = (FailureKind.DNS, FailureKind.CONNECT, FailureKind.TLS, FailureKind.PROXY)
 _START_IN_NS = 20_000_000
-
-
-@dataclass(frozen=True, slots=True)
-class Manner:
-    """How a load is sent, as opposed to what it is."""
-
-    warmup: int = len(_WARM_UP_TOKENS)
-    workers: int = 1
-    hire: Hire | None = None  # Finds workers on other machines.
-    is_verbatim: bool = False
-    calibration: tuple[list[str], TokenScale] | None = None
-    metrics_urls: Sequence[str] = ()
-    # For a run whose size can't be known beforehand.
-    stop_after_tokens: int | None = None
 
 
 class RunStoppedError(Exception):
@@ -50,17 +38,13 @@ class RunStoppedError(Exception):
 
 class Session:
     def __init__(
-        self,
-        endpoint: Endpoint,
-        manner: Manner,
-        writer: RecordWriter,
-        on_record: Callable[[Record], None],
+        self, endpoint: Endpoint, plan: Plan, writer: RecordWriter, observer: Observer
     ) -> None:
         self._client = Client(endpoint)
-        self._manner = manner
+        self._plan = plan
         self._writer = writer
-        self._on_record = on_record
-        self._replicas = [Replica(url, endpoint) for url in manner.metrics_urls]
+        self._observer = observer
+        self._replicas = [MetricsPage(url, endpoint) for url in plan.metrics_urls]
         self._tokens = 0
         self._unreachable_since_s: float | None = None
         self.info = RunInfo(
@@ -68,6 +52,7 @@ class Session:
             started_at=time.time(),
             url=endpoint.address.public_url,
             server=ServerFacts(),
+            workload=plan.description,
         )
 
     async def __aenter__(self) -> Self:
@@ -88,20 +73,22 @@ class Session:
         self._writer.write(self.info)
 
     async def begin(self, load: Load) -> None:
+        self._observer.on_start()
         await asyncio.gather(*(replica.check() for replica in self._replicas))
         detected = await detect(self._client)
         _check_bodies(load, detected.dialect)
-        self._wording = Wording(detected.dialect, is_verbatim=self._manner.is_verbatim)
-        if self._manner.calibration:
-            self._wording.vocabulary, self._wording.scale = self._manner.calibration
+        self._wording = Wording(detected.dialect, is_verbatim=self._plan.is_verbatim)
+        if self._plan.calibration:
+            self._wording.vocabulary, self._wording.scale = self._plan.calibration
         short_tokens, long_tokens = _WARM_UP_TOKENS
         first = next(load.jobs()).turns[0]
-        long_tokens = min(long_tokens, max(first.input_tokens, 64))
-        for number in range(self._manner.warmup):
-            is_short = number == 0 and self._manner.warmup > 1
+        long_tokens = min(long_tokens, max(first.input_tokens, _LEAST_LONG_WARM_UP_TOKENS))
+        for number in range(self._plan.warmup):
+            is_short = number == 0 and self._plan.warmup > 1
             tokens = short_tokens if is_short else long_tokens
             record = await self._warm_up(detected, tokens, has_system=bool(first.blocks))
-            record.warmup, record.cold = True, number == 0 and detected.facts.was_loaded is False
+            record.warmup = True
+            record.cold = number == 0 and detected.facts.was_loaded is False
             self._writer.write(record)
             if not record.ok:
                 break  # The run itself will show whether that lasts.
@@ -116,22 +103,23 @@ class Session:
         """
         scale, text = self._wording.scale, FreshText(self._wording.vocabulary)
         words = max(scale.words_for(tokens), 2)
-        system_words = words // 2 * has_system
+        system_words = words // 2 if has_system else 0
         prompt = TextPrompt(
             text.words(words - system_words), _WARM_UP_OUTPUT_TOKENS, text.words(system_words)
         )
         record = await first_contact(self._client, detected, prompt)
-        if record.input_tokens and not self._manner.calibration:
+        if record.input_tokens and not self._plan.calibration:
             scale.observe(words, record.input_tokens)
         return record
 
     async def step(self, load: Load, label: str, value: float | None = None) -> LoadStep:
+        self._observer.on_level(label, load)
         step = LoadStep(label, value)
         self.info.steps.append(step)
         self._writer.write(self.info)
         assignment = Assignment(load, replace(self._wording, seed=secrets.randbits(63) + 1), label)
         async with watching(self._replicas, step.replicas):
-            if self._manner.workers > 1 or self._manner.hire:
+            if self._plan.workers > 1 or self._plan.hire:
                 await self._step_in_workers(step, assignment)
             else:
                 driver = Driver(self._client, assignment, self._keep)
@@ -140,8 +128,8 @@ class Session:
         return step
 
     async def _step_in_workers(self, step: LoadStep, assignment: Assignment) -> None:
-        count, endpoint = self._manner.workers, self._client.endpoint
-        hire = self._manner.hire or hire_here
+        count, endpoint = self._plan.workers, self._client.endpoint
+        hire = self._plan.hire or hire_here
         workers = hire(endpoint, min(count, assignment.load.most_users or count))
         step.workers = [worker.info for worker in workers]
         try:
@@ -156,11 +144,11 @@ class Session:
 
     def _keep(self, record: Record) -> None:
         self._writer.write(record)
-        self._on_record(record)
+        self._observer.on_record(record)
         if record.ok:
             self._tokens += record.input_tokens or record.planned_input_tokens or 0
             self._tokens += record.output_tokens or len(record.token_gaps_ms)
-        if (cap := self._manner.stop_after_tokens) and self._tokens >= cap:
+        if (cap := self._plan.stop_after_tokens) and self._tokens >= cap:
             raise RunStoppedError(
                 f"Stopped at {cap:,} tokens, as the endpoint is remote. --yes lifts that."
             )

@@ -41,7 +41,9 @@ class WorkerProcess:
 
     async def prepare(self, brief: Brief) -> float | None:
         self._process = process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", __name__),
+            sys.executable,
+            "-m",
+            __name__,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=_MAX_LINE_BYTES,

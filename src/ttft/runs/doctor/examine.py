@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from ttft.errors import EndpointError
 from ttft.net.client import Client
@@ -16,6 +15,7 @@ from ttft.record.record import Record
 from ttft.record.run import Examination, Probe, Reference, Run, RunInfo, ServerFacts, Step
 from ttft.runs.doctor import cache, load, single
 from ttft.runs.doctor.lab import Caps, ExaminationStoppedError, Lab, ProbeStoppedError
+from ttft.runs.observer import Observer
 
 _REMOTE_IN_FLIGHT = 4
 _REMOTE_TOTAL_TOKENS = 100_000
@@ -30,11 +30,6 @@ class _Planned:
     run: Callable[[Lab], Awaitable[None]]
     time_weight: float
     token_weight: float
-
-
-class Observer(Protocol):
-    def on_probe(self, probe: Probe) -> None: ...
-    def on_record(self, record: Record) -> None: ...
 
 
 def choose_caps(

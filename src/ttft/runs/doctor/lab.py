@@ -40,6 +40,10 @@ class Caps:
     in_flight: int
     total_tokens: int | None
 
+    def __str__(self) -> str:
+        tokens = f", {self.total_tokens:,} tokens in all" if self.total_tokens else ""
+        return f"{self.in_flight} requests in flight{tokens}"
+
 
 @dataclass(frozen=True, slots=True)
 class Prefix:

@@ -8,10 +8,7 @@ import sys
 
 from ttft.errors import InputError
 
-_ENGINE_MODULES = (
-    *("llama_cpp", "gguf", "granian"),
-    *("huggingface_hub", "llguidance", "starlette"),
-)
+_ENGINE_MODULES = ("llama_cpp", "gguf", "granian", "huggingface_hub", "llguidance", "starlette")
 
 
 def require_engine(instead: str = "") -> None:

@@ -1,0 +1,109 @@
+"""The doctor from start to end: who to examine, the probes, the diagnosis and its files."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ttft.diagnose.probes.diagnosis import Diagnosis, diagnose
+from ttft.engine.process import engine_process
+from ttft.engine.settings import DEMO_MODEL
+from ttft.errors import InputError
+from ttft.extras import require_engine
+from ttft.net import loop
+from ttft.net.endpoint import Endpoint, EndpointOptions
+from ttft.predict.alternatives import alternatives
+from ttft.predict.engines import ENGINES
+from ttft.predict.hardware import find_hardware
+from ttft.predict.models import find_shape, known_shape
+from ttft.record.run import Reference, RunInfo
+from ttft.render.doctor import doctor_report
+from ttft.runs.doctor.examine import choose_caps, examine
+from ttft.runs.files import open_records, to_json, write_file, write_page
+from ttft.runs.observer import UNOBSERVED, Observer
+
+EMBEDDED = ""  # In place of a URL: start the embedded engine, and examine that.
+
+
+@dataclass(frozen=True, slots=True)
+class DoctorSettings:
+    reference: Reference = field(default_factory=Reference)
+    budget_s: float = 60.0
+    max_in_flight: int | None = None
+    max_total_tokens: int | None = None
+    hardware: str | None = None  # The server's, to price other models and GPUs.
+    weights: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Checkup:
+    diagnosis: Diagnosis
+    page: Path
+    profile: Path
+    records: Path
+
+    def to_json(self) -> dict[str, object]:
+        files = {"page": str(self.page), "profile": str(self.profile), "records": str(self.records)}
+        return {**self.diagnosis.to_json(), "files": files}
+
+
+def doctor(
+    target: EndpointOptions, settings: DoctorSettings, folder: Path, observer: Observer = UNOBSERVED
+) -> Checkup:
+    """Examine an endpoint, and write the records, a profile and a page into `folder`."""
+    if settings.weights and not settings.hardware:
+        raise InputError("--weights needs --hardware.")
+    own_model = (target.model or DEMO_MODEL) if target.url == EMBEDDED else None
+    pricer = None
+    if settings.hardware:
+        pricer = _Pricer(settings.hardware, settings.weights or own_model)
+    with contextlib.ExitStack() as stack:
+        if own_model:
+            url = stack.enter_context(_embedded_engine(own_model, observer))
+            target = replace(target, url=url, model=None)
+        endpoint, reference = Endpoint(target), settings.reference
+        caps = choose_caps(
+            endpoint, reference.concurrency, settings.max_in_flight, settings.max_total_tokens
+        )
+        observer.on_notice(f"Caps: {caps}, about {settings.budget_s:g} s.")
+        writer = stack.enter_context(open_records(folder / "records.jsonl", observer.on_notice))
+        observer.on_start()
+        run = loop.run(examine(endpoint, reference, settings.budget_s, caps, writer, observer))
+        if pricer and run.info:
+            pricer.add_alternatives(run.info)
+            writer.write(run.info)
+
+    checkup = Checkup(diagnose(run), folder / "report.html", folder / "profile.json", writer.path)
+    write_file(checkup.profile, to_json(checkup.diagnosis.evidence.profile()) + "\n")
+    write_page(checkup.page, doctor_report(checkup.diagnosis))
+    return checkup
+
+
+class _Pricer:
+    """Made before any probe is sent, so that a wrong name costs no run."""
+
+    def __init__(self, hardware: str, weights: str | None) -> None:
+        self._hardware = None if hardware.lower() == "cpu" else find_hardware(hardware)
+        self._shape = find_shape(weights) if weights else None
+
+    def add_alternatives(self, info: RunInfo) -> None:
+        # The name is the server's, and so is looked up nowhere but in the catalogue.
+        shape = self._shape or known_shape(info.model or "")
+        if shape is None:
+            info.warnings.append(f"To price alternatives to {info.model}, give --weights.")
+        elif seen := info.examination:
+            engine = ENGINES.get(info.server.kind.lower())
+            seen.alternatives = alternatives(
+                shape, self._hardware, engine, info.server.gpu_share, seen.reference
+            )
+
+
+@contextlib.contextmanager
+def _embedded_engine(model: str, observer: Observer) -> Iterator[str]:
+    require_engine(instead="To examine a server of yours, give its URL. ")
+    from ttft.engine import models
+
+    observer.on_notice(f"Starting the embedded engine on {model}.")
+    models.pull(model)  # Here, where its progress can be seen.
+    with engine_process(model) as url:
+        yield url

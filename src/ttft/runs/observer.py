@@ -1,0 +1,27 @@
+"""How a run tells of its progress. It prints nothing itself."""
+
+from ttft.record.record import Record
+from ttft.record.run import Probe
+from ttft.workload.load import Load
+
+
+class Observer:
+    """Ignores everything: override what is wanted. It is called between tokens, so be quick."""
+
+    def on_notice(self, text: str) -> None:
+        """A sentence for the user, such as what is about to be sent."""
+
+    def on_start(self) -> None:
+        """The first request is about to go."""
+
+    def on_probe(self, probe: Probe) -> None:
+        """The doctor begins a probe."""
+
+    def on_level(self, label: str, load: Load) -> None:
+        """A level of load begins."""
+
+    def on_record(self, record: Record) -> None:
+        """A request has ended."""
+
+
+UNOBSERVED = Observer()
