@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ttft.apis.api import Transport
-from ttft.apis.known import API_NAMES, api_named
 from ttft.errors import InputError
 
 if TYPE_CHECKING:
@@ -65,13 +64,17 @@ def share_option(help: str) -> Any:
     return typer.Option(metavar="SHARE", parser=parse, help=help)
 
 
-def choice_option(names: Sequence[str], metavar: str, help: str, *flags: str) -> Any:
-    def check(name: str | None) -> str | None:
-        if name is not None and name not in names:
-            raise typer.BadParameter(f"{name!r} is not one of {', '.join(map(repr, names))}.")
-        return name
+def one_of(names: Sequence[str], name: str | None) -> str | None:
+    """For a list that is too heavy to load for `--help`, and so can't be the option's type."""
+    if name is not None and name not in names:
+        raise typer.BadParameter(f"{name!r} is not one of {', '.join(map(repr, names))}.")
+    return name
 
-    return typer.Option(*flags, metavar=metavar, callback=check, help=help)
+
+def _api(name: str | None) -> str | None:
+    from ttft.apis.known import API_NAMES
+
+    return one_of(API_NAMES, name)
 
 
 def key_option(variable: str, help: str) -> Any:
@@ -96,6 +99,10 @@ RayAddress = Annotated[
 CaFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Trust this certificate authority (PEM).")
 ]
+_API_HELP = (
+    "openai-chat, openai-completions, openai-responses, anthropic, gemini, ollama. "
+    "Detected if omitted."
+)
 URL_HELP = "The endpoint: bare, with /v1, or the full path."
 FILES_HELP = "Records, tables, OTLP JSON or other load testers' results; or folders of them."
 RequestFiles = Annotated[list[Path], typer.Argument(metavar="FILE", help=FILES_HELP)]
@@ -157,7 +164,7 @@ def load_files(
 class EndpointFlags:
     api: Annotated[
         str | None,
-        choice_option(API_NAMES, "API", f"{', '.join(API_NAMES)}. Detected if omitted.", "--api"),
+        typer.Option("--api", metavar="API", callback=_api, help=_API_HELP),
     ] = None
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Detected if omitted.")] = None
     transport: Annotated[
@@ -194,6 +201,7 @@ class EndpointFlags:
         return Endpoint(self.options(url))
 
     def options(self, url: str) -> "EndpointOptions":
+        from ttft.apis.known import api_named
         from ttft.net.endpoint import EndpointOptions, Timeouts
 
         try:

@@ -22,6 +22,6 @@ def pull(
     from ttft.extras import require_engine
 
     require_engine()
-    from ttft.engine import models
+    from ttft.engine.weights import pull as pulling
 
-    print(models.pull(model, quantize))
+    print(pulling.pull(model, quantize))

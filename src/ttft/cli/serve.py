@@ -1,8 +1,7 @@
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,16 +9,11 @@ from ttft.cli.options import Host, Port, RayAddress, count_option, key_option, m
 from ttft.cli.output import say, warn
 from ttft.cli.pool_flags import PoolFlags
 from ttft.cli.pull import MODEL_HELP, Quantize
-from ttft.engine.settings import DEMO_MODEL, KvType, Settings, default_threads
+from ttft.engine.settings import DEMO_MODEL, EngineSettings, KvType
 from ttft.extras import require_engine, require_ray
 from ttft.schedule.policy import Policy
-from ttft.units import counted
 
-if TYPE_CHECKING:
-    from ttft.engine.backend import Backend
-    from ttft.engine.recipe import Recipe
-
-_DEFAULT = Settings()
+_DEFAULT = EngineSettings()
 
 
 @dataclass(frozen=True)
@@ -56,17 +50,17 @@ class EngineFlags:
         int, count_option("This model's room in --cache-dir.", 0, metavar="MB")
     ] = _DEFAULT.cache_disk_mb
 
-    def settings(self) -> Settings:
-        return Settings(
-            self.threads,
-            self.context,
-            self.slots,
-            self.policy,
-            self.itl_target,
-            self.kv_precision,
-            self.cache_ram,
-            self.cache_dir,
-            self.cache_disk,
+    def settings(self) -> EngineSettings:
+        return EngineSettings(
+            threads=self.threads,
+            context_tokens=self.context,
+            slots=self.slots,
+            policy=self.policy,
+            itl_target_ms=self.itl_target,
+            kv_type=self.kv_precision,
+            cache_ram_mb=self.cache_ram,
+            cache_dir=self.cache_dir,
+            cache_disk_mb=self.cache_disk,
         )
 
 
@@ -99,55 +93,29 @@ def serve(
     require_engine()
     if is_on_ray := bool(ray or pools.replicas or pools.decode_workers):
         require_ray()
-    from ttft.engine import server
+    from ttft.engine.api import server
+    from ttft.engine.api.service import Service
+    from ttft.engine.generation import Answerer
     from ttft.engine.recipe import Recipe
-    from ttft.engine.service import Service
     from ttft.engine.warm import read_warm_file
     from ttft.net.address import is_loopback
-    from ttft.net.listener import url_of
+    from ttft.net.listener import free_address, url_of
     from ttft.net.loop import run
     from ttft.net.open_files import raise_open_file_limit
     from ttft.record.outbox import appending
 
-    model = model or DEMO_MODEL
-    name = Path(model).name.removesuffix(".gguf") if Path(model).exists() else model
-    address = server.claim_address(host, port)
+    address = free_address(host, port)
     url = f"{url_of(address)}/v1"
     if not (api_key or is_loopback(address[0])):
         warn(f"Anyone who can reach {url} may use it. Set --api-key.")
     bodies = {place: body for path in warm or () for place, body in read_warm_file(path).items()}
     raise_open_file_limit()
-    recipe = Recipe(model, quantize, gpu_layers, engine_flags.settings(), bodies)
-    backend = _on_ray(recipe, pools, ray) if is_on_ray else _here(recipe)
-    with appending(out, warn) as on_record, backend as engine:
-        service = Service(engine, name, max_queue, on_record)
-        run(server.serve(service, address, api_key, lambda: say(f"Serving {name} at {url}")))
+    recipe = Recipe(model or DEMO_MODEL, quantize, gpu_layers, engine_flags.settings(), bodies)
+    engines: AbstractContextManager[Answerer] = recipe.running(warn)
+    if is_on_ray:
+        from ttft.cluster.serving import on_ray
 
-
-@contextlib.contextmanager
-def _here(recipe: "Recipe") -> Iterator["Backend"]:
-    with contextlib.closing(recipe.start(recipe.pull(), warn)) as engine:
-        yield engine
-
-
-@contextlib.contextmanager
-def _on_ray(recipe: "Recipe", pools: PoolFlags, address: str | None) -> Iterator["Backend"]:
-    from ttft.cluster.connection import LOCAL, connected
-
-    address, workers = address or LOCAL, pools.prefillers + pools.decoders
-    path = recipe.pull()
-    if address == LOCAL:  # Engines may share cores here, if the user wants more than there are.
-        threads = recipe.settings.threads or max(default_threads() // workers, 1)
-        settings = replace(recipe.settings, threads=threads)
-        recipe = replace(recipe, model=str(path), quantization=None, settings=settings)
-    elif Path(recipe.model).exists():
-        recipe = replace(recipe, model=str(Path(recipe.model).absolute()))
-    with connected(address, workers * (recipe.settings.threads or 1)):
-        from ttft.cluster.engines import Engines
-        from ttft.cluster.nodes import live_nodes
-
-        say(f"Starting {counted(workers, 'engine')} on {counted(len(live_nodes()), 'machine')}.")
-        engines = Engines(path, recipe, pools.prefillers, pools.decoders, pools.routing, warn)
-        for title in engines.start():
-            say(f"Ready: {title}")
-        yield engines
+        engines = on_ray(recipe, ray, pools.prefillers, pools.decoders, pools.routing, say, warn)
+    with appending(out, warn) as on_record, engines as engine:
+        service = Service(engine, recipe.name, max_queue, on_record)
+        run(server.serve(service, address, api_key, lambda: say(f"Serving {recipe.name} at {url}")))

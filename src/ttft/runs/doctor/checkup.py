@@ -101,9 +101,9 @@ class _Pricer:
 @contextlib.contextmanager
 def _embedded_engine(model: str, observer: Observer) -> Iterator[str]:
     require_engine(instead="To examine a server of yours, give its URL. ")
-    from ttft.engine import models
+    from ttft.engine.weights.pull import pull
 
     observer.on_notice(f"Starting the embedded engine on {model}.")
-    models.pull(model)  # Here, where its progress can be seen.
+    pull(model)  # Here, where its progress can be seen.
     with engine_process(model) as url:
         yield url
