@@ -22,6 +22,11 @@ _PREPARED_AHEAD = 32
 _SENT_BEFORE_YIELDING = 8
 _AFTER_FAILURE_S = 0.05
 _PULSE_S = 0.02
+_KEPT_LAGS = 1 << 14
+_ALLOCATIONS_A_COLLECTION = 50_000
+# An open loop keeps enough connections spare for a tenth of a second's requests, within limits.
+_LEAST_SPARE, _MOST_SPARE = 2, 64
+_TRACE_RATE_PER_S = 100  # Assumed, as a trace states none.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +60,8 @@ class Driver:
             self._jobs = (
                 pair for pair in jobs if pair[0] % assignment.workers == assignment.worker
             )
-        self._spare_connections = min(
-            2 + round((load.rate_per_s or 100) / assignment.workers / 10), 64
-        )
+        own_rate_per_s = (load.rate_per_s or _TRACE_RATE_PER_S) / assignment.workers
+        self._spare_connections = min(_LEAST_SPARE + round(own_rate_per_s / 10), _MOST_SPARE)
         self._start_ns = 0
         self._started_jobs = 0
         self._has_jobs = True
@@ -68,10 +72,10 @@ class Driver:
 
     async def run(self, start_ns: int) -> ClientHealth:
         self._start_ns = start_ns
-        lags_ms: deque[float] = deque(maxlen=1 << 14)
+        lags_ms: deque[float] = deque(maxlen=_KEPT_LAGS)
         # Requests leave no cycles behind, and a full collection would stall every stream.
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         cpu_s = time.process_time()
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -132,9 +136,8 @@ class Driver:
                     ready.append(prepared)
                 await sleep_until(due_ns)
                 tasks.create_task(self._converse(conversation, composed, due_ns))
-                # Let it go out, unless the next is due as well. Far behind, still read now and
-                # then.
-                next_due_s = ready[0][0].job.due_s or 0.0 if ready else 0.0
+                # Let it go out, unless the next is due as well. Far behind, still read at times.
+                next_due_s = (ready[0][0].job.due_s or 0.0) if ready else 0.0
                 if len(ready) <= 1 or self._start_ns + next_due_s * 1e9 > time.monotonic_ns():
                     await asyncio.sleep(0)
 

@@ -7,18 +7,26 @@ from ttft.diagnose.probes.cache import is_hit
 from ttft.diagnose.probes.samples import was_truncated
 from ttft.record.record import FailureKind
 from ttft.record.run import Step
-from ttft.runs.doctor.lab import OUT_OF_TIME, Ask, Lab, Prefix, ProbeStoppedError
+from ttft.runs.doctor.lab import OUT_OF_TIME, Ask, Lab, Prefix, ProbeStoppedError, shortened
 from ttft.servers.known import UNKNOWN, server_named
 
 _MIN_PREFIX_TOKENS = 256
 # Above the highest minimum that any provider sets for caching, which is 4,096.
 _LONG_PREFIX_TOKENS = 4400
 _OWN_TOKENS = 48
+# A prefill this long shows whether it was spared. A prefix that costs more is not sent in bursts.
+_TELLING_PROMPT_MS = 500
+_TELLING_PREFIX_MS = 300
+_COSTLY_PREFIX_S = 1.5
+_MAX_MADE_PROMPT_TOKENS = 2000
 _MAX_PREFIXES = 5
+_CONVINCING_PREFIXES = 3
+_CONVINCING_HITS = 2
 # Enough for round-robin over this many replicas to come back to the first.
 _MAX_REPEATS = 8
 _BURST_SIZE = 4
 _DEEP_ANSWER_TOKENS = 20
+_MOST_SLOWING_AT_DEPTH = 4  # Of a token after a long prompt, against one after a tiny prompt.
 
 
 async def probe_cache(lab: Lab) -> None:
@@ -33,55 +41,58 @@ async def probe_cache(lab: Lab) -> None:
     server = server_named(lab.detected.facts.kind)
     may_have_minimum = server.is_hosted or server is UNKNOWN
     long_tokens = _LONG_PREFIX_TOKENS + _OWN_TOKENS
-    if (
-        not has_hit
-        and may_have_minimum
-        and prefix_tokens < _LONG_PREFIX_TOKENS <= limit_tokens - _OWN_TOKENS
-    ):
+    is_long_untried = prefix_tokens < _LONG_PREFIX_TOKENS and long_tokens <= limit_tokens
+    if not has_hit and may_have_minimum and is_long_untried:
         if server.is_hosted:
             lab.require(2 * lab.cost_s(long_tokens), 2 * long_tokens)
-        if server.is_hosted or lab.affords(2 * lab.cost_s(long_tokens), 2 * long_tokens):
+        if server.is_hosted or lab.affords_prompts(2, long_tokens):
             prefix_tokens = _LONG_PREFIX_TOKENS
             has_hit = await _repeat_prefixes(lab, long_tokens, prefix_tokens)
     if has_hit:
-        if not may_have_minimum or lab.cost_s(prefix_tokens) > 1.5:
-            prefix_tokens = min(
-                max(lab.tokens_costing(300, prefix_tokens), _MIN_PREFIX_TOKENS), prefix_tokens
-            )
+        if not may_have_minimum or lab.cost_s(prefix_tokens) > _COSTLY_PREFIX_S:
+            telling_tokens = lab.tokens_costing(_TELLING_PREFIX_MS, prefix_tokens)
+            prefix_tokens = min(max(telling_tokens, _MIN_PREFIX_TOKENS), prefix_tokens)
         await _burst_then_change(lab, prefix_tokens)
 
 
 def _shape(lab: Lab) -> tuple[int, int]:
     """Input and prefix tokens."""
     reference = lab.reference
-    input_tokens, prefix_tokens = reference.input_tokens, reference.shared_tokens
-    if prefix_tokens < max(_MIN_PREFIX_TOKENS, input_tokens // 4):
-        # Too little is shared for a hit to show, so test with a prefix made for the purpose.
-        input_tokens = max(lab.tokens_costing(500, 2000), 2 * _MIN_PREFIX_TOKENS)
-        input_tokens = min(input_tokens, lab.longest_prompt_tokens)
-        prefix_tokens = input_tokens * 3 // 4
-    while input_tokens > 2 * _MIN_PREFIX_TOKENS and not lab.affords(
-        2 * lab.cost_s(input_tokens), 4 * input_tokens
-    ):
-        input_tokens = input_tokens * 3 // 4
-        prefix_tokens = input_tokens * 3 // 4
+    wanted_tokens = reference.input_tokens
+    # Where too little is shared for a hit to show, the prompt is made for the purpose.
+    shares_enough = reference.shared_tokens >= max(_MIN_PREFIX_TOKENS, wanted_tokens // 4)
+    if not shares_enough:
+        telling_tokens = lab.tokens_costing(_TELLING_PROMPT_MS, _MAX_MADE_PROMPT_TOKENS)
+        wanted_tokens = min(max(telling_tokens, 2 * _MIN_PREFIX_TOKENS), lab.longest_prompt_tokens)
+    input_tokens = shortened(
+        wanted_tokens,
+        # Time for two misses, and tokens for two hits as well.
+        until=lambda tokens: lab.affords(2 * lab.cost_s(tokens), 4 * tokens),
+        floor=2 * _MIN_PREFIX_TOKENS,
+    )
     lab.require(2 * lab.cost_s(input_tokens), 2 * input_tokens)
-    return input_tokens, prefix_tokens
+    if shares_enough and input_tokens == wanted_tokens:
+        return input_tokens, reference.shared_tokens
+    return input_tokens, input_tokens * 3 // 4
 
 
 async def _repeat_prefixes(lab: Lab, input_tokens: int, prefix_tokens: int) -> bool:
     """Whether any repeat hit. Mixed results earn more prefixes, to tell routing from luck."""
     outcomes: list[bool | None] = []
     for count in range(_MAX_PREFIXES):
+        # Another prefix is three requests, of which one should be a quick hit.
         if count and not lab.affords(2.5 * lab.cost_s(input_tokens), 3 * input_tokens):
             break
         prefix = lab.new_prefix(prefix_tokens)
-        prime = await lab.send(Step.CACHE_PRIME, lab.on_prefix(prefix, input_tokens, False))
+        prime = await lab.send(
+            Step.CACHE_PRIME, lab.on_prefix(prefix, input_tokens, is_repeat=False)
+        )
         if was_truncated(prime) or (prime.failure and prime.failure.kind is FailureKind.TOO_LONG):
             break
         if prime.ok:
             outcomes += await _repeat(lab, prefix, input_tokens)
-        if outcomes and (True not in outcomes or (count >= 2 and False not in outcomes)):
+        always_hits = count + 1 >= _CONVINCING_PREFIXES and False not in outcomes
+        if outcomes and (always_hits or True not in outcomes):
             break
     return True in outcomes
 
@@ -91,16 +102,16 @@ async def _repeat(lab: Lab, prefix: Prefix, input_tokens: int) -> list[bool | No
     cost_s = 0.0
     for count in range(_MAX_REPEATS):
         # Past a few misses, leave half of what remains for a longer prefix.
-        reserve = 2 if count >= 4 else 1
-        if outcomes.count(True) >= 2 or (
-            count and not lab.affords(reserve * cost_s, 2 * reserve * input_tokens)
-        ):
+        reserve = 2 if count >= _MAX_REPEATS // 2 else 1
+        if count and not lab.affords(reserve * cost_s, 2 * reserve * input_tokens):
             break
-        ask = lab.on_prefix(prefix, input_tokens, True)
+        ask = lab.on_prefix(prefix, input_tokens, is_repeat=True)
         record = await lab.send(Step.CACHE_REPEAT, ask)
         if record.ok:
             outcomes.append(is_hit(record, lab.samples, lab.fit))
             cost_s = (record.e2e_ms or 0.0) / 1000
+        if outcomes.count(True) >= _CONVINCING_HITS:
+            break
     if outcomes and _wants_pace_at_depth(lab) and not lab.samples.of(Step.DEEP_ANSWER):
         await _answer_at_depth(lab, ask, 0.0 if outcomes[-1] else cost_s)
     return outcomes
@@ -117,7 +128,7 @@ def _wants_pace_at_depth(lab: Lab) -> bool:
 
 async def _answer_at_depth(lab: Lab, ask: Ask, prefill_s: float) -> None:
     """The last prompt again, for the pace of tokens after a long prompt."""
-    cost_s = prefill_s + lab.cost_s(output_tokens=4 * _DEEP_ANSWER_TOKENS)
+    cost_s = prefill_s + lab.cost_s(output_tokens=_MOST_SLOWING_AT_DEPTH * _DEEP_ANSWER_TOKENS)
     if lab.affords(cost_s / 2, lab.scale.tokens_of(ask.words)):
         ask = replace(ask, prompt=replace(ask.prompt, max_tokens=_DEEP_ANSWER_TOKENS))
         await lab.send(Step.DEEP_ANSWER, ask, within_s=2 * cost_s)
@@ -126,16 +137,14 @@ async def _answer_at_depth(lab: Lab, ask: Ask, prefill_s: float) -> None:
 async def _burst_then_change(lab: Lab, prefix_tokens: int) -> None:
     input_tokens = min(prefix_tokens + _OWN_TOKENS, lab.longest_prompt_tokens)
     size = min(_BURST_SIZE, lab.max_in_flight)
-    while size > 2 and not lab.affords(
-        (size + 1) * lab.cost_s(input_tokens), (size + 1) * input_tokens
-    ):
+    while size > 2 and not lab.affords_prompts(size + 1, input_tokens):
         size -= 1
     if not lab.affords(2 * lab.cost_s(input_tokens), 3 * input_tokens):
         raise ProbeStoppedError(f"the burst and the early change: {OUT_OF_TIME}")
     prefix = lab.new_prefix(prefix_tokens)
-    asks = [lab.on_prefix(prefix, input_tokens, size > 1) for _ in range(size)]
+    asks = [lab.on_prefix(prefix, input_tokens, is_repeat=size > 1) for _ in range(size)]
     await lab.burst(Step.CACHE_BURST if size > 1 else Step.CACHE_PRIME, asks)
     words = prefix.text.split(" ")
     words[2] = "today"
     changed = replace(prefix, text=" ".join(words))
-    await lab.send(Step.CACHE_EARLY_CHANGE, lab.on_prefix(changed, input_tokens, True))
+    await lab.send(Step.CACHE_EARLY_CHANGE, lab.on_prefix(changed, input_tokens, is_repeat=True))

@@ -14,7 +14,13 @@ from ttft.record.file import RecordWriter
 from ttft.record.record import Record
 from ttft.record.run import Examination, Probe, Reference, Run, RunInfo, ServerFacts, Step
 from ttft.runs.doctor import cache, load, single
-from ttft.runs.doctor.lab import Caps, ExaminationStoppedError, Lab, ProbeStoppedError
+from ttft.runs.doctor.lab import (
+    LEAST_PROMPT_TOKENS,
+    Caps,
+    ExaminationStoppedError,
+    Lab,
+    ProbeStoppedError,
+)
 from ttft.runs.observer import Observer
 
 _REMOTE_IN_FLIGHT = 4
@@ -28,6 +34,7 @@ _CONTEXT_MARGIN_TOKENS = 24
 class _Planned:
     probe: Probe
     run: Callable[[Lab], Awaitable[None]]
+    # Of the two budgets, as shares among the probes that remain.
     time_weight: float
     token_weight: float
 
@@ -114,7 +121,8 @@ async def _probe_cold_start(lab: Lab) -> None:
         raise EndpointError(record.failure.message)
     await read_settings(lab.client, lab.detected)
     if context_tokens := lab.detected.facts.context_tokens:
-        lab.examination.prompt_limit_tokens = max(context_tokens - _CONTEXT_MARGIN_TOKENS, 32)
+        limit_tokens = max(context_tokens - _CONTEXT_MARGIN_TOKENS, LEAST_PROMPT_TOKENS)
+        lab.examination.prompt_limit_tokens = limit_tokens
 
 
 async def _run_probes(lab: Lab, observer: Observer, save: Callable[[], None]) -> None:

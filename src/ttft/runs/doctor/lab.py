@@ -20,10 +20,22 @@ from ttft.workload.text import FreshText, TokenScale
 
 QUESTION = "Explain tides in 100 words."
 TINY_WORDS = 4
+LEAST_PROMPT_TOKENS = 32
 OUT_OF_TIME = "it did not fit the budget"
 OUT_OF_TOKENS = "it did not fit the token cap"
 
 _MAX_FAILURES_IN_A_ROW = 3
+_MAX_PAUSE_SHARE = 1 / 3  # Of the time left. A server that asks for more is left alone.
+_NO_LIMIT_TOKENS = 1 << 20
+_USUAL_ITL_MS = 30.0  # Until one is measured.
+# Short prompts can't show how attention grows. Where prefill is as slow as a CPU's, a prompt this
+# much longer than any so far is taken to cost double.
+_SLOW_PREFILL_MS = 1000
+_DOUBLING_TOKENS = 6000
+_COUNT_ERROR = 0.02  # A prompt's count is a prediction.
+_LEAST_ANSWER_TOKENS = 16  # Some APIs answer in no fewer.
+_RUNS_ON_MS = 400  # Past its one token. Waiting that out on each request would waste the budget.
+_SAFE_SHARE_OF_CUT = 0.95  # Of the length that a server cut a prompt to.
 _OVERLOAD = (FailureKind.RATE_LIMIT, FailureKind.OVERLOADED)
 
 
@@ -63,6 +75,13 @@ class Ask:
     cached_tokens: int = 0
 
 
+def shortened(tokens: int, until: Callable[[int], bool], floor: int, percent: int = 25) -> int:
+    """Take off this much at a time, until the test passes or the floor is crossed."""
+    while tokens > floor and not until(tokens):
+        tokens = tokens * (100 - percent) // 100
+    return tokens
+
+
 class Lab:
     def __init__(
         self,
@@ -95,7 +114,7 @@ class Lab:
 
     @property
     def longest_prompt_tokens(self) -> int:
-        return self.examination.prompt_limit_tokens or 1 << 20
+        return self.examination.prompt_limit_tokens or _NO_LIMIT_TOKENS
 
     @property
     def samples(self) -> Samples:
@@ -119,16 +138,15 @@ class Lab:
         # Unlike the fit's floor, this counts thinking that is hidden or held back.
         floor_ms = statistics.median(map(raw_wait_ms, tiny)) + tiny[-1].handshake_ms
         prefill_ms = self.fit.prefill_ms(input_tokens, cached_tokens)
-        # Short prompts can't show how attention grows; on a CPU it doubles the cost by 4,000.
-        prefill_ms *= 1 + max(input_tokens - self.fit.longest_prompt_tokens, 0) / 6000 * (
-            prefill_ms > 1000
-        )
-        decode_ms = (output_tokens - 1) * (self.samples.itl_ms or 30.0)
+        if prefill_ms > _SLOW_PREFILL_MS:
+            beyond_tokens = max(input_tokens - self.fit.longest_prompt_tokens, 0)
+            prefill_ms *= 1 + beyond_tokens / _DOUBLING_TOKENS
+        decode_ms = (output_tokens - 1) * (self.samples.itl_ms or _USUAL_ITL_MS)
         return (floor_ms + prefill_ms + decode_ms) / 1000
 
     def tokens_costing(self, prefill_ms: float, at_most: int) -> int:
-        """About the shortest prompt whose prefill takes this long."""
-        tokens = 32
+        """To within an eighth, the shortest prompt whose prefill takes this long."""
+        tokens = LEAST_PROMPT_TOKENS
         while tokens < at_most and self.fit.prefill_ms(tokens) < prefill_ms:
             tokens += tokens // 8
         return min(tokens, at_most, self.longest_prompt_tokens)
@@ -143,6 +161,9 @@ class Lab:
         """Whether this fits the current probe's share."""
         return seconds <= self.time_left_s and tokens <= self.probe_tokens_left
 
+    def affords_prompts(self, count: int, tokens: int) -> bool:
+        return self.affords(count * self.cost_s(tokens), count * tokens)
+
     def require(self, seconds: float, tokens: int = 0) -> None:
         """For what a probe can't do without, which may eat into later probes' shares."""
         if tokens > self.tokens_left:
@@ -150,8 +171,7 @@ class Lab:
         if seconds > self.deadline - time.monotonic():
             raise ProbeStoppedError(OUT_OF_TIME)
 
-    # Prompts. Each opens with words of its own, which also displace a template's default system
-    # text.
+    # Prompts. Each opens with words of its own, which displace a template's default system text.
 
     def tiny(self, output_tokens: int = 1, group: int | None = None) -> Ask:
         return Ask(
@@ -174,7 +194,8 @@ class Lab:
         own_words = max(self.scale.words_for(input_tokens) - prefix.words, 1)
         user = f"{self._text.words(own_words)} {QUESTION}"
         prompt = TextPrompt(user, 1, prefix.text, cache_key=f"ttft-{self.client.id}-{prefix.group}")
-        return Ask(prompt, prefix.words + own_words, prefix.group, prefix.tokens * is_repeat)
+        cached_tokens = prefix.tokens if is_repeat else 0
+        return Ask(prompt, prefix.words + own_words, prefix.group, cached_tokens)
 
     # Sending.
 
@@ -234,15 +255,15 @@ class Lab:
         return record
 
     def _tokens_of(self, ask: Ask) -> int:
-        # With a margin, as the count is a prediction and some APIs answer in no fewer than 16.
-        return round(1.02 * self.scale.tokens_of(ask.words)) + max(ask.prompt.max_tokens, 16)
+        input_tokens = round((1 + _COUNT_ERROR) * self.scale.tokens_of(ask.words))
+        return input_tokens + max(ask.prompt.max_tokens, _LEAST_ANSWER_TOKENS)
 
     def _until(self, ask: Ask) -> Until:
         """Hang up on a server that goes on long after its one token, if counts can wait."""
         needs_counts = ask.cached_tokens or (
             ask.words > TINY_WORDS and not self.scale.is_calibrated
         )
-        runs_on = sum(self.records[0].token_gaps_ms) > 400
+        runs_on = sum(self.records[0].token_gaps_ms) > _RUNS_ON_MS
         is_enough = runs_on and ask.prompt.max_tokens == 1 and not needs_counts
         return Until.FIRST_TOKEN if is_enough else Until.END
 
@@ -252,14 +273,13 @@ class Lab:
         record.planned_output_tokens = ask.prompt.max_tokens
         record.planned_input_tokens = self.scale.tokens_of(ask.words)
         if self.scale.is_calibrated and was_truncated(record):
-            self._limit_prompts(int(0.95 * (record.input_tokens or 0)))
+            self._limit_prompts(int(_SAFE_SHARE_OF_CUT * (record.input_tokens or 0)))
         elif record.input_tokens and not ask.cached_tokens:
             self.scale.observe(ask.words, record.input_tokens)
             record.planned_input_tokens = self.scale.tokens_of(ask.words)
             if not self.scale.is_calibrated and ask.words > TINY_WORDS:
-                record.input_tokens = (
-                    None  # It does not count this text, so it must not steer the fit.
-                )
+                # The server does not count this text, so its count must not steer the fit.
+                record.input_tokens = None
         if record.failure and record.failure.kind is FailureKind.TOO_LONG:
             self._on_too_long(record.planned_input_tokens)
         self.records.append(record)
@@ -269,10 +289,11 @@ class Lab:
     def _on_too_long(self, refused_tokens: int) -> None:
         taken = [record.planned_input_tokens or 0 for record in self.records if record.ok]
         candidates = [*taken, refused_tokens // 2, self.examination.reference.input_tokens]
-        self._limit_prompts(max(n for n in candidates if n < 0.98 * refused_tokens))
+        self._limit_prompts(max(n for n in candidates if n < (1 - _COUNT_ERROR) * refused_tokens))
 
     def _limit_prompts(self, tokens: int) -> None:
-        self.examination.prompt_limit_tokens = max(min(tokens, self.longest_prompt_tokens), 32)
+        tokens = min(tokens, self.longest_prompt_tokens)
+        self.examination.prompt_limit_tokens = max(tokens, LEAST_PROMPT_TOKENS)
 
     async def recover_from(self, records: list[Record]) -> None:
         """Back off when the server asks for it, and give up on one that keeps failing."""
@@ -290,10 +311,8 @@ class Lab:
             reason = f"the server answered {overloads[0].status or 'that it is overloaded'}"
             pause_s = max(failure.retry_after_s or 1.0 for failure in overloads)
             self._overloads += 1
-            if (
-                self._overloads >= _MAX_FAILURES_IN_A_ROW
-                or pause_s > (self.deadline - time.monotonic()) / 3
-            ):
+            longest_pause_s = _MAX_PAUSE_SHARE * (self.deadline - time.monotonic())
+            if self._overloads >= _MAX_FAILURES_IN_A_ROW or pause_s > longest_pause_s:
                 raise ExaminationStoppedError(reason)
             await asyncio.sleep(pause_s)
             self.max_in_flight = min(self.max_in_flight, max(len(records) // 2, 1))

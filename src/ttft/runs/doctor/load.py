@@ -1,13 +1,36 @@
 """Probes that send several requests at once: concurrency, and a long prompt among others."""
 
 import asyncio
+import math
 
 from ttft.diagnose.probes.concurrency import Concurrency, read_concurrency
 from ttft.record.run import Step
-from ttft.runs.doctor.lab import OUT_OF_TIME, Lab, ProbeStoppedError
+from ttft.runs.doctor.lab import LEAST_PROMPT_TOKENS, OUT_OF_TIME, Lab, ProbeStoppedError, shortened
 
 _LARGEST_USUAL_BURST = 16
 _REPEATS = 3
+_USUAL_ITL_MS = 20.0  # Until one is measured. Too quick, so that answers err on the long side.
+_LEAST_ITL_MS = 0.1
+_TINY_PROMPT_TOKENS = 48  # At most, with its template.
+
+# An answer in a burst lasts this many times its wait, within these lengths.
+_HOLDING_WAITS = 3
+_HOLDING_TOKENS = range(12, 49)
+_QUEUE_MARGIN = 1.2  # On the last burst's queue, scaled to the next one's size.
+
+# A prefill stands clear once it is this long, and this many times the noise.
+_CLEAR_MS = 100
+_CLEAR_NOISES = 8
+_NOISY_SHARE = 0.02  # Of the wait.
+_LONG_TOKENS = 2000
+
+_LEAST_LONG_TOKENS = 128
+_MAX_HEAD_START_MS = 100
+_SPARE_TOKENS = 128  # For a tiny prompt and two short answers.
+_SENDING_S = 0.005
+# A stream lasts this long, for a prompt to arrive in the middle of it, within these lengths.
+_STREAM_MS = 200
+_STREAM_TOKENS = range(16, 129)
 
 
 async def probe_concurrency(lab: Lab) -> None:
@@ -34,24 +57,30 @@ async def probe_concurrency(lab: Lab) -> None:
 def _require_company(lab: Lab) -> None:
     if lab.max_in_flight < 2:
         raise ProbeStoppedError("only one request may be in flight")
-    lab.require(4 * lab.cost_s())
+    lab.require(4 * lab.cost_s())  # Two pairs, if they are served in turn.
 
 
 def _known(lab: Lab) -> Concurrency:
     return read_concurrency(lab.samples, lab.fit, min(lab.examination.round_trips_ms, default=0.0))
 
 
+def _tokens_lasting(lab: Lab, duration_ms: float, within: range) -> int:
+    tokens = round(duration_ms / max(lab.samples.itl_ms or _USUAL_ITL_MS, _LEAST_ITL_MS))
+    return min(max(tokens, within[0]), within[-1])
+
+
 async def _decode_burst(lab: Lab, size: int, keep_s: float) -> bool:
     """Tiny prompts whose answers outlast their wait, so that a slot held by one shows."""
     samples = lab.samples
-    output_tokens = round(3 * samples.tiny_wait_ms / max(samples.itl_ms or 20.0, 0.1))
-    output_tokens = 1 if samples.holds_whole_stream else min(max(output_tokens, 12), 48)
+    output_tokens = 1
+    if not samples.holds_whole_stream:
+        output_tokens = _tokens_lasting(lab, _HOLDING_WAITS * samples.tiny_wait_ms, _HOLDING_TOKENS)
     earlier = samples.groups(Step.DECODE_BURST)
     cost_s = lab.cost_s(output_tokens=output_tokens)
     if earlier:
         last_s = max(record.e2e_ms or 0.0 for record in earlier[-1]) / 1000
-        cost_s += max(last_s - cost_s, 0.0) * 1.2 * size / len(earlier[-1])
-    if not lab.affords(cost_s + keep_s, size * (output_tokens + 48)):
+        cost_s += max(last_s - cost_s, 0.0) * _QUEUE_MARGIN * size / len(earlier[-1])
+    if not lab.affords(cost_s + keep_s, size * (output_tokens + _TINY_PROMPT_TOKENS)):
         return False
     group = next(lab.groups)
     await lab.burst(Step.DECODE_BURST, [lab.tiny(output_tokens, group) for _ in range(size)])
@@ -62,14 +91,17 @@ async def _prefill_bursts(lab: Lab, sizes: list[int]) -> None:
     """Prompts long enough for their prefill to stand clear of the floor and the noise."""
     concurrency = lab.reference.concurrency
     wave = min(concurrency, _known(lab).slots or concurrency, sizes[-1])
-    tokens = lab.tokens_costing(max(lab.fit.a_ms, 8 * lab.samples.noise_ms, 100), 2000)
+    clear_ms = max(lab.fit.a_ms, _CLEAR_NOISES * lab.samples.noise_ms, _CLEAR_MS)
+    tokens = lab.tokens_costing(clear_ms, _LONG_TOKENS)
     if concurrency > 1:  # Longer ones than the reference's may meet limits that it never would.
-        tokens = min(tokens, max(lab.reference.unshared_tokens, lab.tokens_costing(50, 2000)))
-    tokens = max(min(tokens, int(min(lab.probe_tokens_left, 1e9)) // (2 * sum(sizes))), 32)
+        visible_tokens = lab.tokens_costing(_CLEAR_MS / 2, _LONG_TOKENS)
+        tokens = min(tokens, max(lab.reference.unshared_tokens, visible_tokens))
+    capped_tokens = lab.probe_tokens_left / (2 * sum(sizes))  # Half is kept for the repeats.
+    tokens = max(int(min(tokens, capped_tokens)), LEAST_PROMPT_TOKENS)
     done: list[int] = []
 
     async def burst(size: int) -> bool:
-        turns = -(-size // (_known(lab).parallel_prefills or max(done, default=1)))
+        turns = math.ceil(size / (_known(lab).parallel_prefills or max(done, default=1)))
         if not lab.affords(turns * lab.cost_s(tokens), size * tokens):
             return False
         group = next(lab.groups)
@@ -80,10 +112,10 @@ async def _prefill_bursts(lab: Lab, sizes: list[int]) -> None:
     for size in sorted({1, *sizes, wave}):
         limit = _known(lab).parallel_prefills
         if limit and done[-1] >= max(4 * limit, wave):
-            break
+            break  # Four turns show the limit well enough.
         if not await burst(size):
             raise ProbeStoppedError(f"prefill bursts of {size}: {OUT_OF_TIME}")
-    is_noisy = lab.samples.noise_ms > 0.02 * lab.fit.ttft_ms(tokens)
+    is_noisy = lab.samples.noise_ms > _NOISY_SHARE * lab.fit.ttft_ms(tokens)
     # The reference's own burst prices the queue, which one pause of the host must not decide.
     repeated = {1, wave, done[-1]} if is_noisy else {wave} - {1}
     for size in sorted(repeated) * (_REPEATS - 1):
@@ -92,38 +124,45 @@ async def _prefill_bursts(lab: Lab, sizes: list[int]) -> None:
 
 async def probe_interference(lab: Lab) -> None:
     _require_company(lab)
-    tokens = min(max(lab.reference.input_tokens, 2000), lab.longest_prompt_tokens)
-    while tokens > 128 and not lab.affords(
-        2.4 * lab.cost_s(tokens) + lab.cost_s(output_tokens=16), 2 * tokens
-    ):
-        tokens = tokens * 4 // 5
+    stream_s = lab.cost_s(output_tokens=_STREAM_TOKENS[0])
+    tokens = shortened(
+        min(max(lab.reference.input_tokens, _LONG_TOKENS), lab.longest_prompt_tokens),
+        until=lambda n: lab.affords(2 * _QUEUE_MARGIN * lab.cost_s(n) + stream_s, 2 * n),
+        floor=_LEAST_LONG_TOKENS,
+        percent=20,
+    )
     lab.require(2 * lab.cost_s(tokens), tokens)
     await _short_behind_long(lab, tokens)
     if not lab.samples.holds_whole_stream:
-        lab.require(lab.cost_s(tokens, output_tokens=16), tokens)
+        lab.require(lab.cost_s(tokens, output_tokens=_STREAM_TOKENS[0]), tokens)
         await _long_into_stream(lab, tokens)
     for _ in range(_REPEATS - 1):
         if lab.affords(2 * lab.cost_s(tokens), tokens):
             await _short_behind_long(lab, tokens)
 
 
+async def _prepare_pair(lab: Lab, long_tokens: int, output_tokens: int) -> None:
+    """Neither may be refused for want of tokens once the other is under way."""
+    lab.require(0, long_tokens + long_tokens // 16 + _SPARE_TOKENS + output_tokens)
+    await lab.client.preconnect(2)
+
+
 async def _short_behind_long(lab: Lab, tokens: int) -> None:
     group = next(lab.groups)
-    lab.require(0, tokens + tokens // 16 + 128)
-    await lab.client.preconnect(2)
+    await _prepare_pair(lab, tokens, output_tokens=0)
     async with asyncio.TaskGroup() as tasks:
         long = tasks.create_task(lab.start(Step.LONG_AHEAD, lab.never_seen(tokens, group)))
         # Long enough for the long one to be tokenised and under way.
-        await asyncio.sleep(min(lab.fit.prefill_ms(tokens) / 10, 100) / 1000 + 0.005)
+        head_start_ms = min(lab.fit.prefill_ms(tokens) / 10, _MAX_HEAD_START_MS)
+        await asyncio.sleep(head_start_ms / 1000 + _SENDING_S)
         short = tasks.create_task(lab.start(Step.SHORT_BEHIND, lab.tiny(group=group)))
     await lab.recover_from([long.result(), short.result()])
 
 
 async def _long_into_stream(lab: Lab, tokens: int) -> None:
     group, streaming = next(lab.groups), asyncio.Event()
-    output_tokens = min(max(round(200 / max(lab.samples.itl_ms or 20.0, 0.1)), 16), 128)
-    lab.require(0, tokens + tokens // 16 + 256)
-    await lab.client.preconnect(2)
+    output_tokens = _tokens_lasting(lab, _STREAM_MS, _STREAM_TOKENS)
+    await _prepare_pair(lab, tokens, output_tokens=_STREAM_TOKENS[-1])
     async with asyncio.TaskGroup() as tasks:
         ask = lab.tiny(output_tokens, group)
         stream = tasks.create_task(
