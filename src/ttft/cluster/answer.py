@@ -121,7 +121,8 @@ class Answer:
 
 
 def _outline_of(order: Order) -> Outline:
-    prompt, starts = order.prompt, range(0, len(order.prompt), _BLOCK_TOKENS)
+    prompt = order.prompt
+    starts = range(0, len(order.prompt), _BLOCK_TOKENS)
     return Outline(
         [hash((order.salt, *prompt[at : at + _BLOCK_TOKENS])) for at in starts],
         [float(min(at + _BLOCK_TOKENS, len(prompt))) for at in starts],

@@ -88,7 +88,8 @@ class EngineActor:
         return self._engine.context_tokens
 
     def _load(self, recipe: Recipe, layout: Layout, cpus: int) -> None:
-        path, settings = recipe.pull(), recipe.settings
+        path = recipe.pull()
+        settings = recipe.settings
         layout.check(Layout.of(path))
         # Ray counts a core's second thread as a CPU.
         cores = cpus * default_threads() // (os.cpu_count() or 1)

@@ -24,7 +24,8 @@ def live_nodes() -> list[Node]:
     """Without those that offer no CPU, as a head often does."""
     nodes = []
     for each in ray.nodes():  # type: ignore[no-untyped-call]
-        labels, address = each.get("Labels") or {}, each["NodeManagerAddress"]
+        labels = each.get("Labels") or {}
+        address = each["NodeManagerAddress"]
         region = labels.get("region") or labels.get("ray.io/availability-region") or address
         cpus, gpus = (int(each["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
         if each["Alive"] and cpus:

@@ -59,7 +59,8 @@ class Constraints:
         self, answer: Json | None, functions: Sequence[Function], in_thought: bool
     ) -> Constraint:
         """The answer is JSON of that schema, if there is one, or else a call of some function."""
-        starts, rules = [], []
+        starts = []
+        rules = []
         for number, function in enumerate(functions):
             opening = call_opening(function.name)
             rules.append(_rule(f"call_{number}", function.parameters or _NO_ARGUMENTS))

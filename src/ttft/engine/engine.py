@@ -199,7 +199,8 @@ class Engine:
         if isinstance(token, Failed):
             generation.emit(token)
             return self._remove(generation)
-        request, now_s = generation.request, time.monotonic()
+        request = generation.request
+        now_s = time.monotonic()
         generation.first_token_s = generation.first_token_s or now_s
         is_end = token in self.model.end_tokens
         is_last = is_end or request.output_tokens >= request.max_tokens

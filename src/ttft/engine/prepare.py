@@ -117,7 +117,8 @@ class Preparer:
             raise ApiError(f"The schema in {param} can't be enforced: {error}", param) from None
 
     def _plain_tokens(self, body: CompletionRequest) -> list[int]:
-        model, prompt = self._model, body.prompt
+        model = self._model
+        prompt = body.prompt
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
             prompt = prompt[0]
         if isinstance(prompt, str):

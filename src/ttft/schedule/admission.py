@@ -28,7 +28,8 @@ class Admission:
         self.router = router
         self.waiting: dict[Ticket, _Waiting] = {}
         self.recheck_s = math.inf
-        self._max_in_flight, self._max_waiting = max_in_flight, max_waiting
+        self._max_in_flight = max_in_flight
+        self._max_waiting = max_waiting
         # The prompts that each replica's idle slots should hold, least recently used first.
         self._idle_slots: dict[Replica, list[Outline]] = {each: [] for each in router.replicas}
 
@@ -42,7 +43,8 @@ class Admission:
 
     def release(self, now_s: float) -> list[Ticket]:
         """The tickets that have now begun at a replica."""
-        released, self.recheck_s = [], math.inf
+        released = []
+        self.recheck_s = math.inf
         for ticket in self._in_order(now_s) if self._is_open() else ():
             if replica := self._place(ticket, now_s):
                 del self.waiting[ticket]
@@ -126,7 +128,8 @@ class Admission:
 
     def _awaits_until_s(self, ticket: Ticket, leader: Ticket, now_s: float) -> float:
         """Until when to wait for a request in flight, whose work the engine would repeat."""
-        replica, outline = leader.replica, ticket.outline
+        replica = leader.replica
+        outline = ticket.outline
         assert replica and self._max_in_flight
         if replica.sharing is Sharing.IN_FLIGHT or replica.trust < 0.5:
             return 0.0

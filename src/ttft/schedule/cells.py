@@ -7,7 +7,8 @@ class _Run:
     __slots__ = ("held", "size")
 
     def __init__(self, slot: int) -> None:
-        self.held, self.size = {slot: 0}, 0
+        self.held = {slot: 0}
+        self.size = 0
 
 
 class Cells:

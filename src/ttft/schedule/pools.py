@@ -17,7 +17,8 @@ class Pools:
     def __init__(
         self, prefillers: Sequence[Replica], decoders: Sequence[Replica], routing: Routing
     ) -> None:
-        self._prefill, self._decode = Router(prefillers, routing), Router(decoders, routing)
+        self._prefill = Router(prefillers, routing)
+        self._decode = Router(decoders, routing)
         self._prefillers = set(prefillers)
 
     def begin(self, ticket: Ticket, now_s: float) -> Replica:
@@ -63,5 +64,6 @@ def _up(router: Router) -> list[Replica]:
 
 
 def _skips_the_hop(ticket: Ticket, decoder: Replica) -> bool:
-    tokens, cached_tokens = ticket.outline.tokens, decoder.trust * decoder.match(ticket.outline)[0]
+    tokens = ticket.outline.tokens
+    cached_tokens = decoder.trust * decoder.match(ticket.outline)[0]
     return tokens - cached_tokens <= SHORT_TOKENS or cached_tokens >= MOSTLY_CACHED_SHARE * tokens

@@ -74,7 +74,8 @@ class Replica:
         self._sizes: dict[int, int] = {}  # By number, the oldest first.
         self._blocks = self._count = 0
         self._paces: deque[float] = deque(maxlen=_PACE_SAMPLES)
-        self._pace, self._paced_s = 1.0, 0.0
+        self._pace = 1.0
+        self._paced_s = 0.0
 
     def match(self, outline: Outline) -> tuple[float, int | None]:
         """The leading tokens that it has been sent before, and with which prompt."""

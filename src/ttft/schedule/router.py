@@ -56,7 +56,8 @@ class Router:
         )
 
     def begin(self, ticket: Ticket, replica: Replica, now_s: float) -> None:
-        ticket.replica, ticket.started_s = replica, now_s
+        ticket.replica = replica
+        ticket.started_s = now_s
         ticket.matched_tokens, number = replica.match(ticket.outline)
         ticket.matched_number = None if number in replica.tickets.values() else number
         ticket.situation = replica.situation(ticket.outline, ticket.matched_tokens, now_s)

@@ -128,7 +128,8 @@ class Scheduler:
         return [each for each in self.requests if each.slot is not None or each.priority < lowest]
 
     def _rank(self, request: Request, now_s: float) -> tuple[float, ...]:
-        is_answer, priority = self._is_decoding(request), request.priority
+        is_answer = self._is_decoding(request)
+        priority = request.priority
         if self.policy is Policy.FCFS:
             return priority, request.arrival_s
         if self.policy is Policy.PREFILL_FIRST:
@@ -158,7 +159,8 @@ class Scheduler:
             return
         if not self._chunk_size(request, start, step):
             # Answers may still ride along, but no prompt that ranks lower may slip past.
-            step.left_ms, step.may_admit = 0.0, False
+            step.left_ms = 0.0
+            step.may_admit = False
             return
         if request.slot is None and not (step.may_admit and self._admit(request, step)):
             # Smaller prompts may slip past one that lacks memory, until it is overdue.
@@ -171,7 +173,8 @@ class Scheduler:
         if count and self._find_room(request, count, step.plan):
             self._add_chunk(request, count, step)
             is_sliced = start + count < len(request.tokens)
-            step.has_prompt, step.is_full = True, is_sliced and not self.limits.max_chunk_tokens
+            step.has_prompt = True
+            step.is_full = is_sliced and not self.limits.max_chunk_tokens
 
     def _is_being_computed(self, request: Request, start: int, plan: Plan) -> bool:
         """Whether this step already computes the tokens that the request needs next."""

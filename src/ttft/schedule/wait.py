@@ -24,7 +24,10 @@ class WaitLearner:
     """Keeps long and short prefills apart, so that a run of cache hits can't hide the rate."""
 
     def __init__(self) -> None:
-        self.floor_ms, self.token_ms, self.ahead_token_ms, self.other_ms = 10.0, 0.5, 0.5, 0.0
+        self.floor_ms = 10.0
+        self.token_ms = 0.5
+        self.ahead_token_ms = 0.5
+        self.other_ms = 0.0
         self.samples = 0
         self._rows: list[deque[list[float]]] = [deque(maxlen=_REMEMBERED) for _ in range(2)]
 
@@ -46,7 +49,8 @@ class WaitLearner:
         # Where the traffic can't tell, the wait is all prefill, and prompts take turns.
         floor, tokens = _PRIOR_WEIGHT * rows[:, :2].mean(axis=0)
         priors = [[floor, 0, 0, 0], [0, tokens, -tokens, 0], [0, 0, 0, floor]]
-        design, targets = np.vstack([rows, priors]), np.r_[np.ones(len(rows)), np.zeros(3)]
+        design = np.vstack([rows, priors])
+        targets = np.r_[np.ones(len(rows)), np.zeros(3)]
         scales = np.maximum(abs(design).max(axis=0), 1e-12)
         fitted = non_negative_least_squares(design / scales, targets, range(4)) / scales
         self.floor_ms, self.token_ms, self.ahead_token_ms, self.other_ms = map(float, fitted)

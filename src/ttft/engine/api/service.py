@@ -108,7 +108,8 @@ class Service:
     async def _events(self, job: Accepted) -> AsyncGenerator[Json | Finished]:
         loop = asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
-        generation, parser = job.prepared.generation, job.prepared.parser
+        generation = job.prepared.generation
+        parser = job.prepared.parser
 
         def emit(event: Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)

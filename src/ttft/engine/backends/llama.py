@@ -64,7 +64,7 @@ def _step_error(what: str, culprit: Stored[State] | None = None) -> StepError:
 
 def has_gpu() -> bool:
     _start()
-    return llama.llama_supports_gpu_offload()
+    return bool(llama.llama_supports_gpu_offload())
 
 
 def quantize(source: Path, target: Path, quantization: str) -> None:
@@ -193,7 +193,7 @@ class LlamaPicker:
             llama.llama_sampler_free(llama.llama_sampler_chain_remove(self._chain, last))
             draw = llama.llama_sampler_init_dist(seed % llama.LLAMA_DEFAULT_SEED)
             llama.llama_sampler_chain_add(self._chain, draw)
-        return llama.llama_sampler_sample(self._chain, output.context, output.row)
+        return int(llama.llama_sampler_sample(self._chain, output.context, output.row))
 
 
 class LlamaRunner:
@@ -215,7 +215,8 @@ class LlamaRunner:
         context = llama.llama_init_from_model(model.handle, params)
         if context is None:
             raise InputError(f"Can't set up {cells:,} tokens of KV cache: {_take_error()}.")
-        memory, batch = llama.llama_get_memory(context), llama.llama_batch_ext_init(context)
+        memory = llama.llama_get_memory(context)
+        batch = llama.llama_batch_ext_init(context)
         if memory is None or batch is None:
             raise InputError(f"{model.path} is not a model that generates text.")
         self._vocabulary_size = model.vocabulary_size
@@ -234,7 +235,9 @@ class LlamaRunner:
     def compute(self, chunks: list[Chunk]) -> dict[Request, Output]:
         if not chunks:
             return {}
-        batch, position, rows = self._batch, llama.llama_pos(), {}
+        batch = self._batch
+        position = llama.llama_pos()
+        rows = {}
         llama.llama_batch_ext_clear(batch)
         for chunk in sorted(chunks, key=lambda chunk: chunk.slot):
             for position.value, token in enumerate(chunk.tokens, chunk.start):
@@ -271,7 +274,8 @@ class LlamaRunner:
                 if stored := self.copy_out(slot, salt, tokens):
                     self.on_saved(stored)
             case Restore(stored, slot):
-                state, size = stored.place, stored.size_bytes
+                state = stored.place
+                size = stored.size_bytes
                 if (
                     llama.llama_state_seq_set_data(self._context, _pointer_to(state), size, slot)
                     != size

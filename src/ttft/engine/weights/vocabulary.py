@@ -22,10 +22,12 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     kinds = [gguf.TokenType.UNUSED] * size
     for text, token in model["vocab"].items():
         is_byte = sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
-        texts[token], kinds[token] = text, gguf.TokenType.BYTE if is_byte else gguf.TokenType.NORMAL
+        texts[token] = text
+        kinds[token] = gguf.TokenType.BYTE if is_byte else gguf.TokenType.NORMAL
     for added in tokenizer.get("added_tokens", ()):
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-        texts[added["id"]], kinds[added["id"]] = added["content"], kind
+        texts[added["id"]] = added["content"]
+        kinds[added["id"]] = kind
 
     writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")
     writer.add_tokenizer_pre("default" if sentencepiece else _splitting_rule(tokenizer, folder))
