@@ -22,16 +22,9 @@ import ttft
 from tests.support.processes import truth_server
 from tests.support.replay_stream import load_case, serve
 from tests.support.scripted import chat_stream, scripted
+from ttft.apis.known import api_named
 
 STREAMS = Path(__file__).parents[1] / "support/streams"
-PATHS = {
-    "openai-chat": "/chat/completions",
-    "openai-completions": "/completions",
-    "openai-responses": "/responses",
-    "anthropic": "/messages",
-    "gemini": "/models/m:streamGenerateContent",
-    "ollama": "/api/chat",
-}
 ASKED = {
     "model": "m",
     "messages": [{"role": "user", "content": "a private matter"}],
@@ -54,7 +47,7 @@ def test_every_stream_passes_unchanged_and_reads_right(recorded):
 
     def fetch(name, client):
         case, received = cases[name], b""
-        path = "/v1" + PATHS[case["api"]]
+        path = "/v1" + api_named(case["api"]).path_for("m")
         with (
             serve(case) as url,
             ttft.trace(id=name),

@@ -8,7 +8,7 @@ from dataclasses import replace
 import msgspec
 from ray.exceptions import RayError
 
-from ttft.cluster.engine_actor import Parcel, Report
+from ttft.cluster.engine_actor import LegReport, Parcel
 from ttft.cluster.engine_link import EngineLink, Inbox
 from ttft.engine.generation import STOPPING, Failed, Finished, Generation, Order
 from ttft.schedule.pools import Pools
@@ -98,7 +98,7 @@ class Answer:
             await asyncio.sleep(1)
             inbox.put_nowait(None)
 
-    def _note(self, report: Report, sent_s: float) -> None:
+    def _note(self, report: LegReport, sent_s: float) -> None:
         self._answered += report.tokens
         if report.opening and not self._opening:
             self._opening = report.opening

@@ -54,7 +54,7 @@ class Parcel:
     reference: Any
 
 
-class Report(NamedTuple):
+class LegReport(NamedTuple):
     leg: int
     event: Event | Parcel
     tokens: list[int]  # Those behind this event's text.
@@ -62,7 +62,7 @@ class Report(NamedTuple):
 
 
 class News(NamedTuple):
-    reports: list[Report]
+    reports: list[LegReport]
     gauges: Gauges
     warnings: list[str]
 
@@ -72,7 +72,7 @@ class EngineActor:
 
     def __init__(self) -> None:
         self._legs: dict[int, Generation] = {}
-        self._reports: list[Report] = []
+        self._reports: list[LegReport] = []
         self._warnings: list[str] = []
         self._has_news = asyncio.Event()
         self._starting = asyncio.Lock()
@@ -118,7 +118,7 @@ class EngineActor:
         def emit(event: Event) -> None:
             nonlocal reported
             opening = generation.finished("", "", time.monotonic()) if reported == begun else None
-            report = Report(leg, event, tokens[reported:], opening)
+            report = LegReport(leg, event, tokens[reported:], opening)
             reported = len(tokens)
             loop.call_soon_threadsafe(self._report, report)
 
@@ -136,7 +136,7 @@ class EngineActor:
         with contextlib.suppress(RayError):  # The store is full, so the next engine computes it.
             if stored:
                 reference = await asyncio.to_thread(lambda: ray.put(stored))
-        self._report(Report(leg, Parcel(reference), [], None))
+        self._report(LegReport(leg, Parcel(reference), [], None))
 
     async def cancel(self, leg: int) -> None:
         if generation := self._legs.pop(leg, None):
@@ -156,7 +156,7 @@ class EngineActor:
     async def stop(self) -> None:
         await asyncio.to_thread(self._engine.close)
 
-    def _report(self, report: Report) -> None:
+    def _report(self, report: LegReport) -> None:
         if not isinstance(report.event, str):
             self._legs.pop(report.leg, None)
         self._reports.append(report)

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 
 from ttft.cluster.connection import reason_of
-from ttft.cluster.engine_actor import EngineActor, Layout, News, Report
+from ttft.cluster.engine_actor import EngineActor, Layout, LegReport, News
 from ttft.cluster.nodes import PLACEMENT_S
 from ttft.engine.generation import Gauges
 from ttft.engine.recipe import Recipe
@@ -23,7 +23,7 @@ _FIRST_PAUSE_S = 0.2  # Before a restart. It doubles with each that fails.
 _LONGEST_PAUSE_S = 30.0
 _STOP_S = 30.0
 
-Inbox = asyncio.Queue[Report | None]  # None: the engine is lost.
+Inbox = asyncio.Queue[LegReport | None]  # None: the engine is lost.
 
 
 class EngineLink(Replica):

@@ -40,6 +40,3 @@ def default_threads() -> int:
         return len({Path(topology.format(cpu)).read_text() for cpu in cpus})
     except OSError:
         return max(len(cpus) // 2, 1)
-
-
-Settings = EngineSettings  # SHIM

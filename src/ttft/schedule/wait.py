@@ -29,7 +29,8 @@ class WaitLearner:
         self.ahead_token_ms = 0.5
         self.other_ms = 0.0
         self.samples = 0
-        self._rows: list[deque[list[float]]] = [deque(maxlen=_REMEMBERED) for _ in range(2)]
+        self._short_rows: deque[list[float]] = deque(maxlen=_REMEMBERED)
+        self._long_rows: deque[list[float]] = deque(maxlen=_REMEMBERED)
 
     def wait_ms(self, situation: Situation) -> float:
         uncached, ahead, others = situation
@@ -39,13 +40,14 @@ class WaitLearner:
     def observe(self, situation: Situation, waited_ms: float) -> None:
         # Divided through, so that one stall does not outweigh a hundred ordinary requests.
         row = [feature / max(waited_ms, 0.1) for feature in (1.0, *situation)]
-        self._rows[situation.uncached_tokens >= _LONG_TOKENS].append(row)
+        rows = self._long_rows if situation.uncached_tokens >= _LONG_TOKENS else self._short_rows
+        rows.append(row)
         self.samples += 1
         if self.samples < _REFIT_EVERY or self.samples % _REFIT_EVERY == 0:
             self._refit()
 
     def _refit(self) -> None:
-        rows = np.array([*self._rows[0], *self._rows[1]])
+        rows = np.array([*self._short_rows, *self._long_rows])
         # Where the traffic can't tell, the wait is all prefill, and prompts take turns.
         floor, tokens = _PRIOR_WEIGHT * rows[:, :2].mean(axis=0)
         priors = [[floor, 0, 0, 0], [0, tokens, -tokens, 0], [0, 0, 0, floor]]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ttft.apis.api import model_of_path
+from ttft.apis.known import model_of_path
 from ttft.apis.stream import decode_json
 from ttft.record.critical_path import Span, charge, retrieval_window
 from ttft.record.record import MARKS, Failure, FailureKind, Marks, Record, ServerTimings

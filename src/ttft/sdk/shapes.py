@@ -5,9 +5,9 @@ import json
 import re
 from typing import Any
 
-from ttft.apis.request import takes_cache_breakpoints
 from ttft.sdk.counting import Json, dumps, text_of, without_breakpoint
 from ttft.sdk.turns import blocks_of, canonical
+from ttft.servers.openai import takes_cache_breakpoints
 
 _STEM_CHARS = 5  # So that "weather" and "weathers" match.
 _EPHEMERAL = {"type": "ephemeral"}

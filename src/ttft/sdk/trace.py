@@ -9,7 +9,7 @@ import msgspec
 from ttft.apis.api import Api
 from ttft.record.record import FailureKind, Record
 from ttft.sdk import sinks
-from ttft.servers.tap import Tap, asks_for_stream
+from ttft.servers.tap import Tap
 
 _OPENING_CHARS = 48
 
@@ -101,7 +101,7 @@ class ModelCall(Tap):
             self.asked = _decode_asked(body)
         except (ValueError, RecursionError):
             self.asked = _CallFields()
-        super().__init__(api, asks_for_stream(api, path, self.asked.stream))
+        super().__init__(api, api.asks_for_stream(path, self.asked.stream))
         self.body = body if sinks.keeps_prompts() else None
         self.instants_ns: dict[str, int] = {}  # Of the connection's steps, by httpcore's names.
         self.opening = ""  # Of the visible answer, for the middleware to know it by.

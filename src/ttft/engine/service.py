@@ -1,3 +1,0 @@
-from ttft.engine.api.service import Service  # SHIM
-
-__all__ = ["Service"]
