@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from tests.support import traffic
-from ttft.diagnose.traffic.diagnosis import diagnose
-from ttft.diagnose.traffic.ledger import Assumptions
+from ttft.diagnose.traffic.books import Assumptions
+from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.inputs.sources import load
 
 OUTSIDE_THE_SERVER = traffic.CAUSES[:3]
@@ -26,7 +26,7 @@ def diagnosed(columns, is_split):
     with tempfile.TemporaryDirectory() as folder:
         columns = columns if is_split else traffic.without_start_mark(columns)
         path = traffic.write_jsonl(Path(folder) / "marks.jsonl", columns)
-        return diagnose(load([path]), Assumptions(), None, None).groups[0]
+        return diagnose_traffic(load([path]), Assumptions()).groups[0]
 
 
 def world_with(causes, seed):
@@ -50,7 +50,7 @@ def faulty_scenario(seed):
 
     gains_ms = {c: wait_ms(causes) - wait_ms([k for k in causes if k != c]) for c in causes}
     right = [cause for cause in causes if gains_ms[cause] >= CLOSE_ENOUGH * max(gains_ms.values())]
-    return right, group.findings[0].cause.value if group.findings else None
+    return right, group.findings[0].cause if group.findings else None
 
 
 def healthy_scenario(seed):

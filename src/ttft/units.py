@@ -1,7 +1,12 @@
 """Figures as people read them."""
 
+import math
+
 
 def duration(ms: float) -> str:
+    """A wait among failures is infinite, and one that nothing measured is NaN."""
+    if not math.isfinite(ms):
+        return "-" if math.isnan(ms) else "never"
     if abs(ms) >= 9_950:
         return f"{ms / 1000:,.1f} s"
     if abs(ms) >= 999.5:
@@ -11,3 +16,7 @@ def duration(ms: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 or not share else f"{share:.1%}"

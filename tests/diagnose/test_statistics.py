@@ -8,6 +8,7 @@ from ttft.record.file import RecordWriter
 from ttft.record.percentiles import Series, t_quantile
 from ttft.record.record import Failure, FailureKind, Record
 from ttft.record.run import RunInfo, ServerFacts
+from ttft.record.stats import non_negative_least_squares
 from ttft.record.table import Table
 from ttft.record.tabulate import MAX_GAPS, tabulate
 
@@ -63,6 +64,27 @@ def test_interleaving_cancels_a_drift_that_would_hide_a_change():
 
 def test_t_quantiles_match_the_tables():
     assert [t_quantile(0.975, 5), t_quantile(0.99, 20)] == pytest.approx([2.571, 2.528], rel=0.005)
+
+
+def test_no_fit_without_a_negative_coefficient_is_better():
+    """At the optimum, no coefficient can move in an allowed direction and lower the error."""
+    random = np.random.default_rng(0)
+    for _ in range(500):
+        lengths = random.uniform(0, 4, 8)
+        design = np.vander(lengths, 3, increasing=True)
+        targets = design @ random.normal(0, 1, 3) + random.normal(0, 1, 8)
+        found = non_negative_least_squares(design, targets, range(3))
+        slopes = design.T @ (design @ found - targets)
+        assert found.min() >= 0 and slopes.min() > -1e-8 and abs(slopes @ found) < 1e-8
+
+
+def test_report_and_diagnose_agree_on_failures(cli, tmp_path):
+    path = write_run(tmp_path / "failing.jsonl", range(100, 300), failed_every=5)
+    reported, diagnosed = (cli(name, path, "--json").json for name in ("report", "diagnose"))
+    assert diagnosed["wait_ms"]["p50"] == pytest.approx(reported["ttft_ms"]["p50"], abs=0.1)
+    assert diagnosed["wait_ms"]["p95"] is reported["ttft_ms"]["p95"] is None
+    assert not diagnosed["meets_target"]
+    assert diagnosed["verdict"].startswith("40 of 200 requests failed.")
 
 
 def test_the_fit_recovers_a_curve_despite_an_outlier():

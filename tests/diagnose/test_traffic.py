@@ -9,7 +9,11 @@ from benchmarks.planted_traffic import diagnosed, faulty_scenario, healthy_scena
 from tests.support import traffic
 from tests.support.processes import truth_server
 from tests.support.scripted import scripted
+from ttft.diagnose import diagnosis
+from ttft.diagnose.causes import CAUSES
+from ttft.diagnose.causes.cause import Cause
 from ttft.record.record import MARKS
+from ttft.servers.remedy import Advice
 
 
 def drawn(count=1000, **medians_ms):
@@ -55,7 +59,7 @@ def test_queueing_comes_first_and_decoding_is_not_the_problem(cli, tmp_path):
 
 def test_planted_causes_come_first_and_healthy_traffic_is_left_alone():
     outcomes = [faulty_scenario(seed) for seed in range(36)]
-    assert [pair for pair in outcomes if pair[1] not in pair[0]][1:] == []
+    assert [(right, found) for right, found in outcomes if found not in right] == []
     groups = [healthy_scenario(seed) for seed in range(20)]
     assert sum(bool(group.findings or group.slices or group.change) for group in groups) <= 1
 
@@ -141,6 +145,22 @@ def test_prompts_of_one_length_give_only_a_bound(cli, tmp_path):
         path.write_text("\n".join(map(json.dumps, rows)))
         first = cli("diagnose", path, "--json").json["findings"][0]
         assert (first["cause"], "at most" in first["evidence"]) == ("long-prompt", is_bound)
+
+
+def test_a_new_cause_needs_only_its_file_and_its_line(cli, tmp_path, monkeypatch):
+    """The example of docs/architecture.md."""
+
+    def in_traffic(traffic):
+        if met := traffic.affected_by(traffic.ledger.spent_ms("tokenise")):
+            evidence = f"{met.who} wait for the tokeniser, typically {met.usual}."
+            yield met.claim(evidence, [Advice("Use the model's fast tokeniser.")])
+
+    monkeypatch.setattr(diagnosis, "CAUSES", [*CAUSES, Cause("tokenising", in_traffic=in_traffic)])
+    rows = {"ttft_ms": [500] * 50, "tokenize_ms": [400] * 50}
+    first = diagnose(cli, tmp_path, rows)["findings"][0]
+    assert (first["cause"], first["gain_ms"]) == ("tokenising", 400)
+    assert first["remedies"] == [{"kind": "advice", "text": "Use the model's fast tokeniser."}]
+    assert "tokenising: saves 400 ms" in cli("diagnose", "marks.jsonl").words
 
 
 def vllm_page(queue_s, prefill_s, hit_share=0.8):

@@ -48,7 +48,7 @@ def examined(tmp_path_factory):
 def test_the_planted_fault_is_the_first_finding(examined, name):
     _, _, cause, gain_ms = CASES[name]
     findings = examined[name]["findings"]
-    assert [finding["cause"] for finding in findings[:1]] == [cause] * bool(cause)
+    assert [finding["cause"] for finding in findings[:1]] == ([cause] if cause else [])
     if gain_ms:
         assert findings[0]["gain_ms"] == pytest.approx(gain_ms, rel=0.3)
 
@@ -65,11 +65,20 @@ def test_the_profile_recovers_the_servers_settings(examined):
     assert json.loads((examined["healthy"]["folder"] / "profile.json").read_text()) == profile
 
 
-def test_the_waterfall_sums_to_the_wait(examined):
-    for result in examined.values():
-        total_ms = sum(phase["ms"] for phase in result["waterfall"])
-        assert total_ms == pytest.approx(result["reference_ttfv_ms"], abs=0.1)
-        assert min(phase["ms"] for phase in result["waterfall"]) >= 0
+@pytest.mark.parametrize(
+    ("name", "phases_ms"),
+    [
+        ("healthy", {"server floor": 100, "prefill": 500 * 0.2}),
+        ("no cache", {"server floor": 100, "prefill": 2000 * 0.2}),
+    ],
+)
+def test_the_waterfall_is_the_servers_own_account(examined, name, phases_ms):
+    """The server is set to a floor of 100 ms, and 0.2 ms for each token that it computes."""
+    result = examined[name]
+    shown_ms = {phase["name"]: phase["ms"] for phase in result["waterfall"]}
+    assert {phase: shown_ms[phase] for phase in phases_ms} == pytest.approx(phases_ms, rel=0.3)
+    assert result["reference_ttfv_ms"] == pytest.approx(sum(phases_ms.values()), rel=0.2)
+    assert sum(shown_ms.values()) == pytest.approx(sum(phases_ms.values()), rel=0.2)
 
 
 def test_jitter_is_no_finding(examined):

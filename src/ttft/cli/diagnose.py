@@ -66,8 +66,8 @@ def diagnose(
         raise InputError("For a URL, add --server-metrics, or run `ttft doctor` on it.")
 
     from ttft.cli.report import show_examination
-    from ttft.diagnose.traffic import diagnosis
-    from ttft.diagnose.traffic.ledger import Assumptions
+    from ttft.diagnose.traffic.books import Assumptions
+    from ttft.diagnose.verdicts.traffic import diagnose_traffic
     from ttft.inputs.profile import read_profile
     from ttft.render.traffic import traffic_report
 
@@ -77,7 +77,7 @@ def diagnose(
     loaded = options.load_files(paths, column_names)
     if loaded.info and loaded.info.examination:  # Experiments are no traffic.
         return show_examination(paths[0], {}, html, as_json)
-    result = diagnosis.diagnose(loaded, assumptions, percentile, by)
+    result = diagnose_traffic(loaded, assumptions, percentile, by)
     source = ", ".join(path.name for path in paths[:_NAMED_FILES])
     emit(traffic_report(result, source), result.to_json(), as_json=as_json, html=html)
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -7,13 +8,20 @@ from ttft.cli import options
 from ttft.cli.options import count_option
 from ttft.cli.output import emit, say
 
-_DEFAULT_TOKENS_PER_S = 5000
-
 
 def _provider(name: str | None) -> str | None:
     from ttft.servers.known import PROVIDER_NAMES
 
     return options.one_of(PROVIDER_NAMES, name)
+
+
+def _token_counter(name: str) -> Callable[[str], int]:
+    from ttft.extras import require_tokenizers
+
+    require_tokenizers()
+    from ttft.workload.tokenizer import token_counter
+
+    return token_counter(name)
 
 
 def lint(
@@ -51,30 +59,24 @@ def lint(
     """Find what breaks the prefix cache, and what prompts could lose."""
     import msgspec
 
-    from ttft.diagnose.prompts.replay import Terms, replay
-    from ttft.diagnose.prompts.report import report
+    from ttft.diagnose.prompts.replay import DEFAULT_TOKENS_PER_S, Terms
+    from ttft.diagnose.verdicts.lint import diagnose_prompts
     from ttft.inputs.logged import read_logged
     from ttft.inputs.profile import read_profile
-    from ttft.record.profile import PrefillFit
     from ttft.render.lint import lint_report
+    from ttft.servers.known import server_named
 
-    fit = read_profile(profile).prefill_fit if profile else None
-    basis = (
-        f"by {profile}"
-        if fit
-        else f"at {_DEFAULT_TOKENS_PER_S:,} tokens a second; --profile sets yours"
+    terms = Terms(
+        fit=read_profile(profile).prefill_fit if profile else None,
+        provider=server_named(provider),
+        min_prefix_tokens=min_prefix,
+        budget_tokens=max_tokens,
+        count_tokens=_token_counter(tokenizer) if tokenizer else None,
     )
-    count_tokens = None
-    if tokenizer:
-        from ttft.extras import require_tokenizers
-
-        require_tokenizers()
-        from ttft.workload.tokenizer import token_counter
-
-        count_tokens = token_counter(tokenizer)
-    fit = fit or PrefillFit(0.0, 1000 / _DEFAULT_TOKENS_PER_S, 0.0, 0)
-    terms = Terms(fit, provider, min_prefix, max_tokens, count_tokens)
-    result = report(replay(read_logged(file), terms), terms)
+    result = diagnose_prompts(read_logged(file), terms)
+    basis = f"at {DEFAULT_TOKENS_PER_S:,} tokens a second; --profile sets yours"
+    if profile:
+        basis = f"by {profile}"
     json = {**msgspec.structs.asdict(result), "priced": basis}
     emit(lint_report(result, basis), json, as_json=as_json)
     if fail_over is not None and any((f.gain_ms or 0) >= fail_over for f in result.findings):

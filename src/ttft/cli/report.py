@@ -50,9 +50,9 @@ def show_summary(summary: "Summary", paths: list[Path], html: Path | None, as_js
 def show_examination(
     path: Path, figures: dict[str, object], html: Path | None, as_json: bool
 ) -> None:
-    from ttft.diagnose.probes.diagnosis import diagnose
+    from ttft.diagnose.verdicts.doctor import diagnose_probes
     from ttft.inputs.records import read_run
     from ttft.render.doctor import doctor_report
 
-    diagnosis = diagnose(read_run(path))
+    diagnosis = diagnose_probes(read_run(path))
     emit(doctor_report(diagnosis), {**figures, **diagnosis.to_json()}, as_json=as_json, html=html)

@@ -1,1 +1,1 @@
-"""Functions of a file of records: summaries, breakdowns, fits and findings."""
+"""Functions of a file of records: figures, comparisons, and one diagnosis of the wait."""

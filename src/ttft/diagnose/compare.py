@@ -100,15 +100,11 @@ def compare(before: Summary, after: Summary) -> Comparison:
     }
     verdict, name = overall_verdict(changes["ttft"])
     change = changes["ttft"][name]
-    reason = f"TTFT {name} went from {_value(change.before_ms)} to {_value(change.after_ms)}"
+    reason = f"TTFT {name} went from {duration(change.before_ms)} to {duration(change.after_ms)}"
     if _fails_more(after, before):
         verdict = Verdict.WORSE
         reason = f"failures went from {_failed_share(before):.1%} to {_failed_share(after):.1%}"
     return Comparison(before, after, changes, verdict, reason, _warnings(before, after))
-
-
-def _value(ms: float) -> str:
-    return duration(ms) if math.isfinite(ms) else "no value"
 
 
 def overall_verdict(changes: dict[str, Change]) -> tuple[Verdict, str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ttft.diagnose.figures import Figures, showed_nothing
+from ttft.diagnose.thresholds import is_cache_hit
 from ttft.record.percentiles import PERCENTILES, samples_needed
 from ttft.record.run import ClientHealth
 from ttft.record.table import Table
@@ -96,9 +97,8 @@ def _sample(done: Table, figures: Figures) -> Iterator[str]:
 def _workload(done: Table) -> Iterator[str]:
     """Whether the server did the work that was asked of it."""
     input_tokens, planned_tokens = done["input_tokens"], done["planned_input_tokens"]
-    # A chat template's own opening is cached in any workload.
-    allowed = done["planned_cached_tokens"] + np.maximum(0.1 * np.nan_to_num(input_tokens), 40)
-    if unasked := int((done["cached_tokens"] > allowed).sum()):
+    unasked_tokens = done["cached_tokens"] - done["planned_cached_tokens"]
+    if unasked := int(is_cache_hit(unasked_tokens, input_tokens).sum()):
         yield (
             f"The server reported cached tokens that the workload did not ask for in "
             f"{counted(unasked, 'request')}, which flatters TTFT. "

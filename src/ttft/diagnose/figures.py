@@ -48,6 +48,11 @@ def series_of(table: Table, metric: str) -> Series:
     return Series(values)
 
 
+def visible_series(table: Table) -> Series:
+    """To the first visible token, or to the first of any kind where a file tells no other."""
+    return Series(np.where(table.ok, np.fmax(table["ttfv_ms"], table["ttft_ms"]), np.inf))
+
+
 @dataclass(frozen=True, slots=True)
 class Percentile:
     ms: float  # Infinite if it falls among failures; NaN if nothing was measured.

@@ -1,44 +1,48 @@
 """A finding is a prediction: evidence, one change, and the milliseconds that it should save."""
 
-from collections.abc import Iterable
-from enum import StrEnum
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from msgspec import Struct
 
-
-class Cause(StrEnum):
-    COLD_START = "cold-start"
-    CONNECTION = "connection"
-    NETWORK = "network"
-    BUFFERING = "buffering"
-    REASONING = "reasoning"
-    RETRIES = "retries"
-    ORCHESTRATION = "orchestration"
-    RETRIEVAL = "retrieval"
-    QUEUEING = "queueing"
-    BATCH_WAIT = "batch-wait"
-    HEAD_OF_LINE = "head-of-line"
-    CONTENTION = "contention"
-    LONG_PROMPT = "long-prompt"
-    SLOW_PREFILL = "slow-prefill"
-    CPU_OFFLOAD = "cpu-offload"
-    CONTEXT_TRUNCATED = "context-truncated"
-    NO_PREFIX_CACHE = "no-prefix-cache"
-    CACHE_ROUTING = "cache-routing"
-    UNSTABLE_PREFIX = "unstable-prefix"
+from ttft.record.stats import Interval
+from ttft.record.table import Column
+from ttft.servers.remedy import Remedy
 
 
-class Finding(Struct):
-    cause: Cause
-    gain_ms: float | None
+@dataclass(slots=True, eq=False)
+class Claim:
+    """What a cause makes of the evidence. The diagnosis decides whether that is a finding."""
+
     evidence: str
-    fix: str
+    remedies: Sequence[Remedy]
+    # The price: one figure, or what it cost each request of some traffic. Neither, if unknown.
+    gain_ms: float | None = None
+    costs_ms: Column | None = None
+    error_ms: float | None = None  # Half the 95% interval of a gain that probes measured.
+    where: str | None = None  # In the prompt, or the replica.
+    why: str | None = None  # Which kind of this cause.
+    # It stands only if one other cause is found, or if none of some others is.
+    needs: str | None = None
+    unless: Sequence[str] = ()
+    # Claims on the same milliseconds name one contest. The greatest gain times weight wins it.
+    contest: str | None = None
+    weight: float = 1.0
 
 
-AnyFinding = TypeVar("AnyFinding", bound=Finding)
+class Finding(Struct, kw_only=True):
+    cause: str
+    gain_ms: float | None  # For traffic, at the percentile which ranks the findings.
+    evidence: str
+    fix: str  # The remedies, in words.
+    remedies: list[Remedy]
+    gains_ms: dict[str, float] | None = None
+    intervals_ms: dict[str, Interval] | None = None
+    group: str | None = None
+    where: str | None = None
+    why: str | None = None
 
 
-def ranked(findings: Iterable[AnyFinding]) -> list[AnyFinding]:
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """Largest gain first; those whose gain can't be known come last."""
     return sorted(findings, key=lambda finding: -(finding.gain_ms or 0.0))

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ttft.diagnose.breakdown import Phase, mean_phases
 from ttft.diagnose.cold import mark_cold
 from ttft.diagnose.doubts import client_limit, doubts
 from ttft.diagnose.figures import Figures, figures_of, finite, warm
 from ttft.diagnose.gate import Gate, judge
+from ttft.diagnose.ledger import Phase, recorded_ledger
 from ttft.diagnose.regions import Region, regions_of
 from ttft.inputs.sources import Loaded
 from ttft.record.run import SEARCHED, LoadStep, RunInfo
@@ -101,7 +101,7 @@ def summarise(loaded: Loaded, slo: Slo | None = None) -> Summary:
         table=table,
         figures=figures,
         cold_ttfts_ms=[ms for ms in map(finite, cold_ms) if ms is not None],
-        waterfall=mean_phases(_typical(warm(table))),
+        waterfall=_typical_waterfall(warm(table)),
         steps=steps,
         regions=regions_of(table) if any(step.workers for step in load_steps) else [],
         slo=slo,
@@ -134,10 +134,10 @@ def _gate(info: RunInfo | None, table: Table, steps: list[StepSummary], slo: Slo
     return Gate(not violations, violations, gate.goodput_per_s, gate.good_share)
 
 
-def _typical(table: Table) -> Table:
-    """The middle half by TTFT."""
+def _typical_waterfall(table: Table) -> list[Phase]:
+    """Of the middle half by TTFT."""
     table = table.where(table.ok & ~np.isnan(table["ttft_ms"]))
-    if len(table) < 4:
-        return table
-    low_ms, high_ms = np.quantile(table["ttft_ms"], [0.25, 0.75])
-    return table.where((table["ttft_ms"] >= low_ms) & (table["ttft_ms"] <= high_ms))
+    if len(table) >= 4:
+        low_ms, high_ms = np.quantile(table["ttft_ms"], [0.25, 0.75])
+        table = table.where((table["ttft_ms"] >= low_ms) & (table["ttft_ms"] <= high_ms))
+    return recorded_ledger(table).waterfall() if len(table) else []

@@ -1,16 +1,18 @@
 """The profile: what one examination says of an endpoint, whatever the workload."""
 
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from ttft.errors import InputError
 from ttft.record.file import open_text
+from ttft.record.stats import Floats, Interval
 
 PROFILE_VERSION = 1
 
-Interval = tuple[float, float]
+Tokens = TypeVar("Tokens", float, Floats)
 
 
 class PrefillFit(Struct, frozen=True):
@@ -24,13 +26,21 @@ class PrefillFit(Struct, frozen=True):
     b_interval: Interval | None = None
     c_interval: Interval | None = None
 
-    def prefill_ms(self, input_tokens: float, cached_tokens: float = 0) -> float:
+    def prefill_ms(self, input_tokens: Tokens, cached_tokens: Tokens | float = 0) -> Tokens:
         """The cost of the tokens after a cached prefix, which they still attend to."""
         linear = self.b_ms_per_token * (input_tokens - cached_tokens)
         return linear + self.c_ms_per_token_squared * (input_tokens**2 - cached_tokens**2)
 
-    def ttft_ms(self, input_tokens: float, cached_tokens: float = 0) -> float:
+    def ttft_ms(self, input_tokens: Tokens, cached_tokens: Tokens | float = 0) -> Tokens:
         return self.a_ms + self.prefill_ms(input_tokens, cached_tokens)
+
+    def scaled(self, factor: float) -> "PrefillFit":
+        return PrefillFit(
+            a_ms=factor * self.a_ms,
+            b_ms_per_token=factor * self.b_ms_per_token,
+            c_ms_per_token_squared=factor * self.c_ms_per_token_squared,
+            longest_prompt_tokens=self.longest_prompt_tokens,
+        )
 
 
 class Profile(Struct, kw_only=True):
@@ -59,6 +69,7 @@ class Profile(Struct, kw_only=True):
     outside_engine_ms: float | None = None
 
 
+# SHIM
 def read_profile(path: Path) -> Profile:
     """From a doctor's folder, its profile.json, or its --json output. It must hold a fit."""
     path = path / "profile.json" if path.is_dir() else path

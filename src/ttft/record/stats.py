@@ -1,20 +1,60 @@
-"""Statistics that several layers share."""
+"""Statistics that several layers share. Percentiles have a module of their own."""
 
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
+Interval = tuple[float, float]
+
+# A normal distribution's standard deviation over its median absolute deviation.
+_DEVIATION_PER_MAD = 1.4826
 
 
 def non_negative_least_squares(design: Floats, targets: Floats, columns: Iterable[int]) -> Floats:
-    """Fit with the given columns, dropping any whose coefficient would be negative."""
-    coefficients, kept = np.zeros(design.shape[1]), list(columns)
-    while kept:
-        solution = np.linalg.lstsq(design[:, kept], targets)[0]
-        if solution.min() >= 0:
-            coefficients[kept] = solution
-            break
-        del kept[int(solution.argmin())]
-    return coefficients
+    """The best fit with the given columns in which no coefficient is negative.
+
+    It is the plain fit of some subset of them. Our models have at most four, so all are tried.
+    """
+    columns = list(columns)
+    best, least_error = np.zeros(design.shape[1]), float(targets @ targets)
+    for size in range(len(columns), 0, -1):
+        for subset in map(list, combinations(columns, size)):
+            solution = np.linalg.lstsq(design[:, subset], targets)[0]
+            error = float(np.sum((design[:, subset] @ solution - targets) ** 2))
+            if solution.min() >= 0 and error < least_error:
+                best, least_error = np.zeros(design.shape[1]), error
+                best[subset] = solution
+                if size == len(columns):
+                    return best
+    return best
+
+
+def spread(values: Sequence[float]) -> float:
+    """A standard deviation that one outlier can't move."""
+    if len(values) < 2:
+        return 0.0
+    centre = statistics.median(values)
+    return _DEVIATION_PER_MAD * statistics.median(abs(value - centre) for value in values)
+
+
+def bootstrap_interval(draws: ArrayLike) -> Interval:
+    """The middle 95% of a figure's values over resamples."""
+    low, high = np.quantile(np.asarray(draws, np.float64), [0.025, 0.975])
+    return float(low), float(high)
+
+
+def evenly(count: int, at_most: int) -> NDArray[np.intp]:
+    """Row numbers of an even sample, which holds under twice `at_most` of them."""
+    return np.arange(0, count, max(count // at_most, 1))
+
+
+def centred_ranks(values: Floats) -> Floats:
+    """Scaled so that a dot product is Spearman's correlation. Ties share a rank."""
+    ordered = np.sort(values)
+    ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")
+    ranks -= len(values)
+    return np.asarray(ranks / max(float(np.linalg.norm(ranks)), 1.0))

@@ -32,6 +32,9 @@ class Labels(NamedTuple):
         wanted = set(names)
         return np.array([name in wanted for name in self.names], np.bool_)[self.codes]
 
+    def commonest(self) -> str | None:
+        return self.names[int(np.bincount(self.codes).argmax())]
+
     def tolist(self) -> list[str | None]:
         return [self.names[code] for code in self.codes.tolist()]
 
@@ -123,8 +126,8 @@ class Table:
         cold = self.columns.numbers.setdefault("cold", np.zeros(len(self.columns.ids), np.float32))
         cold[self.rows[mask]] = 1
 
-    def where(self, mask: Mask) -> "Table":
-        return replace(self, rows=self.rows[mask])
+    def where(self, chosen: Mask | NDArray[np.intp]) -> "Table":
+        return replace(self, rows=self.rows[chosen])
 
     def in_step(self, label: str) -> "Table":
         return self.where(self.labels("step").among([label]))
@@ -141,6 +144,12 @@ class Table:
     @property
     def handshake_ms(self) -> Column:
         return self.known("dns_ms") + self.known("connect_ms") + self.known("tls_ms")
+
+    @property
+    def prompt_tokens(self) -> Column:
+        """As the server counted them, or else as the sender did."""
+        counted = self["input_tokens"]
+        return np.where(np.isnan(counted), self["planned_input_tokens"], counted)
 
     def failures(self) -> dict[FailureKind, int]:
         codes, names = self.labels("failure")

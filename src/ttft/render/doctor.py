@@ -2,9 +2,9 @@
 
 import statistics
 
-from ttft.diagnose.probes.diagnosis import Diagnosis
-from ttft.diagnose.probes.evidence import Evidence as Probes
+from ttft.diagnose.probes.evidence import Probed
 from ttft.diagnose.probes.results import Status
+from ttft.diagnose.verdicts.doctor import DoctorDiagnosis
 from ttft.record.run import Reference, Step
 from ttft.render.blocks import Block, Charts, Detail, Headline, Report, Section, Text, Tone
 from ttft.render.charts import BLUE, GREEN, GREY, ORANGE, Axis, Chart, Mark, Plot
@@ -13,7 +13,7 @@ from ttft.render.parts import describe_endpoint, findings_section, waterfall_of
 _FIT_SEGMENTS = 24
 
 
-def doctor_report(diagnosis: Diagnosis) -> Report:
+def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
     probes = diagnosis.evidence
     tone = Tone.GOOD if diagnosis.meets_target else Tone.STRONG
     blocks: list[Block] = [Headline(diagnosis.verdict, tone)]
@@ -41,7 +41,7 @@ def _describe_reference(reference: Reference) -> str:
     )
 
 
-def _by_length(probes: Probes) -> Chart:
+def _by_length(probes: Probed) -> Chart:
     plots = []
     if probes.samples.of(Step.LADDER):
         fit = probes.fit
@@ -60,7 +60,7 @@ def _by_length(probes: Probes) -> Chart:
     return Chart("Prompt length", caption, "prompt tokens", plots, target_ms=target_ms)
 
 
-def _by_concurrency(probes: Probes) -> Chart:
+def _by_concurrency(probes: Probed) -> Chart:
     samples = probes.samples
     plots = []
     for step, name, colour in (
@@ -85,7 +85,7 @@ def _by_concurrency(probes: Probes) -> Chart:
     return Chart("Concurrency", caption, "requests at once", plots, x_axis=Axis.DOUBLING)
 
 
-def _by_cache(probes: Probes) -> Chart:
+def _by_cache(probes: Probed) -> Chart:
     cache = probes.cache
     bars = [
         ("never seen", [] if cache.never_seen_ms is None else [cache.never_seen_ms], GREY),

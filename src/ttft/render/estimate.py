@@ -2,7 +2,7 @@
 
 import itertools
 
-from ttft.diagnose.breakdown import Phase, Source
+from ttft.diagnose.ledger import Origin, Phase
 from ttft.predict.estimate import Estimate
 from ttft.render.blocks import (
     Bar,
@@ -51,7 +51,7 @@ def estimate_report(estimates: list[Estimate]) -> Report:
             Charts(lambda: [_chart(estimates, varying)]),
         ]
     else:
-        phases = [Phase(name, ms, Source.INFERRED) for name, ms in best.breakdown_ms.items()]
+        phases = [Phase(name, ms, Origin.INFERRED) for name, ms in best.breakdown_ms.items()]
         blocks = [
             Headline(f"The {claim}"),
             Section("Where the wait goes", [waterfall_of(phases)]),

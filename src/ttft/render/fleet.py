@@ -1,6 +1,6 @@
 """The report on what replicas' metrics showed."""
 
-from ttft.diagnose.traffic.replicas import FleetDiagnosis
+from ttft.diagnose.verdicts.fleet import FleetDiagnosis
 from ttft.record.run import ReplicaMetrics
 from ttft.render.blocks import Block, Headline, Report, Section, Text
 from ttft.render.parts import findings_section, waterfall_of

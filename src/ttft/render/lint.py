@@ -1,12 +1,12 @@
 """The lint's report."""
 
-from ttft.diagnose.prompts.report import LintFinding, LintReport
+from ttft.diagnose.verdicts.lint import LintDiagnosis, LintFinding
 from ttft.render.blocks import Bar, Block, Cell, Grid, Headline, Report, Section, Text, Tone
 from ttft.render.parts import findings_section
 from ttft.units import counted, duration
 
 
-def lint_report(lint: LintReport, basis: str) -> Report:
+def lint_report(lint: LintDiagnosis, basis: str) -> Report:
     about = "an estimated " if lint.tokens_are_estimated else ""
     requests = counted(lint.requests, "request")
     subject = f"{requests} of {about}{lint.mean_tokens:,} tokens on average"

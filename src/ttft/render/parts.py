@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from ttft.diagnose.breakdown import UNEXPLAINED, Phase
 from ttft.diagnose.figures import finite
-from ttft.diagnose.finding import AnyFinding
+from ttft.diagnose.finding import Finding
+from ttft.diagnose.ledger import UNEXPLAINED, Phase
 from ttft.record.percentiles import PERCENTILES, Series
 from ttft.record.run import RunInfo
 from ttft.record.table import Column, Table
@@ -18,6 +19,9 @@ from ttft.units import duration
 
 def value(ms: float) -> str:  # SHIM
     return "-" if math.isnan(ms) else duration(ms) if math.isfinite(ms) else "never"
+
+
+AnyFinding = TypeVar("AnyFinding", bound=Finding)
 
 
 def describe_endpoint(info: RunInfo) -> str:

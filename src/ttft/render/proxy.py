@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 
 from ttft.diagnose.figures import figures_of
-from ttft.diagnose.traffic.diagnosis import diagnose
-from ttft.diagnose.traffic.ledger import Assumptions
+from ttft.diagnose.traffic.books import Assumptions
+from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.errors import TtftError
 from ttft.inputs.sources import Loaded
 from ttft.record.record import Record
@@ -41,7 +41,7 @@ def _diagnosed(records: list[Record], requests: Table) -> tuple[list[Block], lis
         )
         return [Headline(text)], []
     try:
-        diagnosis = diagnose(Loaded(requests, None, []), Assumptions(), None, None)
+        diagnosis = diagnose_traffic(Loaded(requests, None, []), Assumptions())
     except TtftError:
         failures = (record.failure.message for record in reversed(records) if record.failure)
         return [Headline(f"No request has had a first token yet. {next(failures, '')}")], []

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from ttft.diagnose.breakdown import Phase
-from ttft.diagnose.traffic.diagnosis import Group, SlowRequest, TrafficDiagnosis
-from ttft.diagnose.traffic.findings import TrafficFinding as Finding
-from ttft.diagnose.traffic.ledger import Ledger
+from ttft.diagnose.finding import Finding
+from ttft.diagnose.ledger import Phase
+from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.patterns import SlowRequest
+from ttft.diagnose.verdicts.traffic import Group, TrafficDiagnosis
 from ttft.record.percentiles import Series
 from ttft.render.blocks import (
     Block,
@@ -44,7 +45,7 @@ def traffic_report(diagnosis: TrafficDiagnosis, source: str) -> Report:
 def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
     """Each group in turn, from its headline on. The charts go with the first."""
     blocks: list[Block] = []
-    for group, traffic in zip(diagnosis.groups, diagnosis.ledgers, strict=True):
+    for group, traffic in zip(diagnosis.groups, diagnosis.traffics, strict=True):
         start_s = float(traffic.table.due_at[0])
         is_first = group is diagnosis.groups[0]
         is_healthy = group.meets_target and not group.findings
@@ -52,7 +53,7 @@ def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
         gains = partial(_gains, group.percentile)
         blocks += [
             Headline(
-                diagnosis.verdict(group),
+                group.verdict,
                 Tone.GOOD if is_healthy else Tone.STRONG,
                 subject="" if is_first else _subject(group),
             ),
@@ -137,7 +138,7 @@ def _request(request: SlowRequest, start_s: float, is_open: bool) -> Expandable:
 
 
 def traffic_charts(diagnosis: TrafficDiagnosis) -> list[Chart]:
-    charts = [_over_time(diagnosis.ledgers[0]), _by_length(diagnosis.ledgers[0])]
+    charts = [_over_time(diagnosis.traffics[0]), _by_length(diagnosis.traffics[0])]
     for chart in charts:
         chart.target_ms = diagnosis.target_ms
         if len(diagnosis.groups) > 1:
@@ -145,7 +146,7 @@ def traffic_charts(diagnosis: TrafficDiagnosis) -> list[Chart]:
     return charts
 
 
-def _over_time(traffic: Ledger) -> Chart:
+def _over_time(traffic: Traffic) -> Chart:
     seconds = traffic.table.due_at - traffic.table.due_at[0]
     plots = [dots("requests", PALE_BLUE, seconds, traffic.wait_ms)]
     count = min(len(seconds) // _LEAST_REQUESTS_A_BAND, MAX_TIME_BANDS)
@@ -156,7 +157,7 @@ def _over_time(traffic: Ledger) -> Chart:
     return Chart("Over time", "Each request, when it came.", "seconds from the first", plots, _WAIT)
 
 
-def _by_length(traffic: Ledger) -> Chart:
+def _by_length(traffic: Traffic) -> Chart:
     tokens = prompt_tokens(traffic.table) - traffic.table.known("cached_tokens")
     plots = [dots("requests", BLUE, tokens, traffic.wait_ms)]
     caption = "The lower edge is the cost of prefill."

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from ttft.apis.api import Transport
-from ttft.diagnose.traffic.replicas import FleetDiagnosis, diagnose_fleet
+from ttft.diagnose.verdicts.fleet import FleetDiagnosis, diagnose_fleet
 from ttft.errors import InputError
 from ttft.net import loop
 from ttft.net.address import Address

@@ -4,8 +4,8 @@ import statistics
 from dataclasses import dataclass, field
 
 from ttft.diagnose.probes.samples import (
-    Estimate,
     Samples,
+    Timing,
     output_tokens,
     prompt_tokens,
     raw_wait_ms,
@@ -18,7 +18,7 @@ _WHOLE_SPAN_SHARE = 0.05
 
 @dataclass(slots=True)
 class Buffering:
-    held: Estimate = field(default_factory=Estimate)  # On the reference's answer.
+    held: Timing = field(default_factory=Timing)  # On the reference's answer.
     first_clump_tokens: int = 0
     answer_tokens: int = 0
     by_compressor: bool = False
@@ -26,7 +26,7 @@ class Buffering:
 
 @dataclass(slots=True)
 class Thinking:
-    delay: Estimate = field(default_factory=Estimate)
+    delay: Timing = field(default_factory=Timing)
     tokens: int = 0
     is_hidden: bool = False
     is_lower_bound: bool = False
@@ -117,6 +117,6 @@ def read_thinking(samples: Samples) -> Thinking:
 
     # Thinking is counted, not inferred from noisy waits; its length varies but it is never nil.
     delays_ms = [delay_ms(record) for record in answers]
-    delay = Estimate(statistics.median(delays_ms))
+    delay = Timing(statistics.median(delays_ms))
     is_hidden = not any(record.reasoning_events for record in answers)
     return Thinking(delay, round(statistics.median(tokens)), is_hidden, not complete)

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from ttft.diagnose.probes.samples import Estimate, Samples, prompt_tokens
+from ttft.diagnose.probes.samples import Samples, Timing, prompt_tokens
 from ttft.record.profile import PrefillFit
 from ttft.record.record import Record
 from ttft.record.run import Step
@@ -21,11 +21,11 @@ class Concurrency:
     # burst size the mean wait beyond that of a request on its own.
     burst_tokens: int = 0
     turn_ms: float = 0.0
-    extra_wait: dict[int, Estimate] = field(default_factory=dict)
+    extra_wait: dict[int, Timing] = field(default_factory=dict)
     # Tiny prompts need next to no compute, so if they take turns, a setting makes them.
     tiny_prompts_queue: bool = False
     itl_ms_by_batch: dict[int, float] = field(default_factory=dict)
-    batch_wait: Estimate = field(default_factory=Estimate)
+    batch_wait: Timing = field(default_factory=Timing)
     batch_wait_size: int = 0
 
     @property

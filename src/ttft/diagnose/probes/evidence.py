@@ -14,22 +14,25 @@ from ttft.diagnose.probes.answer import (
 from ttft.diagnose.probes.cache import Cache, read_cache
 from ttft.diagnose.probes.concurrency import Concurrency, read_concurrency
 from ttft.diagnose.probes.interference import Interference, read_interference
-from ttft.diagnose.probes.samples import Estimate, Samples, prompt_tokens, spread, was_truncated
-from ttft.record.profile import Interval, PrefillFit, Profile
+from ttft.diagnose.probes.samples import Samples, Timing, prompt_tokens, was_truncated
+from ttft.record.profile import PrefillFit, Profile
 from ttft.record.record import Record
 from ttft.record.run import Examination, Reference, RunInfo, Step
+from ttft.record.stats import Interval, spread
+from ttft.servers.known import server_named
+from ttft.servers.server import Server
 
 
 @dataclass(slots=True)
-class Evidence:
+class Probed:
     info: RunInfo
     examination: Examination
     reference: Reference  # Shrunk to fit the context, where the one asked for did not.
     samples: Samples
     fitted: Fitted
-    cold_start: Estimate | None
-    round_trip: Estimate | None
-    handshake: Estimate | None
+    cold_start: Timing | None
+    round_trip: Timing | None
+    handshake: Timing | None
     truncated: Record | None
     decode_slowdown: float
     buffering: Buffering
@@ -37,6 +40,10 @@ class Evidence:
     cache: Cache
     concurrency: Concurrency
     interference: Interference
+
+    @property
+    def server(self) -> Server:
+        return server_named(self.info.server.kind)
 
     @property
     def fit(self) -> PrefillFit:
@@ -70,7 +77,7 @@ class Evidence:
         slowdown_ms = round((itl_ms or 0.0) * (self.decode_slowdown - 1), 2)
         ladder, bare = self.samples.of(Step.LADDER), self.samples.of(Step.NO_SYSTEM_PROMPT)
         return Profile(
-            server=facts.kind.value,
+            server=str(facts.kind),
             model=self.info.model,
             context_tokens=facts.context_tokens,
             round_trip_ms=round(self.round_trip_ms, 3) if self.round_trip else None,
@@ -101,7 +108,7 @@ class Evidence:
         return round(max(statistics.median(rests_ms), 0.0), 3) if rests_ms else None
 
 
-def gather(info: RunInfo, records: list[Record]) -> Evidence | None:
+def gather(info: RunInfo, records: list[Record]) -> Probed | None:
     """None if no request succeeded."""
     examination, samples = info.examination, Samples(records)
     if examination is None or not samples.tiny:
@@ -109,9 +116,9 @@ def gather(info: RunInfo, records: list[Record]) -> Evidence | None:
     fitted = fit_with_uncertainty(samples.uncached(), samples.hits())
     reference = examination.reference.within(examination.prompt_limit_tokens)
     trips_ms = examination.round_trips_ms
-    round_trip = Estimate(statistics.median(trips_ms), spread(trips_ms)) if trips_ms else None
+    round_trip = Timing(statistics.median(trips_ms), spread(trips_ms)) if trips_ms else None
     concurrency = read_concurrency(samples, fitted.fit, round_trip.ms if round_trip else 0.0)
-    return Evidence(
+    return Probed(
         info=info,
         examination=examination,
         reference=reference,
@@ -130,7 +137,7 @@ def gather(info: RunInfo, records: list[Record]) -> Evidence | None:
     )
 
 
-def _cold_start(samples: Samples, fit: PrefillFit) -> Estimate | None:
+def _cold_start(samples: Samples, fit: PrefillFit) -> Timing | None:
     """One sample against many, so it must stand well clear of anything that a warm one did."""
     firsts, warm = samples.of(Step.FIRST), samples.of(Step.FLOOR, Step.FRESH_CONNECTION)
     if not firsts or not warm:
@@ -142,22 +149,22 @@ def _cold_start(samples: Samples, fit: PrefillFit) -> Estimate | None:
     warm_extras_ms = sorted(samples.wait_ms(record) - samples.tiny_wait_ms for record in warm)
     first_load_ms, warm_load_ms = ((r.server and r.server.load_ms) or 0.0 for r in (first, warm[0]))
     if first_load_ms - warm_load_ms > max(extra_ms / 2, 0):  # The server owns up.
-        return Estimate(extra_ms, 3 * samples.noise_ms)
+        return Timing(extra_ms, 3 * samples.noise_ms)
     # The second slowest, as a second replica or runner may have started cold too.
     slow_ms = warm_extras_ms[-2:][0]
-    return Estimate(extra_ms, max(6 * samples.noise_ms, 3 * slow_ms, samples.tiny_wait_ms / 2))
+    return Timing(extra_ms, max(6 * samples.noise_ms, 3 * slow_ms, samples.tiny_wait_ms / 2))
 
 
-def _handshake(samples: Samples) -> Estimate | None:
+def _handshake(samples: Samples) -> Timing | None:
     """What a fresh connection adds. A proxy may accept at once and pay for it before the answer."""
     fresh = samples.of(Step.FRESH_CONNECTION)
     if not fresh:
         return None
     seen_ms = [record.handshake_ms for record in fresh]
-    handshake = Estimate(statistics.median(seen_ms), spread(seen_ms))
+    handshake = Timing(statistics.median(seen_ms), spread(seen_ms))
     if reused := samples.of(Step.FLOOR):
         reused_ms = statistics.median(map(samples.wait_ms, reused))
         unseen = samples.median([samples.wait_ms(record) - reused_ms for record in fresh])
         if unseen.is_significant:
-            return Estimate(handshake.ms + unseen.ms, handshake.error_ms + unseen.error_ms)
+            return Timing(handshake.ms + unseen.ms, handshake.error_ms + unseen.error_ms)
     return handshake

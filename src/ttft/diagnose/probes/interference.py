@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass, field
 
-from ttft.diagnose.probes.samples import Estimate, Samples, prompt_tokens
+from ttft.diagnose.probes.samples import Samples, Timing, prompt_tokens
 from ttft.record.run import Step
 
 
@@ -11,7 +11,7 @@ from ttft.record.run import Step
 class Interference:
     long_tokens: int = 0
     # A short prompt's extra wait, and that as a share of what was left of the long one's prefill.
-    short_delay: Estimate = field(default_factory=Estimate)
+    short_delay: Timing = field(default_factory=Timing)
     blocked_share: float | None = None
     longest_gap_ms: float | None = None
     stalls_streams: bool | None = None

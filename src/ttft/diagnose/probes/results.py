@@ -3,10 +3,12 @@
 import statistics
 from collections.abc import Callable
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from ttft.diagnose.probes.evidence import Evidence
+from ttft.diagnose.probes.evidence import Probed
+from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.record.run import Probe, Step
 from ttft.units import counted, duration
 
@@ -24,16 +26,21 @@ class ProbeResult(Struct):
     summary: str
 
 
+class _Shown(NamedTuple):
+    parts: list[str]  # Empty if the probe did not run.
+    is_decided: bool = True
+
+
 _UNDECIDED = "noise left it undecided"
 
 
-def probe_results(seen: Evidence) -> list[ProbeResult]:
+def probe_results(seen: Probed) -> list[ProbeResult]:
     results = []
     for probe, describe in _DESCRIBERS.items():
-        parts, reason = describe(seen), seen.examination.cut_short.get(probe)
+        (parts, is_decided), reason = describe(seen), seen.examination.cut_short.get(probe)
         if not parts:
             status, parts = Status.SKIPPED, [f"not run: {reason or 'the run ended first'}"]
-        elif _UNDECIDED in parts[0]:
+        elif not is_decided:
             status = Status.UNDECIDED
         else:
             status = Status.PARTIAL if reason else Status.DONE
@@ -43,20 +50,21 @@ def probe_results(seen: Evidence) -> list[ProbeResult]:
     return results
 
 
-def _cold_start(seen: Evidence) -> list[str]:
+def _cold_start(seen: Probed) -> _Shown:
     if seen.cold_start is None:
-        return []
+        return _Shown([])
     if seen.cold_start.is_significant:
-        return [f"{duration(seen.cold_start.ms)} on the first request, kept out of all else"]
-    parts = [
-        f"the first request was slower, but {_UNDECIDED}" if seen.cold_start.ms >= 50 else "none"
-    ]
+        return _Shown(
+            [f"{duration(seen.cold_start.ms)} on the first request, kept out of all else"]
+        )
+    is_decided = seen.cold_start.ms < MIN_GAIN_MS
+    parts = ["none" if is_decided else f"the first request was slower, but {_UNDECIDED}"]
     if (idle_s := seen.info.server.unloads_after_s) is not None:
         parts.append(f"the model unloads after {idle_s / 60:.3g} idle minutes")
-    return parts
+    return _Shown(parts, is_decided)
 
 
-def _connection(seen: Evidence) -> list[str]:
+def _connection(seen: Probed) -> _Shown:
     parts = []
     if seen.samples.of(Step.FLOOR):
         parts.append(f"a tiny prompt takes {duration(seen.samples.tiny_wait_ms)}")
@@ -66,39 +74,42 @@ def _connection(seen: Evidence) -> list[str]:
     for name, field in (("DNS", "dns_ms"), ("TCP", "connect_ms"), ("TLS", "tls_ms")):
         if times_ms := [ms for record in fresh if (ms := getattr(record, field)) is not None]:
             parts.append(f"{name} {duration(statistics.median(times_ms))}")
-    return parts
+    return _Shown(parts)
 
 
-def _answer(seen: Evidence) -> list[str]:
+def _answer(seen: Probed) -> _Shown:
     if not seen.samples.of(Step.ANSWER):
-        return []
+        return _Shown([])
     if seen.samples.itl_ms is None:
-        return [f"the answers were too short, and {_UNDECIDED}"]
+        return _Shown([f"the answers were too short, and {_UNDECIDED}"], is_decided=False)
     thinking = seen.thinking
-    return [
+    parts = [
         "held back" if seen.buffering.held.is_significant else "streams live",
         f"{duration(seen.samples.itl_ms)} a token",
         f"thinks for {counted(thinking.tokens, 'token')}" if thinking.tokens else "no thinking",
     ]
+    return _Shown(parts)
 
 
-def _prompt_length(seen: Evidence) -> list[str]:
+def _prompt_length(seen: Probed) -> _Shown:
     if not seen.samples.of(Step.LADDER):
-        return []
+        return _Shown([])
     reach = f"measured up to {seen.fit.longest_prompt_tokens:,} tokens"
     if (known := seen.prefill_rate()) is None:
-        return [f"length costs so little that {_UNDECIDED}", reach]
+        return _Shown([f"length costs so little that {_UNDECIDED}", reach], is_decided=False)
     rate, (low, high) = known
-    return [f"{rate:,.0f} tokens/s at {seen.rate_tokens:,} (95% CI {low:,.0f}–{high:,.0f})", reach]
+    pace = f"{rate:,.0f} tokens/s at {seen.rate_tokens:,} (95% CI {low:,.0f}–{high:,.0f})"
+    return _Shown([pace, reach])
 
 
-def _cache(seen: Evidence) -> list[str]:
+def _cache(seen: Probed) -> _Shown:
     cache = seen.cache
     if cache.exists is None:
         ran = seen.samples.of(Step.CACHE_REPEAT)
-        return [f"no cached count is reported, and {_UNDECIDED}"] if ran else []
+        parts = [f"no cached count is reported, and {_UNDECIDED}"] if ran else []
+        return _Shown(parts, is_decided=False)
     if not cache.exists:
-        return [f"no hit in {counted(len(cache.misses_ms), 'repeat')}"]
+        return _Shown([f"no hit in {counted(len(cache.misses_ms), 'repeat')}"])
     repeats = len(cache.hits_ms) + len(cache.misses_ms)
     parts = [f"{len(cache.hits_ms)} of {repeats} repeats hit"]
     if cache.never_seen_ms is not None:
@@ -115,22 +126,22 @@ def _cache(seen: Evidence) -> list[str]:
         parts.append(f"one early change {'loses' if cache.early_change_misses else 'keeps'} it")
     if cache.shared_in_flight is not None:
         parts.append(f"a burst {'shares' if cache.shared_in_flight else 'repeats'} a cold prefix")
-    return parts
+    return _Shown(parts)
 
 
-def _concurrency(seen: Evidence) -> list[str]:
+def _concurrency(seen: Probed) -> _Shown:
     load = seen.concurrency
     if load.largest_burst < 2:
-        return []
-    parts = []
+        return _Shown([])
+    parts, is_slower = [], False
     if load.parallel_prefills:
         parts.append(f"prefills queue beyond {load.parallel_prefills} at once")
     elif load.extra_wait:
         largest = max(load.extra_wait)
-        slower = load.extra_wait[largest].is_significant
+        is_slower = load.extra_wait[largest].is_significant
         parts.append(
             f"{largest} at once are slower, but {_UNDECIDED}"
-            if slower
+            if is_slower
             else f"no queue at {largest} at once"
         )
     if load.slots:
@@ -140,25 +151,25 @@ def _concurrency(seen: Evidence) -> list[str]:
         parts.append(f"{duration(load.itl_ms_by_batch[size])} a token with {size} streams")
     if load.batch_wait.is_significant:
         parts.append(f"a lone request waits {duration(load.batch_wait.ms)} for a batch")
-    return parts
+    return _Shown(parts, is_decided=not is_slower)
 
 
-def _interference(seen: Evidence) -> list[str]:
+def _interference(seen: Probed) -> _Shown:
     result, parts = seen.interference, []
+    is_unclear = result.short_delay.ms >= MIN_GAIN_MS and not result.short_delay.is_significant
     if result.blocked_share is not None:
         behind = (
             f"behind {result.long_tokens:,} tokens a short prompt waits "
             f"{duration(result.short_delay.ms)} more"
         )
-        is_unclear = result.short_delay.ms >= 50 and not result.short_delay.is_significant
         parts.append(f"{behind}, but {_UNDECIDED}" if is_unclear else behind)
     if result.longest_gap_ms is not None:
         stall = f"a running stream stalls for {duration(result.longest_gap_ms)}"
         parts.append(stall if result.stalls_streams else "a running stream goes on")
-    return parts
+    return _Shown(parts, is_decided=not is_unclear)
 
 
-_DESCRIBERS: dict[Probe, Callable[[Evidence], list[str]]] = {
+_DESCRIBERS: dict[Probe, Callable[[Probed], _Shown]] = {
     Probe.COLD_START: _cold_start,
     Probe.CONNECTION: _connection,
     Probe.ANSWER: _answer,

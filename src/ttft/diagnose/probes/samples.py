@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.thresholds import is_significant
 from ttft.record.record import Record
 from ttft.record.run import Step
-
-# Smaller differences are not worth a user's attention, nor safe from the scheduler's noise.
-MIN_GAIN_MS = 50.0
+from ttft.record.stats import spread
+from ttft.servers.remedy import Remedy
 
 _NEVER_SEEN_AND_ALONE = (Step.FLOOR, Step.LADDER, Step.CACHE_PRIME)
 
 
-class Estimate(NamedTuple):
+class Timing(NamedTuple):
     """A duration, and half its 95% interval."""
 
     ms: float = 0.0
@@ -23,10 +24,14 @@ class Estimate(NamedTuple):
 
     @property
     def is_significant(self) -> bool:
-        return self.ms >= MIN_GAIN_MS and self.ms > self.error_ms
+        return is_significant(self.ms, self.error_ms)
 
-    def scaled(self, factor: float) -> "Estimate":
-        return Estimate(self.ms * factor, self.error_ms * factor)
+    def scaled(self, factor: float) -> "Timing":
+        return Timing(self.ms * factor, self.error_ms * factor)
+
+    def claim(self, evidence: str, remedies: Sequence[Remedy]) -> Claim:
+        """With this as its gain."""
+        return Claim(evidence, remedies, gain_ms=self.ms, error_ms=self.error_ms)
 
 
 def was_truncated(record: Record) -> bool:
@@ -45,14 +50,6 @@ def prompt_tokens(record: Record) -> int:
 def raw_wait_ms(record: Record) -> float:
     """From sending to the first token, or to the end of an answer that showed none."""
     return (record.ttft_ms or record.e2e_ms or 0.0) - (record.send_lag_ms or 0.0)
-
-
-def spread(values: Sequence[float]) -> float:
-    """A standard deviation that one outlier can't move."""
-    if len(values) < 2:
-        return 0.0
-    centre = statistics.median(values)
-    return 1.4826 * statistics.median(abs(value - centre) for value in values)
 
 
 class Samples:
@@ -108,11 +105,11 @@ class Samples:
             if record.input_tokens / 2 < record.cached_tokens < record.input_tokens
         ]
 
-    def median(self, values_ms: Sequence[float]) -> Estimate:
+    def median(self, values_ms: Sequence[float]) -> Timing:
         """Few values can't show their own noise, so the tiny prompts' is a floor under it."""
         noise_ms = max(spread(values_ms), self.noise_ms)
         error_ms = 2.5 * noise_ms * math.sqrt(1 / len(values_ms) + 1 / max(len(self.tiny), 1))
-        return Estimate(statistics.median(values_ms), error_ms)
+        return Timing(statistics.median(values_ms), error_ms)
 
     def _itl_ms(self) -> float | None:
         answers = self.of(Step.ANSWER, Step.ANSWER_UNCOMPRESSED)

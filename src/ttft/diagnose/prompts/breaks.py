@@ -12,7 +12,7 @@ from ttft.diagnose.prompts.changes import (
     why_text_differs,
     why_tools_differ,
 )
-from ttft.diagnose.prompts.history import Seen
+from ttft.diagnose.prompts.history import Sent
 from ttft.schedule.prefix_index import common_length
 
 _DISTINCT_CHARS = 40  # A shorter message may well recur by chance.
@@ -31,15 +31,16 @@ class Break:
     def excerpts(self) -> tuple[str, str]:
         def around(text: str, at: int) -> str:
             start, end = max(at - _EXCERPT_CHARS // 2, 0), at + _EXCERPT_CHARS
-            return "…" * bool(start) + " ".join(text[start:end].split()) + "…" * (end < len(text))
+            words = " ".join(text[start:end].split())
+            return f"{'…' if start else ''}{words}{'…' if end < len(text) else ''}"
 
         return around(self.segment.text, self.at), around(self.theirs.text, self.their_at)
 
 
 @dataclass(slots=True)
 class Alignment:
-    seen: Seen
-    earlier: Seen
+    seen: Sent
+    earlier: Sent
     shared: int  # Characters that it shares from the start with any request.
     kin: tuple[str, ...]
     breaks: list[Break] = field(default_factory=list)

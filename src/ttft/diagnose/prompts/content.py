@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ttft.apis.segments import ASSISTANT, SYSTEM, TOOLS, USER, Segment
 from ttft.diagnose.prompts.changes import Why
-from ttft.diagnose.prompts.history import Seen
+from ttft.diagnose.prompts.history import Sent
 
 PARTS = ("instructions", "tools", "history", "evidence", "question")
 
@@ -22,7 +22,7 @@ _LOG_LINE = re.compile(
 )
 
 
-def parts_of(seen: Seen, repeats: list[tuple[int, int]]) -> Iterator[tuple[str, Segment, int, int]]:
+def parts_of(seen: Sent, repeats: list[tuple[int, int]]) -> Iterator[tuple[str, Segment, int, int]]:
     """Each part with its segment, its characters, and those of them that are new.
 
     What is new in the instructions is taken for evidence, if there is much of it.
@@ -60,7 +60,7 @@ def parts_of(seen: Seen, repeats: list[tuple[int, int]]) -> Iterator[tuple[str, 
 
 
 def dead_weight(
-    seen: Seen, repeats: list[tuple[int, int]]
+    seen: Sent, repeats: list[tuple[int, int]]
 ) -> Iterator[tuple[Why, Segment, int, str]]:
     """With the characters to be saved and a sample. What a cache could serve costs no time."""
     fresh = []

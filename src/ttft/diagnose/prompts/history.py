@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from ttft.apis.segments import ASSISTANT, SYSTEM, TOOLS
 from ttft.inputs.logged import Logged
 from ttft.schedule.prefix_index import PrefixIndex
-from ttft.servers.caching import LOOK_BACK_BLOCKS, Rules
+from ttft.servers.caching import LOOK_BACK_BLOCKS, CacheRules
 
 Value = TypeVar("Value")
 
@@ -20,7 +20,7 @@ _KIN = 4
 
 
 @dataclass(eq=False, slots=True)
-class Seen:
+class Sent:
     logged: Logged
     text: str  # Each segment, then a separator.
     ends: list[int]  # Of the segments, in `text`.
@@ -28,7 +28,7 @@ class Seen:
     has_rewritten_history: bool = False
 
     @classmethod
-    def of(cls, logged: Logged) -> "Seen":
+    def of(cls, logged: Logged) -> "Sent":
         texts = [segment.text for segment in logged.segments]
         chains = accumulate(
             texts, lambda chain, text: hash((chain, text)), initial=hash(logged.model)
@@ -53,19 +53,19 @@ class _Recent(Generic[Value]):
 
 class History:
     def __init__(self) -> None:
-        self._indexes: dict[str, PrefixIndex[Seen]] = {}
-        self._order: deque[Seen] = deque()
+        self._indexes: dict[str, PrefixIndex[Sent]] = {}
+        self._order: deque[Sent] = deque()
         self._chars = self._chars_since_ageing = 0
-        self._by_anchor: _Recent[Seen] = _Recent()
+        self._by_anchor: _Recent[Sent] = _Recent()
         self._kin: _Recent[tuple[str, ...]] = _Recent()
         self._used_at: _Recent[float] = _Recent()
         self._written_at: _Recent[float] = _Recent()
 
-    def longest(self, seen: Seen) -> tuple[int, Seen | None]:
+    def longest(self, seen: Sent) -> tuple[int, Sent | None]:
         index = self._indexes.get(seen.logged.model)
         return (index and index.longest(seen.text)) or (0, None)
 
-    def look_alikes(self, seen: Seen, nearest: Seen | None) -> list[Seen]:
+    def look_alikes(self, seen: Sent, nearest: Sent | None) -> list[Sent]:
         """The previous turn of its conversation, if that can be told; else any look-alikes."""
         for anchor in _turn_anchors(seen):
             if earlier := self._by_anchor.get(anchor):
@@ -73,12 +73,12 @@ class History:
         others = (self._by_anchor.get(anchor) for anchor in _head_anchors(seen))
         return list(dict.fromkeys(filter(None, (*others, nearest))))
 
-    def kin(self, seen: Seen) -> tuple[str, ...]:
+    def kin(self, seen: Sent) -> tuple[str, ...]:
         """The last few requests that began as this does, or else of any kind."""
         own = self._kin.get((seen.logged.model, seen.text[:_ANCHOR_CHARS])) or ()
         return own if len(own) >= _KIN else self._kin.get(seen.logged.model) or ()
 
-    def unexpired(self, seen: Seen, shared: int, rules: Rules) -> int:
+    def unexpired(self, seen: Sent, shared: int, rules: CacheRules) -> int:
         """How much of the shared prefix was last used recently enough."""
         if rules.retention_s is None or seen.logged.at_s is None:
             return shared
@@ -91,7 +91,7 @@ class History:
             fresh = end
         return shared
 
-    def at_breakpoints(self, seen: Seen, shared: int, rules: Rules) -> int:
+    def at_breakpoints(self, seen: Sent, shared: int, rules: CacheRules) -> int:
         """The longest part of it that ends where an earlier request set a breakpoint."""
         found = 0
         for marked in _breakpoints(seen, rules):
@@ -102,7 +102,7 @@ class History:
                     break
         return found
 
-    def add(self, seen: Seen, rules: Rules) -> None:
+    def add(self, seen: Sent, rules: CacheRules) -> None:
         model, at_s = seen.logged.model, seen.logged.at_s
         self._indexes.setdefault(model, PrefixIndex()).extend(seen, seen.text)
         self._order.append(seen)
@@ -129,14 +129,14 @@ class History:
                 recent.age()
 
 
-def _breakpoints(seen: Seen, rules: Rules) -> list[int]:
+def _breakpoints(seen: Sent, rules: CacheRules) -> list[int]:
     if rules.marker is None:
         return []
     marked = [number for number, each in enumerate(seen.logged.segments) if each.is_breakpoint]
-    return marked + [len(seen.ends) - 1] * rules.marks_the_end
+    return [*marked, len(seen.ends) - 1] if rules.marks_the_end else marked
 
 
-def _turn_anchors(seen: Seen) -> Iterator[Hashable]:
+def _turn_anchors(seen: Sent) -> Iterator[Hashable]:
     """Its last few answers, each with what led to it, and then its last question."""
     segments = seen.logged.segments
     answers = [n for n in range(len(segments) - 1, 0, -1) if segments[n].role == ASSISTANT]
@@ -148,7 +148,7 @@ def _turn_anchors(seen: Seen) -> Iterator[Hashable]:
         yield hash((seen.logged.model, segments[-1].text))
 
 
-def _head_anchors(seen: Seen) -> Iterator[Hashable]:
+def _head_anchors(seen: Sent) -> Iterator[Hashable]:
     """Places in its instructions that a change at their start leaves alone."""
     segments, model = seen.logged.segments, seen.logged.model
     heads = [each.text for each in segments[:4] if each.role in (SYSTEM, TOOLS)] or [

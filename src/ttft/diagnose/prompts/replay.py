@@ -1,26 +1,33 @@
 """One pass over the requests, adding up what a cache serves and what keeps it from more."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from typing import NamedTuple
 
-from ttft.apis.api import Caching
+from ttft.apis.tokens import BYTES_PER_TOKEN, size_bytes
+from ttft.diagnose.finding import Claim
 from ttft.diagnose.prompts.breaks import Alignment
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.content import dead_weight, parts_of
-from ttft.diagnose.prompts.history import History, Seen
+from ttft.diagnose.prompts.history import History, Sent
 from ttft.inputs.logged import Logged
 from ttft.record.profile import PrefillFit
-from ttft.servers.caching import Rules, rules_for
+from ttft.servers.caching import CacheRules
+from ttft.servers.known import UNKNOWN
+from ttft.servers.remedy import Advice
+from ttft.servers.server import Server
+from ttft.units import counted
 
+DEFAULT_TOKENS_PER_S = 5000
+_DEFAULT_FIT = PrefillFit(0.0, 1000 / DEFAULT_TOKENS_PER_S, 0.0, 0)
 # Less than this behind a change is no reason to move it.
 _LEAST_TOKENS = 64
 _LEAST_UNMARKED_TOKENS = 1024
 _LEAST_DEAD_SHARE = 0.05
 _GOOD_ENOUGH_SHARE = 1 / 3
 _CALIBRATION_REQUESTS = 50
-_BYTES_PER_TOKEN = 4
 _OVER_BUDGET = {
     "history": Why.LONG_HISTORY,
     "evidence": Why.MUCH_EVIDENCE,
@@ -31,11 +38,14 @@ _OVER_BUDGET = {
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    fit: PrefillFit
-    provider: Caching | None = None
+    fit: PrefillFit | None = None
+    provider: Server = UNKNOWN
     min_prefix_tokens: int | None = None
     budget_tokens: int | None = None
     count_tokens: Callable[[str], int] | None = None
+
+    def prefill_ms(self, input_tokens: float, cached_tokens: float) -> float:
+        return (self.fit or _DEFAULT_FIT).prefill_ms(input_tokens, cached_tokens)
 
 
 @dataclass(slots=True)
@@ -44,7 +54,7 @@ class Tally:
 
     lines: tuple[int, ...]  # Of an example, then of the request that it is set against.
     excerpts: tuple[str, ...]
-    rules: Rules
+    rules: CacheRules
     requests: int = 0
     tokens: float = 0.0
     ms: float = 0.0
@@ -53,8 +63,17 @@ class Tally:
     example_place: str = ""
 
 
+class Fault(NamedTuple):
+    """How a cause speaks of one of its kinds, and how common that must be. See `Replay.claims`."""
+
+    seen: str
+    advice: str
+    least_share: float = 0.0
+    least_requests: int = 1
+
+
 @dataclass(slots=True)
-class Totals:
+class Replay:
     requests: int = 0
     counted_requests: int = 0  # Those whose tokens the server had counted.
     timed_requests: int = 0
@@ -65,21 +84,47 @@ class Totals:
     faults: dict[Why, Tally] = field(default_factory=dict)
     models: Counter[str] = field(default_factory=Counter)
 
+    def claims(self, faults: dict[Why, Fault]) -> Iterator[Claim]:
+        """A fault's words may name the cache's {minimum}, {minutes}, {longer} and {marker}."""
+        for why, fault in faults.items():
+            tally = self.faults.get(why)
+            least_requests = max(fault.least_requests, fault.least_share * self.requests)
+            if tally is None or tally.requests < least_requests:
+                continue
+            rules = {
+                "minimum": tally.rules.min_tokens,
+                "minutes": (tally.rules.retention_s or 0) / 60,
+                "longer": tally.rules.longer_retention or "Batch such requests together.",
+                "marker": tally.rules.marker,
+            }
+            evidence = (
+                f"{fault.seen.format(**rules)}, in {tally.requests:,} of "
+                f"{counted(self.requests, 'request')}, "
+                f"for {tally.tokens / tally.requests:,.0f} tokens each."
+            )
+            yield Claim(
+                evidence,
+                [Advice(fault.advice.format(**rules))],
+                gain_ms=tally.ms / self.requests,
+                where=tally.places.most_common(1)[0][0],
+                why=why,
+            )
 
-def replay(requests: Iterable[Logged], terms: Terms) -> Totals:
-    requests, totals, history = iter(requests), Totals(), History()
+
+def replay(requests: Iterable[Logged], terms: Terms) -> Replay:
+    requests, totals, history = iter(requests), Replay(), History()
     sample = list(islice(requests, _CALIBRATION_REQUESTS))
-    tokens_per_byte = 1 / _BYTES_PER_TOKEN
+    tokens_per_byte = 1 / BYTES_PER_TOKEN
     if terms.count_tokens:  # Tokenising them all would take many times as long as the rest.
         texts = [segment.text for logged in sample for segment in logged.segments]
         tokens_per_byte = sum(map(terms.count_tokens, texts)) / sum(
             len(t.encode()) + 1 for t in texts
         )
     for logged in chain(sample, requests):
-        seen, rules = Seen.of(logged), rules_for(terms.provider, logged.model, logged.body)
+        seen, rules = Sent.of(logged), terms.provider.cache_rules(logged.model, logged.body)
         if terms.min_prefix_tokens is not None:
             rules = rules._replace(min_tokens=terms.min_prefix_tokens)
-        size = len(seen.text) if seen.text.isascii() else len(seen.text.encode(errors="replace"))
+        size = size_bytes(seen.text)
         _Visit(seen, logged.tokens or size * tokens_per_byte, rules, terms, totals).run(history)
         history.add(seen, rules)
     return totals
@@ -87,11 +132,11 @@ def replay(requests: Iterable[Logged], terms: Terms) -> Totals:
 
 @dataclass(slots=True)
 class _Visit:
-    seen: Seen
+    seen: Sent
     tokens: float
-    rules: Rules
+    rules: CacheRules
     terms: Terms
-    totals: Totals
+    totals: Replay
     cached: float = 0.0  # In tokens. It grows as each fault is taken to be mended.
 
     @property
@@ -114,7 +159,7 @@ class _Visit:
             repeats += best.repeats
         self._note_content(repeats)
 
-    def _align(self, history: History, shared: int, nearest: Seen | None) -> Alignment | None:
+    def _align(self, history: History, shared: int, nearest: Sent | None) -> Alignment | None:
         """Aligning is most of the work, so the likeliest look-alike that explains much will do."""
         seen, kin, tried = self.seen, history.kin(self.seen), []
         for earlier in history.look_alikes(seen, nearest):
@@ -130,7 +175,7 @@ class _Visit:
         served = marked * per_char // rules.step_tokens * rules.step_tokens
         self.cached = served = served if served >= rules.min_tokens else 0
         self.totals.served_tokens += served
-        self.totals.prefill_ms += self.terms.fit.prefill_ms(self.tokens, served)
+        self.totals.prefill_ms += self.terms.prefill_ms(self.tokens, served)
         whole = sum(end <= shared for end in seen.ends)
         where = seen.logged.segments[max(whole - 1, 0)].where
         if shared * per_char < rules.min_tokens:
@@ -194,7 +239,7 @@ class _Visit:
             # Text that is cached still costs a little: each new token attends to it.
             tally = self._cut(_OVER_BUDGET[name], where, size * share, new * share)
             attended = (size - new) * share * 2 * (self.tokens - self.cached)
-            tally.ms += self.terms.fit.c_ms_per_token_squared * attended
+            tally.ms += (self.terms.fit or _DEFAULT_FIT).c_ms_per_token_squared * attended
 
     def _tally(self, why: Why, where: str, tokens: float, ms: float) -> Tally:
         tally = self.totals.faults.get(why)
@@ -208,10 +253,10 @@ class _Visit:
 
     def _regain(self, why: Why, where: str, tokens: float) -> Tally:
         before, self.cached = self.cached, min(self.cached + tokens, self.tokens)
-        tally = self._tally(why, where, tokens, self.terms.fit.prefill_ms(self.cached, before))
+        tally = self._tally(why, where, tokens, self.terms.prefill_ms(self.cached, before))
         tally.regained_tokens += self.cached - before
         return tally
 
     def _cut(self, why: Why, where: str, tokens: float, uncached_tokens: float) -> Tally:
-        saved_ms = self.terms.fit.prefill_ms(self.tokens, self.tokens - uncached_tokens)
+        saved_ms = self.terms.prefill_ms(self.tokens, self.tokens - uncached_tokens)
         return self._tally(why, where, tokens, saved_ms)

@@ -4,16 +4,26 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ttft.record.stats import Floats
+from ttft.record.stats import Floats, centred_ranks, evenly
 from ttft.record.table import Mask
 
 # Two instants this close may have been logged in either order.
 _TIE_MS = 1.0
+# A request's own work is known only this well, and so is the moment at which it began.
+_WORK_ERROR_SHARE, _WORK_ERROR_MS = 0.4, 10
 _SAMPLE = 20_000
 _LOAD_WINDOWS = (1, 4, 16, 64, 256)  # In typical pieces of work.
+_LEAST_WINDOWS = 20  # With fewer in the records, any slow drift would correlate.
 _LOAD_CORRELATION = 0.25
-_LONG_OVER_SHORT = 6
+_CORRELATION_ERRORS = 3
+# A pause explains slowness if this share of the requests after one are slow...
+_SLOW_AFTER_PAUSE_SHARE = 0.7
+# ...and chance would do that this seldom. The first request of all is the expected place.
+_BY_CHANCE, _FIRST_BY_CHANCE = 0.001, 0.05
+_CHANCE_MARGIN = 4  # For having picked the length of pause that fits best.
+_ENOUGH_SHORT_PAUSES = 10
 
 
 @dataclass
@@ -38,12 +48,16 @@ class Timeline:
         return self.arrival_ms > _latest_before(self.first_ms) - _TIE_MS
 
     @cached_property
-    def by_first(self) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
+    def by_first(self) -> NDArray[np.intp]:
         return np.argsort(self.first_ms, kind="stable")
 
     def in_flight(self) -> Floats:
         ended = np.searchsorted(np.sort(self.end_ms), self.arrival_ms)
         return np.arange(1.0, len(self) + 1) - ended
+
+    def is_behind(self, others: Mask) -> Mask:
+        """Whether one of these was still waiting for its first token when each arrived."""
+        return self.arrival_ms < _latest_before(np.where(others, self.first_ms, -np.inf))
 
     def work_passed_ms(self, work_ms: Floats) -> Floats:
         """The work of the others whose first token came while each request waited for its own."""
@@ -55,7 +69,8 @@ class Timeline:
 
     def starts_at_a_handover(self, work_ms: Floats) -> Mask:
         """Whether each began just as another answer ended, as when it had waited for a slot."""
-        start_ms, slack_ms = self.first_ms - work_ms, 0.4 * work_ms + 10
+        start_ms = self.first_ms - work_ms
+        slack_ms = _WORK_ERROR_SHARE * work_ms + _WORK_ERROR_MS
         ends_ms = np.sort(self.end_ms)
         low_ms = np.maximum(start_ms - slack_ms, self.arrival_ms)
         high_ms = np.minimum(start_ms + slack_ms, self.first_ms - _TIE_MS)
@@ -66,33 +81,20 @@ class Timeline:
 
         Requests in flight would not tell: any slowdown, whoever causes it, raises their number.
         """
-        sample = np.arange(0, len(self), max(len(self) // _SAMPLE, 1))
-        slowness = _ranks(np.maximum(excess_ms[sample], 0))
-        least = max(_LOAD_CORRELATION, 3 / len(sample) ** 0.5)
+        sample = evenly(len(self), _SAMPLE)
+        slowness = centred_ranks(np.maximum(excess_ms[sample], 0))
+        least = max(_LOAD_CORRELATION, _CORRELATION_ERRORS / len(sample) ** 0.5)
         arrived_ms = np.concatenate([[0.0], np.cumsum(work_ms)])
         backlog_ms = arrived_ms[:-1] - self.arrival_ms
         loads = [(backlog_ms - np.minimum.accumulate(backlog_ms))[sample]]
         stay_ms = float(np.median((work_ms + self.end_ms - self.first_ms)[sample]))
+        longest_window_ms = (self.arrival_ms[-1] - self.arrival_ms[0]) / _LEAST_WINDOWS
         for unit_ms in {float(np.mean(work_ms)), stay_ms}:
-            for window in _LOAD_WINDOWS:
-                if unit_ms * window < (self.arrival_ms[-1] - self.arrival_ms[0]) / 20:
-                    since = np.searchsorted(
-                        self.arrival_ms, self.arrival_ms[sample] - unit_ms * window
-                    )
+            for window_ms in (unit_ms * window for window in _LOAD_WINDOWS):
+                if window_ms < longest_window_ms:
+                    since = np.searchsorted(self.arrival_ms, self.arrival_ms[sample] - window_ms)
                     loads.append(arrived_ms[sample] - arrived_ms[since])
-        return any(float(_ranks(load) @ slowness) > least for load in loads)
-
-    def behind_long(self, work_ms: Floats, queue_ms: Floats) -> Mask:
-        """The short requests that long prompts held up, if those explain the short ones' queue."""
-        short_ms = float(np.quantile(work_ms, 0.25))
-        is_long = work_ms > max(_LONG_OVER_SHORT * short_ms, short_ms + 100)
-        is_behind = self.arrival_ms < _latest_before(np.where(is_long, self.first_ms, -np.inf))
-        held, free = is_behind & ~is_long, ~is_behind & ~is_long
-        if held.sum() < 3 or free.sum() < 3 or queue_ms[held].mean() < 3 * queue_ms[free].mean():
-            return np.zeros(len(self), np.bool_)
-        # With little capacity, any request waits behind some long one among many short ones.
-        long_ms = np.minimum(self.work_passed_ms(work_ms * is_long), queue_ms)
-        return held & bool(long_ms[held].sum() > 0.5 * queue_ms[~is_long].sum())
+        return any(float(centred_ranks(load) @ slowness) > least for load in loads)
 
     def after_idle(self, is_slow: Mask) -> tuple[Mask, float]:
         """The slow requests that follow a pause, if pauses explain them; and the shortest such."""
@@ -103,12 +105,15 @@ class Timeline:
         is_chosen[longest_first[:count]] = True
         cold = np.flatnonzero(is_chosen & is_slow)
         # Those that arrive while the model loads wait for it too, and so does their backlog.
-        leaders = np.maximum.accumulate(np.arange(len(self)) * self.has_none_ahead)
+        leaders = np.maximum.accumulate(np.where(self.has_none_ahead, np.arange(len(self)), 0))
         is_cold = is_slow & is_chosen[leaders] & is_slow[leaders]
-        rest = longest_first[count:]
-        others = is_slow[rest] if len(rest) >= 10 else is_slow[~is_cold & ~is_chosen]
-        by_chance = min(4 * (others.sum() + 0.5) / (len(others) + 1), 1.0) ** len(cold)
-        if len(cold) < 0.7 * count or by_chance > (0.05 if cold.tolist() == [0] else 0.001):
+        others = is_slow[longest_first[count:]]
+        if len(others) < _ENOUGH_SHORT_PAUSES:
+            others = is_slow[~is_cold & ~is_chosen]
+        slow_share = (others.sum() + 0.5) / (len(others) + 1)  # Jeffreys's estimate.
+        by_chance = min(_CHANCE_MARGIN * slow_share, 1.0) ** len(cold)
+        allowed = _FIRST_BY_CHANCE if cold.tolist() == [0] else _BY_CHANCE
+        if len(cold) < _SLOW_AFTER_PAUSE_SHARE * count or by_chance > allowed:
             return np.zeros(len(self), np.bool_), np.inf
         # A backlog that never clears is owed to too little capacity.
         load_ms = (self.first_ms - self.arrival_ms)[leaders]
@@ -118,12 +123,3 @@ class Timeline:
 
 def _latest_before(times_ms: Floats) -> Floats:
     return np.concatenate([[-np.inf], np.maximum.accumulate(times_ms)[:-1]])
-
-
-def _ranks(values: Floats) -> Floats:
-    """Centred and scaled, so that a dot product is Spearman's correlation. Ties share a rank."""
-    ordered = np.sort(values)
-    ranks = (
-        np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right") - len(values)
-    )
-    return np.asarray(ranks / max(float(np.linalg.norm(ranks)), 1.0))

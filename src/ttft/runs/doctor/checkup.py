@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ttft.diagnose.probes.diagnosis import Diagnosis, diagnose
+from ttft.diagnose.verdicts.doctor import DoctorDiagnosis, diagnose_probes
 from ttft.engine.process import engine_process
 from ttft.engine.settings import DEMO_MODEL
 from ttft.errors import InputError
@@ -37,7 +37,7 @@ class DoctorSettings:
 
 @dataclass(frozen=True, slots=True)
 class Checkup:
-    diagnosis: Diagnosis
+    diagnosis: DoctorDiagnosis
     page: Path
     profile: Path
     records: Path
@@ -73,7 +73,9 @@ def doctor(
             pricer.add_alternatives(run.info)
             writer.write(run.info)
 
-    checkup = Checkup(diagnose(run), folder / "report.html", folder / "profile.json", writer.path)
+    checkup = Checkup(
+        diagnose_probes(run), folder / "report.html", folder / "profile.json", writer.path
+    )
     write_file(checkup.profile, to_json(checkup.diagnosis.evidence.profile()) + "\n")
     write_page(checkup.page, doctor_report(checkup.diagnosis))
     return checkup

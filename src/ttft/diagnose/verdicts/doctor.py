@@ -1,12 +1,10 @@
 """The doctor's conclusions, as a function of its records."""
 
-from collections import Counter
-from dataclasses import dataclass
-
-from ttft.diagnose.breakdown import Phase
-from ttft.diagnose.finding import Cause, Finding
-from ttft.diagnose.probes.evidence import Evidence, gather
-from ttft.diagnose.probes.findings import find
+from ttft.diagnose.causes import cold_start, context_truncated
+from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
+from ttft.diagnose.finding import Finding
+from ttft.diagnose.ledger import Phase
+from ttft.diagnose.probes.evidence import Probed, gather
 from ttft.diagnose.probes.pricing import Price, price
 from ttft.diagnose.probes.results import ProbeResult, probe_results
 from ttft.errors import EndpointError
@@ -14,6 +12,7 @@ from ttft.record.record import FailureKind
 from ttft.record.run import Run, Step
 from ttft.units import counted, duration
 
+_EXTRAPOLATED_FACTOR = 1.5
 _SHARE_PHRASES = {
     "connection": "opening the connection",
     "round trip": "the network",
@@ -24,14 +23,9 @@ _SHARE_PHRASES = {
 }
 
 
-@dataclass(slots=True)
-class Diagnosis:
-    evidence: Evidence
-    verdict: str
+class DoctorDiagnosis(Diagnosis, kw_only=True):
+    evidence: Probed
     ttfv_ms: float
-    meets_target: bool | None  # None if too little was measured to say.
-    waterfall: list[Phase]
-    findings: list[Finding]
     probes: list[ProbeResult]
     warnings: list[str]
 
@@ -54,43 +48,45 @@ class Diagnosis:
         }
 
 
-def diagnose(run: Run) -> Diagnosis:
-    evidence = gather(run.info, run.records) if run.info else None
-    if evidence is None:
+def diagnose_probes(run: Run) -> DoctorDiagnosis:
+    seen = gather(run.info, run.records) if run.info else None
+    if seen is None:
         failures = [record.failure.message for record in run.records if record.failure]
         raise EndpointError(failures[0] if failures else "The run ended before any answer came.")
-    priced = price(evidence)
-    waterfall = priced.phases()
-    ttfv_ms = sum(phase.ms for phase in waterfall)
-    meets_target: bool | None = ttfv_ms <= evidence.reference.target_ms
-    samples = evidence.samples
+    priced = price(seen)
+    ledger = priced.ledger()
+    waterfall, ttfv_ms = ledger.waterfall(), float(ledger.wait_ms[0])
+    meets_target: bool | None = ttfv_ms <= seen.reference.target_ms
     # Without the ladder the total is a lower bound; without warm requests it may be a cold start.
-    if not samples.of(Step.FLOOR) or (meets_target and not samples.of(Step.LADDER)):
+    if not seen.samples.of(Step.FLOOR) or (meets_target and not seen.samples.of(Step.LADDER)):
         meets_target = None
-    findings = find(priced, meets_target is not False)
-    verdict = _verdict(evidence, ttfv_ms, meets_target, waterfall, findings)
-    warnings = [*run.warnings, *evidence.info.warnings, *_warnings(run, priced)]
-    probes = probe_results(evidence)
-    return Diagnosis(
-        evidence, verdict, ttfv_ms, meets_target, waterfall, findings, probes, warnings
+    claims = claims_on(priced)
+    if meets_target is not False:
+        claims = [(cause, claim) for cause, claim in claims if cause.is_beside_the_reference]
+    findings = findings_of(claims)
+    verdict = (
+        "Too little was measured for a verdict; "
+        f"a tiny prompt took {duration(seen.samples.tiny_wait_ms)}."
+    )
+    if meets_target is not None:
+        verdict = _verdict(ttfv_ms, seen.reference.target_ms, waterfall, findings)
+    return DoctorDiagnosis(
+        verdict=verdict,
+        meets_target=meets_target,
+        waterfall=waterfall,
+        findings=findings,
+        evidence=seen,
+        ttfv_ms=ttfv_ms,
+        probes=probe_results(seen),
+        warnings=[*run.warnings, *seen.info.warnings, *_warnings(run, priced)],
     )
 
 
 def _verdict(
-    evidence: Evidence,
-    ttfv_ms: float,
-    meets_target: bool | None,
-    waterfall: list[Phase],
-    findings: list[Finding],
+    ttfv_ms: float, target_ms: float, waterfall: list[Phase], findings: list[Finding]
 ) -> str:
-    if meets_target is None:
-        return (
-            f"Too little was measured for a verdict; a tiny prompt took "
-            f"{duration(evidence.samples.tiny_wait_ms)}."
-        )
-    target_ms = evidence.reference.target_ms
     text = f"The first visible token takes {duration(ttfv_ms)}"
-    if meets_target:
+    if ttfv_ms <= target_ms:
         text += f", within the {duration(target_ms)} target"
     else:
         largest = max(waterfall, key=lambda phase: phase.ms)
@@ -99,34 +95,34 @@ def _verdict(
             f"is {_SHARE_PHRASES.get(largest.name, largest.name)}"
         )
     gains_ms = {finding.cause: finding.gain_ms for finding in findings}
-    if cold_ms := gains_ms.get(Cause.COLD_START):
+    if cold_ms := gains_ms.get(cold_start.CAUSE.name):
         text += f"; a cold start adds {duration(cold_ms)}"
-    if Cause.CONTEXT_TRUNCATED in gains_ms:
+    if context_truncated.CAUSE.name in gains_ms:
         text += "; long prompts are silently cut"
     return text + "."
 
 
 def _warnings(run: Run, priced: Price) -> list[str]:
-    evidence, warnings = priced.evidence, []
-    asked, reference = evidence.examination.reference, evidence.reference
+    seen, warnings = priced.seen, []
+    asked, reference = seen.examination.reference, seen.reference
     if asked != reference:
         warnings.append(
             f"The reference prompt of {asked.input_tokens:,} tokens does not fit this server's "
             f"context, so figures are for {reference.input_tokens:,}."
         )
-    longest_tokens = evidence.fit.longest_prompt_tokens
-    if not priced.is_measured and reference.input_tokens > 1.5 * longest_tokens:
+    longest_tokens = seen.fit.longest_prompt_tokens
+    if not priced.is_measured and reference.input_tokens > _EXTRAPOLATED_FACTOR * longest_tokens:
         warnings.append(
             f"The reference is extrapolated from prompts of up to {longest_tokens:,} tokens. "
             "A larger --budget would measure it."
         )
-    if evidence.cache.exists is None and reference.shared_tokens:
+    if seen.cache.exists is None and reference.shared_tokens:
         warnings.append("No cache hit was shown, so the shared prefix is priced as uncached.")
-    # Refusing an over-long probe is how a server tells its limit.
-    failures = [
-        r.failure for r in run.records if r.failure and r.failure.kind is not FailureKind.TOO_LONG
+    messages: dict[FailureKind, list[str]] = {}
+    for record in run.records:
+        # Refusing an over-long probe is how a server tells its limit.
+        if record.failure and record.failure.kind is not FailureKind.TOO_LONG:
+            messages.setdefault(record.failure.kind, []).append(record.failure.message)
+    return warnings + [
+        f"{counted(len(each), 'request')} failed. {each[0]}" for each in messages.values()
     ]
-    for kind, count in Counter(failure.kind for failure in failures).items():
-        message = next(failure.message for failure in failures if failure.kind is kind)
-        warnings.append(f"{counted(count, 'request')} failed. {message}")
-    return warnings

@@ -1,0 +1,110 @@
+"""The part of the prompt that no cache can serve is long."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ttft.diagnose.causes.cause import Cause
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.fleet import Differs, Fleet
+from ttft.diagnose.probes.pricing import Price
+from ttft.diagnose.prompts.changes import Why
+from ttft.diagnose.prompts.replay import Fault
+from ttft.diagnose.thresholds import CACHEABLE_TOKENS
+from ttft.diagnose.traffic.books import AtServer, Traffic
+from ttft.record.stats import Floats
+from ttft.servers.remedy import Advice, Remedy
+from ttft.units import duration
+
+# A shorter prompt and a faster server would cure the same milliseconds, so only one is priced.
+CONTEST = "prefill"
+_WEIGHT = 2  # The prompt is the cheaper to change, so half the gain will do.
+_LEAST_BUDGET_TOKENS = 256  # Few applications could make do with less.
+FOLD_HISTORY = (
+    "Fold old turns in large steps, so that the prefix holds for many turns "
+    "(ttft.PromptBudget does)."
+)
+_A_QUARTER = "The gain assumes that a quarter is kept."
+_FAULTS = {
+    Why.REPEATS: Fault("A passage is repeated within a prompt", "Send each passage once.", 0.15),
+    Why.LOGS: Fault(
+        "Raw logs fill the prompt", f"Send only the lines that matter. {_A_QUARTER}", 0.1
+    ),
+    Why.JSON_DUMP: Fault(
+        "A JSON dump fills the prompt", f"Send only the fields and rows needed. {_A_QUARTER}", 0.1
+    ),
+    Why.LONG_HISTORY: Fault("History takes the prompt over the budget", FOLD_HISTORY, 0.05),
+    Why.MUCH_EVIDENCE: Fault(
+        "Evidence takes the prompt over the budget", "Send only the best passages.", 0.05
+    ),
+    Why.MANY_TOOLS: Fault(
+        "Tool schemas take the prompt over the budget", "Send only the relevant tools.", 0.05
+    ),
+    Why.LONG_INSTRUCTIONS: Fault(
+        "Instructions take the prompt over the budget", "Shorten them.", 0.05
+    ),
+}
+
+
+def _cut(before_tokens: int, after_tokens: int) -> list[Remedy]:
+    text = (
+        f"Cut the part of the prompt that changes from {before_tokens:,} tokens to "
+        f"{after_tokens:,}: fewer passages, a summary for old turns. Put whatever repeats first."
+    )
+    return [Advice(text)]
+
+
+def _in_probes(price: Price) -> Iterator[Claim]:
+    reference = price.seen.reference
+    own_tokens, shared_tokens = reference.unshared_tokens, reference.shared_tokens
+    own_ms = price.prefill_saving(reference.input_tokens, shared_tokens).ms
+    text = f"The {own_tokens:,} tokens that no cache can serve take {duration(own_ms)} to prefill."
+    gain = price.prefill_saving(reference.input_tokens, shared_tokens + own_tokens // 2)
+    yield gain.claim(text, _cut(own_tokens, own_tokens // 2))
+
+
+def _budget_tokens(at: AtServer, target_ms: float) -> int:
+    """What prefills in half the target, to two digits."""
+    token_ms = at.prompts.usual_token_ms
+    fitting_tokens = int(float(f"{target_ms / 2 / token_ms:.2g}")) if token_ms > 0 else 0
+    return max(fitting_tokens, _LEAST_BUDGET_TOKENS)
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    def excess_ms(at: AtServer) -> Floats:
+        over_tokens = at.prompts.new - _budget_tokens(at, traffic.target_ms)
+        return at.prompts.token_ms * np.maximum(over_tokens, 0)
+
+    if traffic.hides_decoding or not (met := traffic.affected_by(traffic.gathered(excess_ms))):
+        return
+    before_tokens = round(met.median("input_tokens") - met.median("cached_tokens"))
+    before_tokens = before_tokens or round(met.median("planned_input_tokens"))
+    after_tokens = _budget_tokens(traffic.busiest, traffic.target_ms)
+    text = (
+        f"{met.who} have more than {after_tokens:,} tokens to prefill, typically "
+        f"{before_tokens:,}, and the excess takes {met.usual}."
+    )
+    baseline = traffic.busiest.time.baseline
+    if not ((baseline and baseline.has_slope) or traffic.busiest.visits.tells_prefill):
+        text += (
+            " That is at most: the prompts are too alike in length to show how much of the wait "
+            "is fixed. A doctor's --profile would tell."
+        )
+    claim = met.claim(text, _cut(before_tokens, after_tokens))
+    yield replace(claim, contest=CONTEST, weight=_WEIGHT)
+
+
+def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
+    if outlier := fleet.outlier_in(Differs.PROMPTS):
+        spread = Advice("Spread the long prompts over the replicas, or shorten them.")
+        yield outlier.claim(f"Its prompts have {outlier.own.prompt_tokens:,.0f} tokens.", [spread])
+    tokens, prefill_ms = fleet.usual.uncached_tokens, fleet.usual.prefill_ms or 0.0
+    if fleet.has_slow_prefill and tokens >= CACHEABLE_TOKENS:
+        text = f"Prefill takes {duration(prefill_ms)} for {tokens:,} uncached tokens."
+        yield Claim(text, _cut(tokens, tokens // 2), gain_ms=fleet.usual_share * prefill_ms / 2)
+
+
+CAUSE = Cause(
+    "long-prompt", _in_probes, _in_traffic, _in_metrics, lambda replay: replay.claims(_FAULTS)
+)

@@ -1,0 +1,88 @@
+"""The hardware is slow for the model. What another would save depends on which."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ttft.diagnose.causes import contention, cpu_offload, long_prompt
+from ttft.diagnose.causes.cause import Cause, remedies_for
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.fleet import Fleet
+from ttft.diagnose.probes.pricing import Price
+from ttft.diagnose.thresholds import (
+    CACHEABLE_TOKENS,
+    MIN_GAIN_MS,
+    SLOW_TOKENS_PER_S,
+)
+from ttft.diagnose.traffic.books import AtServer, Traffic
+from ttft.record.stats import Floats
+from ttft.servers.remedy import Lever, Remedy
+from ttft.servers.server import Server
+from ttft.units import duration
+
+_SLOW_FLOOR_SHARE = 0.8  # Of the target, spent on a tiny prompt.
+
+
+def _remedies(server: Server) -> list[Remedy]:
+    return remedies_for(
+        server,
+        Lever.FASTER_PREFILL,
+        own="Use a smaller model or faster hardware.",
+        hosted="Choose a smaller or faster model.",
+    )
+
+
+def _in_probes(price: Price) -> Iterator[Claim]:
+    seen, target_ms = price.seen, price.seen.reference.target_ms
+    rate, _ = seen.prefill_rate() or (None, None)
+    in_server_ms = seen.fit.a_ms - seen.round_trip_ms - seen.concurrency.batch_wait.ms
+    unless = [cpu_offload.CAUSE.name]
+    if rate and rate < SLOW_TOKENS_PER_S and price.prefill_ms > target_ms / 2:
+        device = ", all on the CPU" if seen.info.server.gpu_share == 0 else ""
+        text = f"Prefill runs at {rate:,.0f} tokens a second{device}."
+    elif in_server_ms > max(_SLOW_FLOOR_SHARE * target_ms, MIN_GAIN_MS):
+        text = (
+            f"Even a tiny prompt spends {duration(in_server_ms)} in the server: a large model's "
+            "first step, or a gateway or filter before it."
+        )
+        unless.append(contention.CAUSE.name)
+    else:
+        return
+    yield replace(price.by_alternatives(text, _remedies(seen.server)), unless=unless)
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    allowed_ms, remedies = traffic.target_ms / 2, _remedies(traffic.server)
+
+    def excess_ms(at: AtServer) -> Floats | float:
+        """A faster server speeds all prompts alike, until the typical one is quick enough."""
+        visits, prompts = at.visits, at.prompts
+        is_split = visits.tells_queue and visits.tells_prefill
+        if not (visits.timeline or visits.is_shared or is_split):
+            return 0.0  # Even the quickest may have queued.
+        needed_ms = at.time.prefill_ms - (prompts.missed + prompts.stranded) * prompts.token_ms
+        return needed_ms * max(1 - allowed_ms / max(float(np.median(needed_ms)), 1e-9), 0)
+
+    if traffic.hides_decoding:
+        return
+    if met := traffic.affected_by(traffic.gathered(excess_ms)):
+        typical_ms = float(np.median(met.costs_ms)) + allowed_ms
+        text = (
+            f"The server typically takes {duration(typical_ms)} with no queue, and shorter prompts "
+            f"would not cure that. The gain is that of one {typical_ms / allowed_ms:.2g} times as "
+            "fast. `ttft doctor` tells the model's part from the network's."
+        )
+        yield replace(met.claim(text, remedies), contest=long_prompt.CONTEST)
+    if (token_ms := traffic.busiest.prompts.usual_token_ms) > 1000 / SLOW_TOKENS_PER_S:
+        text = f"Prefill runs at about {1000 / token_ms:,.0f} tokens a second."
+        yield Claim(text, remedies, needs=long_prompt.CAUSE.name)
+
+
+def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
+    if fleet.has_slow_prefill and fleet.usual.uncached_tokens < CACHEABLE_TOKENS:
+        text = f"Prefill takes {duration(fleet.usual.prefill_ms or 0.0)}."
+        yield Claim(text, _remedies(fleet.server))
+
+
+CAUSE = Cause("slow-prefill", _in_probes, _in_traffic, _in_metrics)

@@ -1,0 +1,1 @@
+"""The one diagnosis as each command tells it: of probes, traffic, server metrics or prompts."""

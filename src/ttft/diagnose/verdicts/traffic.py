@@ -1,0 +1,238 @@
+"""The conclusions about a body of traffic, as a function of its requests."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import asdict
+
+from ttft.diagnose.causes import cold_start
+from ttft.diagnose.diagnosis import Diagnosis, claims_on, finding_of, standing
+from ttft.diagnose.figures import visible_series
+from ttft.diagnose.finding import Finding, ranked
+from ttft.diagnose.ledger import Origin, Phase
+from ttft.diagnose.traffic.books import Assumptions, Traffic, keep_books
+from ttft.diagnose.traffic.groups import groups_of
+from ttft.diagnose.traffic.patterns import (
+    Shift,
+    Slice,
+    SlowRequest,
+    find_shift,
+    find_slices,
+    slowest,
+)
+from ttft.diagnose.traffic.scale import JUDGED, Scale, misses_target
+from ttft.diagnose.traffic.server_time import UNSPLIT
+from ttft.errors import EndpointError, InputError
+from ttft.inputs.sources import Loaded
+from ttft.record.table import Table
+from ttft.units import counted, duration
+
+_READING_PACE_MS = 100.0  # Tokens that come faster than this outrun a reader.
+_RANKING_SHARE = 0.25  # Findings are ranked at the first percentile that one cuts by this much.
+_HIDDEN_SHARE = 0.0005  # A smaller phase would only lengthen the waterfall.
+
+
+class Group(Diagnosis, kw_only=True):
+    """Requests that are diagnosed together. Waits are to the first visible token."""
+
+    name: str | None
+    requests: int
+    percentile: str
+    wait_ms: dict[str, float]  # Infinite, and null in JSON, where it falls among failures.
+    itl_ms: float | None
+    tail_waterfall: list[Phase]
+    slices: list[Slice]
+    change: Shift | None
+    slowest: list[SlowRequest]
+
+
+@dataclass(slots=True)
+class TrafficDiagnosis:
+    requests: int
+    failed: int
+    skipped: dict[str, int]
+    target_ms: float
+    warnings: list[str]
+    groups: list[Group]  # The largest first.
+    traffics: list[Traffic]  # One for each group.
+
+    def to_json(self) -> dict[str, object]:
+        """The top level describes the largest group, but holds the findings of all."""
+        largest = asdict(self.groups[0])
+        is_grouped = largest.pop("name") is not None
+        return largest | {
+            "requests": self.requests,
+            "failed": self.failed,
+            "skipped": self.skipped,
+            "findings": ranked(finding for group in self.groups for finding in group.findings),
+            "groups": self.groups if is_grouped else [],
+            "warnings": self.warnings,
+        }
+
+
+def diagnose_traffic(
+    loaded: Loaded, assumptions: Assumptions, percentile: str | None = None, by: str | None = None
+) -> TrafficDiagnosis:
+    # A warm-up is no user's request, but it did occupy the server, and shows it unloaded.
+    everything = loaded.table
+    is_counted = ~everything.flag("warmup")
+    is_timed = everything.ok & ~np.isnan(everything["ttft_ms"])
+    table = everything.where(is_counted)
+    failed = int((~table.ok).sum())
+    if not (is_timed & is_counted).any():
+        if failed:
+            raise EndpointError(
+                f"No request has a first token: {failed:,} of {len(table):,} failed."
+            )
+        raise InputError(
+            "No request has a first token. Trace the model's client with ttft.instrument, or call "
+            "ttft.mark('first_token_received_at')."
+        )
+    traffic = keep_books(everything.where(is_timed), assumptions)
+    warnings, groups, traffics = list(loaded.warnings), [], []
+    for name, rows in groups_of(everything, is_counted & is_timed, by, warnings):
+        rows = rows & is_counted
+        traffics.append(traffic.where(rows[is_timed]))
+        groups.append(_diagnose_group(name, everything.where(rows), traffics[-1], percentile))
+    warnings += _doubts(table, traffic, groups)
+    return TrafficDiagnosis(
+        requests=len(table),
+        failed=failed,
+        skipped=loaded.skipped,
+        target_ms=assumptions.target_ms,
+        warnings=warnings,
+        groups=groups,
+        traffics=traffics,
+    )
+
+
+def _diagnose_group(
+    name: str | None, table: Table, traffic: Traffic, percentile: str | None
+) -> Group:
+    """`table` also holds the requests that failed."""
+    series = visible_series(table)
+    wait_ms = {name: round(series.quantile(each.share), 1) for name, each in JUDGED.items()}
+    meets_target = not any(
+        misses_target(name, ms, len(series), traffic.target_ms) for name, ms in wait_ms.items()
+    )
+    percentile, findings = _weighed(traffic, percentile, name)
+    gaps_ms = traffic.table["itl_ms"]
+    itl_ms = None if np.isnan(gaps_ms).all() else round(float(np.nanmedian(gaps_ms)), 2)
+    waits_ms = traffic.wait_ms
+    is_typical = waits_ms >= np.quantile(waits_ms, 0.4, method="lower")
+    is_typical &= waits_ms <= np.quantile(waits_ms, 0.6, method="higher")
+    group = Group(
+        verdict="",
+        meets_target=meets_target,
+        waterfall=traffic.ledger.waterfall(is_typical, _HIDDEN_SHARE),
+        findings=findings,
+        name=name,
+        requests=len(table),
+        percentile=percentile,
+        wait_ms=wait_ms,
+        itl_ms=itl_ms,
+        tail_waterfall=traffic.ledger.waterfall(
+            waits_ms >= np.quantile(waits_ms, 0.95), _HIDDEN_SHARE
+        ),
+        slices=find_slices(traffic),
+        change=find_shift(traffic),
+        slowest=slowest(traffic, _HIDDEN_SHARE),
+    )
+    group.verdict = _verdict(group, int((~table.ok).sum()), traffic.target_ms)
+    return group
+
+
+def _weighed(
+    traffic: Traffic, percentile: str | None, group: str | None
+) -> tuple[str, list[Finding]]:
+    """The percentile that ranks the findings: the median, unless the fault is in the tail."""
+    scale, claims, gains = Scale(traffic.wait_ms, traffic.target_ms), [], {}
+    shown_at: set[str] = set()
+    much_at: set[str] = set()
+    for cause, claim in claims_on(traffic):
+        if claim.costs_ms is not None:
+            gains[claim] = own = scale.gains(claim.costs_ms)
+            names = {name for name in own if scale.counts(name, own[name], cause.is_waste)}
+            if not names:
+                continue
+            shown_at |= names
+            if not claim.contest:  # Prefill is a large part of any wait, and so shows no fault.
+                much_at |= {n for n in names if own[n].ms > _RANKING_SHARE * scale.wait_ms[n]}
+        claims.append((cause, claim))
+    percentile = percentile or min(much_at or shown_at or JUDGED)
+    for claim, own in gains.items():
+        claim.gain_ms = own[percentile].ms
+    findings = []
+    for cause, claim in standing(claims):
+        findings.append(finding := finding_of(cause, claim))
+        finding.group = group
+        if claim in gains:
+            finding.gains_ms = {name: gain.ms for name, gain in gains[claim].items()}
+            finding.intervals_ms = {name: gain.interval_ms for name, gain in gains[claim].items()}
+    return percentile, ranked(findings)
+
+
+def _verdict(group: Group, failed: int, target_ms: float) -> str:
+    p50_ms, p95_ms = group.wait_ms["p50"], group.wait_ms["p95"]
+    text = f"{failed:,} of {counted(group.requests, 'request')} failed. " if failed else ""
+    text += "The first visible token "
+    text += f"takes {duration(p50_ms)} at p50" if math.isfinite(p50_ms) else "never comes at p50"
+    text += (
+        f" and {duration(p95_ms)} at p95" if math.isfinite(p95_ms) else " and never comes at p95"
+    )
+    if group.findings:
+        first = group.findings[0]
+        gain = (
+            f": it costs {duration(first.gain_ms)} at {group.percentile}" if first.gain_ms else ""
+        )
+        text += f". Fix {first.cause} first{gain}."
+    elif group.meets_target:
+        return f"{text}, within the {duration(target_ms)} target."
+    elif math.isinf(group.wait_ms["p99"]):
+        return f"{text}. Stop the failures first."
+    else:
+        text += ", and these records show no one cause for that."
+    if group.itl_ms is None:
+        return text
+    if group.itl_ms <= _READING_PACE_MS:
+        return (
+            f"{text} Decoding is not the problem: tokens then come every {duration(group.itl_ms)}."
+        )
+    return f"{text} Decoding is slow too: {duration(group.itl_ms)} a token."
+
+
+def _doubts(table: Table, traffic: Traffic, groups: list[Group]) -> list[str]:
+    doubts = [
+        f"{count:,} of {counted(len(table), 'request')} failed ({kind}). They count as infinitely "
+        "slow in the percentiles, and are not in the waterfalls or the gains."
+        for kind, count in table.failures().items()
+    ]
+    if untimed := int((table.ok & np.isnan(table["ttft_ms"])).sum()):
+        doubts.append(f"{counted(untimed, 'request')} ended with no first token and no error.")
+    if (timed := int((~traffic.table.flag("warmup")).sum())) < JUDGED["p99"].least_requests:
+        doubts.append(f"With only {counted(timed, 'request')}, the tail is uncertain.")
+    shown = {(phase.name, phase.source) for phase in groups[0].waterfall}
+    if (UNSPLIT, Origin.MEASURED) in shown:
+        if traffic.busiest.visits.is_shared:
+            doubts.append(
+                "Others use this server too, so its time is not split into queue and prefill."
+            )
+        elif np.isnan(traffic.table.due_at).any():
+            doubts.append(
+                "The queue can't be told from prefill without each request's start time "
+                "(request_received_at or timestamp; start_times in vLLM's results)."
+            )
+    elif ("prefill", Origin.INFERRED) in shown:
+        doubts.append(
+            "Queue and prefill are inferred, which assumes that these are all of the server's "
+            "requests. If they are not, add --shared."
+        )
+    cold_ms = cold_start.costs_ms(traffic)
+    found = {finding.cause for group in groups for finding in group.findings}
+    if cold_ms.any() and cold_start.CAUSE.name not in found:
+        doubts.append(
+            f"{counted(int((cold_ms > 0).sum()), 'request')} met a cold server, for up to "
+            f"{duration(float(cold_ms.max()))}: too few to move a percentile."
+        )
+    return doubts
