@@ -31,15 +31,3 @@ def describe_replica(replica: ReplicaMetrics) -> str:
     if replica.cache_hit_share is not None:
         parts.append(f"{replica.cache_hit_share:.0%} of prompt tokens cached")
     return ", ".join(parts) or "no answer"
-
-
-def fleet_page(*values):  # type: ignore  # SHIM
-    from ttft.render.html import page_of
-
-    return page_of(fleet_report(*values))
-
-
-def print_fleet(value, page):  # type: ignore  # SHIM
-    from ttft.render.terminal import print_report
-
-    print_report(fleet_report(value), {"Page": page})

@@ -68,15 +68,3 @@ def _chart(tuning: Tuning) -> Chart:
         y_axis=Axis.LOG,
         plots=plots,
     )
-
-
-def tuning_page(*values):  # type: ignore  # SHIM
-    from ttft.render.html import page_of
-
-    return page_of(tuning_report(*values))
-
-
-def print_tuning(value, page):  # type: ignore  # SHIM
-    from ttft.render.terminal import print_report
-
-    print_report(tuning_report(value), {"Page": page})
