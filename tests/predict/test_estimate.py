@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.support.processes import truth_server
-from ttft.engine.models import pull
 from ttft.engine.settings import DEMO_MODEL
+from ttft.engine.weights.pull import pull
 from ttft.predict.catalogue import table
 from ttft.predict.models import find_shape, known_shapes
 

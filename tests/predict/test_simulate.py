@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from ttft.predict import worker
 from ttft.predict.machine import Wish, find_machine
-from ttft.predict.setup import Setup
 from ttft.predict.simulation import simulate
 from ttft.schedule.policy import Policy
+from ttft.servers.runtime import Setup
 from ttft.workload.lengths import Length
 from ttft.workload.load import Load
 
@@ -148,7 +148,7 @@ def lengths(*texts):
 
 def test_taking_many_steps_at_once_changes_next_to_nothing(monkeypatch):
     load = Load(*lengths("100-900", "20-200"), requests=60, rate_per_s=5)
-    quick = records_of(load, setup := Setup(Policy.DECODE_FIRST, 8, 512))
+    quick = records_of(load, setup := Setup(policy=Policy.DECODE_FIRST, slots=8, batch_tokens=512))
     monkeypatch.setattr(worker, "MAX_COAST_STEPS", 0)
     assert [r.e2e_ms for r in quick] == pytest.approx(
         [r.e2e_ms for r in records_of(load, setup)], rel=0.02
@@ -218,6 +218,17 @@ def test_tune_finds_a_setting_that_meets_what_the_start_missed(cli, simulated, p
     chosen = f"--batch-tokens {best['batch_tokens']} --slots {best['slots']} {chunk}"
     assert simulated(f"{flags} {chosen} --replicas {best['replicas']}")["slo"]["met"]
     assert "Frontier" in (tmp_path / "p.html").read_text()
+
+
+@pytest.mark.parametrize(("percentile", "meets"), [("p50", True), ("p95", False)])
+def test_tune_counts_a_failed_request_as_endless(cli, profile, tmp_path, percentile, meets):
+    lengths = [100] * 8 + [5000] * 2  # The last two are too long for the cache.
+    write_trace(tmp_path / "t.jsonl", *((1000 * n, size, 5) for n, size in enumerate(lengths)))
+    slo = f"ttft.{percentile}<9s,itl.{percentile}<9s,errors<50%"
+    flags = f"--engine vllm --trace t.jsonl --context 1000 --slo {slo} --json".split()
+    tuned = cli("tune", "--profile", profile(), "--max-workers", 1, *flags).json
+    assert tuned["met"] is meets
+    assert cli("simulate", "--profile", profile(), *flags).json["slo"]["met"] is meets
 
 
 @pytest.mark.parametrize(

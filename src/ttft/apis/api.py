@@ -1,20 +1,13 @@
-"""What every API has to say about itself, and the protocols that carry them."""
+"""What every API has to say about itself."""
 
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import ClassVar
 
 from ttft.apis.events import Event
 from ttft.apis.reading import Reading
 from ttft.apis.request import Body, Dialect, TextPrompt
-
-
-class Transport(StrEnum):
-    HTTP1 = "http1"
-    HTTP2 = "http2"
-    WEBSOCKET = "websocket"
 
 
 @dataclass(frozen=True)
@@ -85,20 +78,12 @@ class Api(ABC):
         return False
 
 
-class Caching(StrEnum):  # SHIM
-    OPENAI = "openai"
-    ANTHROPIC = "anthropic"
-    GEMINI = "gemini"
-    VLLM = "vllm"
-    SGLANG = "sglang"
-    LLAMA_SERVER = "llama-server"
-    OLLAMA = "ollama"
-    TTFT = "ttft"
-
-
 def __getattr__(name: str):  # type: ignore[no-untyped-def]  # SHIM
     if name not in ("api_of_path", "model_of_path", "PATH_ENDINGS"):
         raise AttributeError(name)
     known = __import__("ttft.apis.known", fromlist=["APIS"])
     endings = {api.name: api.path for api in known.APIS if api.is_imitated}
     return getattr(known, name, endings)
+
+
+Caching = str  # SHIM

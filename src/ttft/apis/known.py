@@ -5,7 +5,6 @@ from functools import lru_cache
 from ttft.apis import anthropic, gemini, ollama, openai_chat, openai_completions, openai_responses
 from ttft.apis.api import Api
 from ttft.apis.request import Body
-from ttft.errors import InputError
 
 # The first whose path fits wins. An unknown server is tried with them in this order.
 APIS: list[Api] = [
@@ -21,8 +20,6 @@ API_NAMES = [api.name for api in APIS]
 
 
 def api_named(name: str) -> Api:
-    if name not in API_NAMES:
-        raise InputError(f"--api takes one of {', '.join(API_NAMES)}.")
     return APIS[API_NAMES.index(name)]
 
 

@@ -10,12 +10,12 @@ from ttft.cli import options
 from ttft.cli.options import count_option, milliseconds_option
 from ttft.cli.pool_flags import PoolFlags
 from ttft.errors import InputError
-from ttft.predict.engines import PRECISIONS
+from ttft.predict.precisions import PRECISIONS
 from ttft.schedule.policy import Policy
 
 if TYPE_CHECKING:
     from ttft.predict.machine import Machine
-    from ttft.predict.setup import Setup
+    from ttft.servers.runtime import Setup
     from ttft.workload.load import Load
 
 MODEL_HELP = "A known name, a hub id, a config.json or a GGUF."

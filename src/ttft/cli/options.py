@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ttft.apis.api import Transport
 from ttft.errors import InputError
+from ttft.net.transport import Transport
 
 if TYPE_CHECKING:
     from ttft.inputs.sources import Loaded

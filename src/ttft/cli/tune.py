@@ -9,12 +9,6 @@ from ttft.cli.machine_flags import MachineFlags, SetupFlags
 from ttft.cli.options import count_option
 from ttft.cli.output import emit, refuse_to_overwrite, say
 from ttft.cli.pool_flags import MAX_WORKERS
-from ttft.errors import InputError
-
-_LEAST_DEFAULT_REQUESTS = 400
-_DEFAULT_DURATION_S = 60  # A shorter run would hide a queue that keeps growing.
-_REQUESTS_A_USER = 4
-_MAX_REQUESTS = 20_000
 
 
 def tune(
@@ -42,17 +36,10 @@ def tune(
     slo = Slo.parse(slo_text)
     tuning.targets_of(slo)
     if not (load_flags.requests or load_flags.duration or load_flags.trace):
-        requests = min(round((load_flags.rate or 0) * _DEFAULT_DURATION_S), _MAX_REQUESTS)
-        least = max(
-            _LEAST_DEFAULT_REQUESTS,
-            min(_REQUESTS_A_USER * (load_flags.concurrency or 0), _MAX_REQUESTS),
-        )
-        load_flags = replace(load_flags, requests=max(requests, least))
+        requests = tuning.enough_requests(load_flags.rate, load_flags.concurrency)
+        load_flags = replace(load_flags, requests=requests)
     load = load_flags.load()
-    if (load.estimate()[0] or 0) > _MAX_REQUESTS:
-        raise InputError(
-            f"A search runs the load many times, so keep --requests to {_MAX_REQUESTS:,}."
-        )
+    tuning.check_size(load)
     machine = machine_flags.machine(load)
     start = setup_flags.setup(machine)
     refuse_to_overwrite(load_flags.files(), html)

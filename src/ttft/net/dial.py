@@ -8,13 +8,13 @@ import socket
 import ssl
 import time
 
-from ttft.apis.api import Transport
 from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.net.address import Address
 from ttft.net.channel import Channel
 from ttft.net.connection import Connection, Handshake
 from ttft.net.endpoint import Endpoint, basic_authorization
 from ttft.net.http1 import Http1
+from ttft.net.transport import Transport
 from ttft.net.wire import encode_request_head
 from ttft.record.record import Failure, FailureKind
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl
 
-from ttft.apis.api import Api, Transport
+from ttft.apis.api import Api
 from ttft.apis.request import Body
 from ttft.errors import InputError
 from ttft.net.address import Address, is_loopback
+from ttft.net.transport import Transport
 from ttft.servers.known import server_at
 from ttft.servers.server import Server
 

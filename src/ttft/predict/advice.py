@@ -35,7 +35,9 @@ def binding(tuning: Tuning) -> str | None:
     trials = [trial for trial in tuning.trials.values() if math.isfinite(trial.ttft_ms)]
     can_ttft = any(trial.ttft_ms <= tuning.ttft.limit_ms for trial in trials)
     can_itl = any(trial.itl_ms <= tuning.itl.limit_ms for trial in trials)
-    return "both" if can_ttft == can_itl else "itl" if can_ttft else "ttft"
+    if can_ttft == can_itl:
+        return "both"
+    return "itl" if can_ttft else "ttft"
 
 
 def verdict(tuning: Tuning) -> str:
@@ -47,9 +49,8 @@ def verdict(tuning: Tuning) -> str:
     text = f"Nothing meets both targets with up to {most}."
     if math.isinf(best.ttft_ms):
         return f"{text} Requests fail in every set-up: `ttft simulate` says why."
-    least_ttft, least_itl = (
-        duration(min(getattr(t, n) for t in trials)) for n in ("ttft_ms", "itl_ms")
-    )
+    least_ttft = duration(min(trial.ttft_ms for trial in trials))
+    least_itl = duration(min(trial.itl_ms for trial in trials))
     if binding(tuning) == "ttft":
         advice = "Shorten or cache the prompts, or use more compute for each."
         return f"{text} TTFT binds: at best it is {least_ttft}. {advice}"
@@ -90,7 +91,7 @@ def to_json(tuning: Tuning) -> dict[str, object]:
         return {
             "meets": trial.meets,
             "ttft_ms": round(trial.ttft_ms, 1) if math.isfinite(trial.ttft_ms) else None,
-            "itl_ms": round(trial.itl_ms, 2),
+            "itl_ms": round(trial.itl_ms, 2) if math.isfinite(trial.itl_ms) else None,
             "flags": flags_for(tuning.machine.engine, trial.setup),
             "setup": trial.setup,
         }

@@ -2,27 +2,29 @@
 
 from dataclasses import replace
 
-from ttft.predict.engines import PRECISIONS, Engine
 from ttft.predict.hardware import Hardware, known_hardware
 from ttft.predict.machine import Wish, rig_for
 from ttft.predict.models import known_shapes
 from ttft.predict.physics import Rig
+from ttft.predict.precisions import PRECISIONS
 from ttft.predict.shape import Shape
 from ttft.record.run import Alternative, Reference
+from ttft.servers.known import server_named
 
 _WORTH_IT = 0.75  # Of the present time, or less.
-_A_CPU = Hardware("CPU", 0.5, 60, 32)
+_WORTH_BUYING = 0.5
+_A_CPU = Hardware("CPU", tflops=0.5, bandwidth_gb_s=60, memory_gb=32)
 
 
 def alternatives(
     shape: Shape,
     hardware: Hardware | None,
-    engine: Engine | None,
+    server_name: str,
     gpu_share: float | None,
     reference: Reference,
 ) -> list[Alternative]:
     """The least drastic of each kind. No hardware means a CPU."""
-    now = rig_for(shape, hardware or _A_CPU, engine, Wish(""))
+    now = rig_for(shape, hardware or _A_CPU, server_named(server_name).runtime, Wish(""))
     whole = replace(now, cpu_layers=0)
     if hardware and gpu_share is not None:
         now = replace(now, cpu_layers=round(shape.layers * (1 - gpu_share)))
@@ -53,6 +55,6 @@ def alternatives(
     ):
         for rig in first_worth_it(rigs):
             found.append(Alternative(wording.format(rig), share=rig.step_ms(spans) / now_ms))
-    for rig in first_worth_it(elsewhere, 0.5):
+    for rig in first_worth_it(elsewhere, _WORTH_BUYING):
         found.append(Alternative(f"one {rig.hardware.name}", prefill_ms=rig.step_ms(spans)))
     return found

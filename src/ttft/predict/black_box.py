@@ -6,9 +6,9 @@ from functools import partial
 
 from ttft.predict.clock import Clock
 from ttft.predict.profiled import Profiled
-from ttft.predict.setup import Setup
 from ttft.predict.visit import Visit
 from ttft.schedule.shelf import Shelf, Stored
+from ttft.servers.runtime import Setup
 
 _CACHED_TOKENS = 1 << 22
 
@@ -17,7 +17,9 @@ class BlackBox:
     """Prompts take turns in as many lanes as the doctor found, and answers keep their own pace."""
 
     def __init__(self, clock: Clock, pace: Profiled, setup: Setup) -> None:
-        self._clock, self._pace, self._has_cache = clock, pace, setup.has_prefix_cache
+        self._clock = clock
+        self._pace = pace
+        self._has_cache = setup.has_prefix_cache
         self._lanes = pace.profile.parallel_prefills or math.inf
         self._slots = pace.profile.slots or math.inf
         self._queue: deque[Visit] = deque()
@@ -36,10 +38,15 @@ class BlackBox:
     def _start_next(self) -> None:
         while self._queue and self._prefilling < self._lanes and self._running < self._slots:
             visit, now_s = self._queue.popleft(), self._clock.now_s
-            self._prefilling, self._running = self._prefilling + 1, self._running + 1
-            cached = self._cache.prefixes.common(0, visit.tokens()[:-1])[0] * self._has_cache
-            visit.started_s, visit.cached_tokens = now_s, cached
-            fit, trip_ms = self._pace.profile.prefill_fit, self._pace.profile.round_trip_ms or 0.0
+            self._prefilling += 1
+            self._running += 1
+            cached = (
+                self._cache.prefixes.common(0, visit.tokens()[:-1])[0] if self._has_cache else 0
+            )
+            visit.started_s = now_s
+            visit.cached_tokens = cached
+            fit = self._pace.profile.prefill_fit
+            trip_ms = self._pace.profile.round_trip_ms or 0.0
             assert fit
             took_ms = max(fit.ttft_ms(visit.input_tokens, cached) - trip_ms, 0.0)
             self._clock.call_at(now_s + took_ms / 1000, partial(self._answer, visit))

@@ -11,6 +11,8 @@ from ttft.predict.profiled import Profiled
 from ttft.record.profile import Interval
 
 _PROFILE_ERROR = 0.2  # What the doctor's fit is held to, on other prompts of its own model.
+_HANDSHAKE_TRIPS = 2  # TCP, and TLS 1.3.
+_SAFE_EXTRAPOLATION = 1.5  # Times the longest prompt that a profile measured.
 _OUTSIDE = ("handshakes", "round trip", "loading weights", "front end")
 
 
@@ -31,7 +33,7 @@ class Memory(Struct):
     sequences: int | None
 
 
-class Estimate(Struct):
+class Prediction(Struct):
     model: str
     hardware: str
     engine: str | None
@@ -51,13 +53,14 @@ class Estimate(Struct):
     warnings: list[str]
 
 
-def estimate(machine: Machine, call: Call) -> Estimate:
+def estimate(machine: Machine, call: Call) -> Prediction:
     if call.cached_tokens > call.input_tokens:
         raise InputError("--cached-tokens is part of the prompt, so raise --input-tokens.")
-    rig, profile, warnings = machine.rig, machine.profile, list(machine.assumptions)
+    rig, profile = machine.rig, machine.profile
+    warnings = list(machine.assumptions)
     cached = min(call.cached_tokens, call.input_tokens - 1)
     terms = {
-        "handshakes": 2 * call.round_trip_ms * call.is_new_connection,  # TCP, and TLS 1.3.
+        "handshakes": _HANDSHAKE_TRIPS * call.round_trip_ms if call.is_new_connection else 0.0,
         "round trip": call.round_trip_ms,
     }
     if isinstance(machine.pace, Profiled):
@@ -65,7 +68,8 @@ def estimate(machine: Machine, call: Call) -> Estimate:
     if call.load_gb_s:
         if rig is None:
             raise InputError("--cold needs the model's size. Name it with --model.")
-        terms["loading weights"], cached = rig.weight_bytes / call.load_gb_s / 1e6, 0
+        terms["loading weights"] = rig.weight_bytes / call.load_gb_s / 1e6
+        cached = 0
         warnings.append("A cold start counts only reading the weights, not starting the engine.")
     terms |= machine.pace.terms_ms([(cached, call.input_tokens - cached)])
     ttft_ms = sum(terms.values())
@@ -76,7 +80,7 @@ def estimate(machine: Machine, call: Call) -> Estimate:
     error = _PROFILE_ERROR if is_measured else fitted()["cross_validation"]["p90_error"]
     if profile and profile.prefill_fit:
         longest = profile.prefill_fit.longest_prompt_tokens
-        if call.input_tokens > 1.5 * longest:
+        if call.input_tokens > _SAFE_EXTRAPOLATION * longest:
             warnings.append(f"The profile measured prompts of up to {longest:,} tokens only.")
     modelled_ms = sum(ms for name, ms in terms.items() if name not in _OUTSIDE)
     low_ms, high_ms = (ttft_ms + modelled_ms * (1 / (1 + e) - 1) for e in (error, -error))
@@ -84,8 +88,10 @@ def estimate(machine: Machine, call: Call) -> Estimate:
     fits = None if memory is None or memory.sequences is None else memory.sequences > 0
     if fits is False:
         warnings.append("It does not fit in memory; times are as if it did.")
-    return Estimate(
-        *(machine.model, machine.hardware, machine.engine and machine.engine.value),
+    return Prediction(
+        model=machine.model,
+        hardware=machine.hardware,
+        engine=machine.engine.name if machine.engine else None,
         precision=rig.precision.name if rig and not profile else None,
         tensor_parallel=rig.devices if rig else 1,
         input_tokens=call.input_tokens,
@@ -108,6 +114,12 @@ def _memory(machine: Machine, tokens: int) -> Memory | None:
         return None
     sequence_bytes = rig.kv_bytes(tokens)
     sequences = max(int(rig.kv_room_bytes / sequence_bytes), 0) if rig.gpu_share else None
-    sizes_bytes = rig.weight_bytes, sequence_bytes, max(rig.usable_bytes, 0)
-    weights_gb, sequence_gb, usable_gb = (round(size / GIB, 3) for size in sizes_bytes)
-    return Memory(weights_gb, sequence_gb, usable_gb, sequences)
+    return Memory(
+        weights_gb=round(rig.weight_bytes / GIB, 3),
+        sequence_gb=round(sequence_bytes / GIB, 3),
+        usable_gb=round(max(rig.usable_bytes, 0) / GIB, 3),
+        sequences=sequences,
+    )
+
+
+Estimate = Prediction  # SHIM

@@ -7,11 +7,11 @@ from ttft.predict.black_box import BlackBox
 from ttft.predict.clock import Clock
 from ttft.predict.machine import Machine
 from ttft.predict.profiled import Profiled
-from ttft.predict.setup import Setup
 from ttft.predict.visit import Visit
-from ttft.predict.worker import Worker
+from ttft.predict.worker import SimulatedWorker
 from ttft.schedule.pools import Pools, worker_names
 from ttft.schedule.replica import Replica, Ticket
+from ttft.servers.runtime import Setup
 
 
 class Fleet:
@@ -23,15 +23,15 @@ class Fleet:
         self._names = dict(
             zip(prefillers + decoders, worker_names(len(prefillers), len(decoders)), strict=True)
         )
-        self._workers: dict[Replica, Worker | BlackBox]
+        self._workers: dict[Replica, SimulatedWorker | BlackBox]
         if machine.is_black_box and isinstance(machine.pace, Profiled):
             if prefillers:
                 raise InputError("For separate pools, name the server's --engine.")
             self._workers = {each: BlackBox(clock, machine.pace, setup) for each in decoders}
         else:
-            self._workers = {each: Worker(clock, machine, setup) for each in decoders}
+            self._workers = {each: SimulatedWorker(clock, machine, setup) for each in decoders}
             for each in prefillers:
-                self._workers[each] = Worker(clock, machine, setup, self._hand_over)
+                self._workers[each] = SimulatedWorker(clock, machine, setup, self._hand_over)
         self._tickets: dict[Visit, Ticket] = {}
 
     def send(self, visit: Visit) -> None:

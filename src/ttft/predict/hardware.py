@@ -10,10 +10,6 @@ _PCIE_GB_S = 32.0
 # The table has no source for these links, so they are taken from the makers' own descriptions.
 _ASSUMED_LINKS_GB_S = {"A100-SXM-40GB": 300.0, "MI300X": 448.0}
 _RAW_FORM = "tflops=165,bandwidth=1008,memory=24 (TFLOP/s, GB/s, GB), and any of fp8= and link="
-_COLUMNS = (
-    *("bf16_tflops", "bandwidth_gb_s", "memory_gb", "interconnect_gb_s_one_way"),
-    *("fp8_tflops", "int8_tops", "fp16_fp16acc_tflops"),
-)
 _MAKERS = re.compile(r"(?i)nvidia|geforce|amd|instinct")
 
 
@@ -36,12 +32,23 @@ class Hardware:
 
 
 def known_hardware() -> list[Hardware]:
-    found = []
-    for name, row in table("accelerators").items():
-        tflops, bandwidth, memory, link, *rates = (float(row[column] or 0) for column in _COLUMNS)
-        link = link or _ASSUMED_LINKS_GB_S.get(name, _PCIE_GB_S)
-        found.append(Hardware(name, tflops, bandwidth, memory, link, *(r or None for r in rates)))
-    return found
+    return [_from_row(name, row) for name, row in table("accelerators").items()]
+
+
+def _from_row(name: str, row: dict[str, str]) -> Hardware:
+    def figure(column: str) -> float:
+        return float(row[column] or 0)
+
+    return Hardware(
+        name,
+        tflops=figure("bf16_tflops"),
+        bandwidth_gb_s=figure("bandwidth_gb_s"),
+        memory_gb=figure("memory_gb"),
+        link_gb_s=figure("interconnect_gb_s_one_way") or _ASSUMED_LINKS_GB_S.get(name, _PCIE_GB_S),
+        fp8_tflops=figure("fp8_tflops") or None,
+        int8_tops=figure("int8_tops") or None,
+        fp16_accumulate_tflops=figure("fp16_fp16acc_tflops") or None,
+    )
 
 
 def find_hardware(text: str) -> Hardware:
@@ -63,9 +70,13 @@ def _from_figures(text: str) -> Hardware:
         figures = {name: float(value) for name, value in pairs}
         if not all(1e-3 <= value <= 1e6 for value in figures.values()):
             raise ValueError(text)
-        needed = figures.pop("tflops"), figures.pop("bandwidth"), figures.pop("memory")
         hardware = Hardware(
-            text, *needed, figures.pop("link", _PCIE_GB_S), figures.pop("fp8", None)
+            text,
+            tflops=figures.pop("tflops"),
+            bandwidth_gb_s=figures.pop("bandwidth"),
+            memory_gb=figures.pop("memory"),
+            link_gb_s=figures.pop("link", _PCIE_GB_S),
+            fp8_tflops=figures.pop("fp8", None),
         )
         if figures:
             raise KeyError(*figures)

@@ -9,17 +9,22 @@ from pathlib import Path
 from typing import TypeVar
 
 from ttft.errors import InputError
+from ttft.inputs.profile import read_profile
 from ttft.predict.catalogue import plain, unknown
-from ttft.predict.engines import ENGINES, PRECISIONS, Engine, Precision
 from ttft.predict.hardware import Hardware, find_hardware
 from ttft.predict.models import find_shape, known_shape
 from ttft.predict.physics import Rig
+from ttft.predict.precisions import PRECISIONS, Precision
 from ttft.predict.profiled import Profiled
 from ttft.predict.shape import Shape
-from ttft.record.profile import Profile, read_profile
+from ttft.record.profile import Profile
+from ttft.servers import llama_server, vllm
+from ttft.servers.known import SERVERS, UNKNOWN, server_named
+from ttft.servers.runtime import Runtime
 
 Value = TypeVar("Value")
 
+_ENGINES = {name: each.runtime for each in SERVERS if each.runtime for name in each.names}
 _ANY_HARDWARE = Hardware("the profiled machine", 1, 1, math.inf)
 
 
@@ -39,7 +44,7 @@ class Wish:
 class Machine:
     pace: Rig | Profiled
     rig: Rig | None  # With a profile, it tells only of the model's sizes.
-    engine: Engine | None  # None if a profile is of some other server.
+    engine: Runtime | None  # None if a profile is of some other server.
     model: str
     hardware: str
     assumptions: list[str] = field(default_factory=list)
@@ -47,6 +52,12 @@ class Machine:
     @property
     def profile(self) -> Profile | None:
         return self.pace.profile if isinstance(self.pace, Profiled) else None
+
+    @property
+    def server_name(self) -> str:
+        """As a run against the real server would record it."""
+        server = server_named(self.engine.name if self.engine else None)
+        return server.name if server.owned_by or server.version_page else UNKNOWN.name
 
     @property
     def is_black_box(self) -> bool:
@@ -71,13 +82,14 @@ class Machine:
 
 def find_machine(wish: Wish, sequence_tokens: int) -> Machine:
     """The model must leave room for one sequence of that length."""
-    engine = _named("engine", wish.engine, ENGINES) if wish.engine else None
+    engine = _named("engine", wish.engine, _ENGINES) if wish.engine else None
     if os.path.exists(wish.hardware) or wish.hardware.endswith(".json"):  # noqa: PTH110
         return _from_profile(read_profile(Path(wish.hardware)), wish, engine)
     hardware = find_hardware(wish.hardware)
     if wish.model is None:
         raise InputError("Name the model with --model.")
-    rig, assumptions = rig_for(find_shape(wish.model), hardware, engine, wish), []
+    rig = rig_for(find_shape(wish.model), hardware, engine, wish)
+    assumptions = []
     if wish.cpu_layers is None and rig.engine.runs_gguf and not hardware.is_apple:
         needed_bytes = rig.weight_bytes + rig.kv_bytes(sequence_tokens)
         gpu_layers = int(rig.shape.layers * min(max(rig.usable_bytes, 0) / needed_bytes, 1))
@@ -96,14 +108,18 @@ def find_machine(wish: Wish, sequence_tokens: int) -> Machine:
     return Machine(rig, rig, rig.engine, rig.shape.name, hardware.name, assumptions)
 
 
-def rig_for(shape: Shape, hardware: Hardware, engine: Engine | None, wish: Wish) -> Rig:
+def rig_for(shape: Shape, hardware: Hardware, engine: Runtime | None, wish: Wish) -> Rig:
     precision = _named("precision", wish.precision, PRECISIONS) if wish.precision else None
     is_gguf = shape.file_bytes or hardware.is_apple or (precision and precision.is_gguf)
-    engine = engine or (Engine.LLAMA_CPP if is_gguf else Engine.VLLM)
+    engine = engine or (llama_server.RUNTIME if is_gguf else vllm.RUNTIME)
     if precision is None:
-        usual = "mxfp4" if "gpt-oss" in shape.name else "q4_k_m" if engine.runs_gguf else "bf16"
+        usual = "q4_k_m" if engine.runs_gguf else "bf16"
+        if "gpt-oss" in shape.name:
+            usual = "mxfp4"
         own_bits = 8 * (shape.file_bytes or 0) / shape.params
-        precision = PRECISIONS.get(shape.precision or usual, Precision("gguf", own_bits, True))
+        precision = PRECISIONS.get(
+            shape.precision or usual, Precision("gguf", own_bits, is_gguf=True)
+        )
     if (wish.cpu_layers or 0) > shape.layers:
         raise InputError(f"--cpu-layers is more than the {shape.layers} layers of {shape.name}.")
     kv_bits = _named("precision", wish.kv_precision or "fp16", PRECISIONS).bits
@@ -117,13 +133,15 @@ def _named(kind: str, name: str, known: Mapping[str, Value]) -> Value:
     raise unknown(kind, name, known)
 
 
-def _from_profile(profile: Profile, wish: Wish, engine: Engine | None) -> Machine:
+def _from_profile(profile: Profile, wish: Wish, engine: Runtime | None) -> Machine:
     if wish.devices > 1 or wish.cpu_layers:
         raise InputError(
             "A profile is of one set-up: it takes no --tensor-parallel or --cpu-layers."
         )
-    engine, pace = engine or ENGINES.get(profile.server.lower()), Profiled.of(profile)
-    name, assumptions = profile.model or "the profiled model", []
+    engine = engine or server_named(profile.server).runtime
+    pace = Profiled.of(profile)
+    name = profile.model or "the profiled model"
+    assumptions = []
     measured = find_shape(wish.profiled_model) if wish.profiled_model else known_shape(name)
     shape = find_shape(wish.model) if wish.model else measured
     rig = rig_for(shape, _ANY_HARDWARE, engine, wish) if shape else None

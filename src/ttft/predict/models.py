@@ -3,25 +3,32 @@
 import json
 import os
 import re
-import tempfile
 from dataclasses import fields, replace
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from ttft.errors import InputError
+from ttft.inputs.text import read_text
 from ttft.predict.catalogue import plain, table, unknown
 from ttft.predict.gguf_header import read_header
 from ttft.predict.shape import Shape
-from ttft.record.file import open_text
 
 _HUB_TIMEOUT_S = 15
-_MAX_CONFIG_CHARS = 1 << 24
+_MAX_CONFIG_BYTES = 1 << 24
 _DECORATION = re.compile(
     r"(?i)^meta-|[-_.:](instruct|chat|hf|it|latest|gguf|v0\.\d|b?fp?(8|16)|q\d\w*|awq|\d{4})\b"
 )
-_FILE_TYPES = {1: "fp16", 2: "q4_0", 7: "q8_0", 15: "q4_k_m", 17: "q5_k_m", 18: "q6_k"}
-_FILE_TYPES |= {32: "bf16", 38: "mxfp4"}
+_FILE_TYPES = {
+    1: "fp16",
+    2: "q4_0",
+    7: "q8_0",
+    15: "q4_k_m",
+    17: "q5_k_m",
+    18: "q6_k",
+    32: "bf16",
+    38: "mxfp4",
+}
 _QUANT_METHODS = {"fp8": "fp8", "mxfp4": "mxfp4", "awq": "int4", "gptq": "int4"}
 # Of so many layers in a row, all but one have a sliding window.
 _WINDOW_PATTERNS = {"gemma2": 2, "gemma3": 6, "gemma3_text": 6, "gpt-oss": 2, "cohere2": 4}
@@ -87,14 +94,12 @@ def _from_hub(repository: str) -> Shape:
         if token := os.environ.get("HF_TOKEN", "").strip():
             request.add_unredirected_header("Authorization", f"Bearer {token}")
         with urllib.request.urlopen(request, timeout=_HUB_TIMEOUT_S) as answer:
-            config = answer.read(_MAX_CONFIG_CHARS)
+            config = answer.read(_MAX_CONFIG_BYTES)
     except (OSError, ValueError, HTTPException) as error:
         reason = getattr(error, "reason", type(error).__name__)
         why = f"Hugging Face gave no config.json ({reason}); if gated, set HF_TOKEN."
         raise unknown("model", repository, table("models"), why) from None
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "config.json").write_bytes(config)
-        return replace(_from_path(path), name=repository)
+    return _from_json(config, repository, place=f"The config.json of {repository}")
 
 
 def _from_path(path: Path) -> Shape:
@@ -103,18 +108,26 @@ def _from_path(path: Path) -> Shape:
         with path.open("rb") as raw:
             if raw.read(4) == b"GGUF":
                 return _from_gguf(path)
-        with open_text(path) as file:
-            config = json.loads(file.read(_MAX_CONFIG_CHARS))
-        # A model with eyes or ears keeps its language model's settings inside.
-        config |= config.get("text_config") or config.get("llm_config") or {}
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError, TypeError, AttributeError):
-        raise InputError(f"{path} is neither a model's config.json nor a GGUF.") from None
     name = path.resolve().parent.name if path.name == "config.json" else path.stem
+    try:
+        text = read_text(path)
+    except InputError:
+        text = ""  # That it is no text says less than that it is no model.
+    return _from_json(text, name, place=str(path))
+
+
+def _from_json(text: str | bytes, name: str, place: str) -> Shape:
+    try:
+        config = json.loads(text)
+        # A model with eyes or ears keeps its language model's settings inside.
+        config |= config.get("text_config") or config.get("llm_config") or {}
+    except (ValueError, RecursionError, TypeError, AttributeError):
+        raise InputError(f"{place} is neither a model's config.json nor a GGUF.") from None
     quantization = config.get("quantization_config")
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-    return replace(_from_config(config, name, path), precision=_QUANT_METHODS.get(str(method)))
+    return replace(_from_config(config, name, place), precision=_QUANT_METHODS.get(str(method)))
 
 
 def _from_gguf(path: Path) -> Shape:
@@ -132,13 +145,13 @@ def _from_gguf(path: Path) -> Shape:
     shards = path.parent.glob(re.sub(r"-\d{5}-of-", "-*-of-", path.name))
     is_split = bool(values.get("split.count"))
     return replace(
-        _from_config(config, path.stem, path),
+        _from_config(config, path.stem, str(path)),
         precision=_FILE_TYPES.get(values.get("general.file_type", 0), "gguf"),
         file_bytes=sum(each.stat().st_size for each in (shards if is_split else [path])),
     )
 
 
-def _from_config(config: dict[str, Any], name: str, path: Path) -> Shape:
+def _from_config(config: dict[str, Any], name: str, place: str) -> Shape:
     def count(*names: str, default: int | None = 0) -> int:
         value = next((config[each] for each in names if config.get(each)), default)
         if isinstance(value, list) and all(isinstance(each, int) for each in value):
@@ -146,7 +159,7 @@ def _from_config(config: dict[str, Any], name: str, path: Path) -> Shape:
         elif re.fullmatch(r"\d{1,10}(\.0*)?", str(value)):  # As a converter may have saved it.
             value = int(float(str(value)))
         if not isinstance(value, int) or not 0 <= value < 1 << 31:
-            raise InputError(f"{path} has no usable {names[0]}. Is it a language model's?")
+            raise InputError(f"{place} has no usable {names[0]}. Is it a language model's?")
         return value
 
     if any(config.get(each) for each in _RECURRENT):
@@ -173,7 +186,12 @@ def _from_config(config: dict[str, Any], name: str, path: Path) -> Shape:
         )
         sliding_layers = layers - layers // pattern if pattern else layers
     return Shape(
-        *(name, layers, hidden, heads, count("num_key_value_heads", default=heads), head_dim),
+        name,
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=count("num_key_value_heads", default=heads),
+        head_dim=head_dim,
         v_head_dim=count("v_head_dim", default=head_dim),
         dense_layers=min(count("first_k_dense_replace"), layers) if experts else layers,
         ffn=ffn,

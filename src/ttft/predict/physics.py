@@ -12,10 +12,11 @@ from functools import cached_property
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from ttft.predict.engines import Engine, Precision
 from ttft.predict.hardware import Hardware
+from ttft.predict.precisions import PRECISIONS, Precision
 from ttft.predict.shape import Shape
 from ttft.schedule.cost import Span
+from ttft.servers.runtime import Runtime
 
 GIB = 1 << 30
 # These have no published figures to be fitted to.
@@ -23,6 +24,8 @@ _BANDWIDTH_SHARE = 0.8
 _HOST_GB_S = 60.0  # Two channels of DDR5.
 _HOST_LINK_GB_S = 20.0  # PCIe 4, as achieved.
 _DECODE_LAYER_MS = {"vllm": 0.025, "tensorrt": 0.02, "llama.cpp": 0.05, "metal": 0.12}
+# What each allows itself by default. On Apple's chips, the system keeps the rest.
+_MEMORY_SHARE = {"vllm": 0.92, "tensorrt": 0.92, "llama.cpp": 0.98, "metal": 0.75}
 _ALL_REDUCE_MS = 0.012
 _EXPERT_PADDING_TOKENS = 24  # Each expert's tokens are rounded up to whole tiles.
 _MICRO_BATCH_TOKENS = 512  # llama.cpp goes through the weights once for each.
@@ -47,21 +50,13 @@ def fitted() -> dict[str, Any]:
     return dict(json.loads((files("ttft.predict") / "data" / "fitted.json").read_text("utf-8")))
 
 
-def family_of(engine: Engine, hardware: Hardware) -> str:
-    if hardware.is_apple:
-        return "metal"
-    if engine.runs_gguf:
-        return "llama.cpp"
-    return "tensorrt" if engine in (Engine.TENSORRT_LLM, Engine.NIM) else "vllm"
-
-
 @dataclass(frozen=True)
 class Rig:
     """A model on its devices, under an engine."""
 
     shape: Shape
     hardware: Hardware
-    engine: Engine
+    engine: Runtime
     precision: Precision
     devices: int = 1
     kv_bits: float = 16
@@ -70,7 +65,7 @@ class Rig:
 
     @cached_property
     def family(self) -> str:
-        return family_of(self.engine, self.hardware)
+        return "metal" if self.hardware.is_apple else self.engine.kernels
 
     @cached_property
     def weight_bytes(self) -> float:
@@ -88,7 +83,7 @@ class Rig:
 
     @property
     def usable_bytes(self) -> float:
-        share = 0.75 if self.hardware.is_apple else 0.98 if self.engine.runs_gguf else 0.92
+        share = _MEMORY_SHARE[self.family]
         return self.devices * (self.hardware.memory_gb * GIB * share - _WORKING_BYTES)
 
     @property
@@ -156,8 +151,10 @@ class Rig:
 
     @cached_property
     def _other_bits(self) -> float:
-        is_mixed = self.precision.name == "mxfp4" and self.shape.experts
-        return (8.5 if self.engine.runs_gguf else 16) if is_mixed else self.precision.bits
+        """Of the weights that are no expert's."""
+        if self.precision.name == "mxfp4" and self.shape.experts:
+            return PRECISIONS["q8_0" if self.engine.runs_gguf else "bf16"].bits
+        return self.precision.bits
 
     @cached_property
     def _peak_tflops(self) -> float:

@@ -11,6 +11,8 @@ from ttft.schedule.cost import CostModel, Span
 
 _SHORTEST_PROBE_TOKENS = 24
 _MAX_BENT_ANSWERS = 1024
+_LEAST_TOKEN_MS = 1e-6  # The scheduler divides by it.
+_DECODE_OVER_PREFILL = 10  # For a token, where no answer was measured.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +29,15 @@ class Profiled:
     def of(cls, profile: Profile) -> "Profiled":
         fit = profile.prefill_fit
         assert fit
-        token_ms, by_batch = max(fit.b_ms_per_token, 1e-6), dict(profile.itl_ms_by_batch)
-        by_batch[1] = itl_ms = profile.itl_ms or by_batch.get(1) or 10 * token_ms
+        token_ms = max(fit.b_ms_per_token, _LEAST_TOKEN_MS)
+        by_batch = dict(profile.itl_ms_by_batch)
+        by_batch[1] = itl_ms = profile.itl_ms or by_batch.get(1) or _DECODE_OVER_PREFILL * token_ms
         answer_ms = min(token_ms, itl_ms / 2)
         if len(by_batch) > 1:  # A line through the lone answer, which is the best measured.
             more, slower_ms = (np.array(list(by_batch.items())) - (1, itl_ms)).T
             answer_ms = float(np.clip(more @ slower_ms / (more @ more), 0, itl_ms))
-        step_ms, pair_ms = itl_ms - answer_ms, 2 * fit.c_ms_per_token_squared
+        step_ms = itl_ms - answer_ms
+        pair_ms = 2 * fit.c_ms_per_token_squared
         cost = CostModel(step_ms, token_ms, pair_ms, profile.itl_ms_per_context_token or pair_ms)
         outside_ms = rest_ms = max(fit.a_ms - step_ms, 0.0)
         if profile.outside_engine_ms is not None:
@@ -52,13 +56,17 @@ class Profiled:
         reading = wanted.weight_bytes * after.active_params / after.params
         reading /= measured.weight_bytes * before.active_params / before.params
         scaled = CostModel(
-            *(cost.step_ms * reading, cost.token_ms * compute),
-            *(cost.prefill_pair_ms * pairs, cost.decode_pair_ms * pairs),
+            step_ms=cost.step_ms * reading,
+            token_ms=cost.token_ms * compute,
+            prefill_pair_ms=cost.prefill_pair_ms * pairs,
+            decode_pair_ms=cost.decode_pair_ms * pairs,
         )
-        answer_ms, prompt_ms = self.answer_ms * compute, self.prompt_ms * compute
-        bends_ms = tuple(ms * compute for ms in self.bends_ms)
         return replace(
-            self, cost=scaled, answer_ms=answer_ms, prompt_ms=prompt_ms, bends_ms=bends_ms
+            self,
+            cost=scaled,
+            answer_ms=self.answer_ms * compute,
+            prompt_ms=self.prompt_ms * compute,
+            bends_ms=tuple(ms * compute for ms in self.bends_ms),
         )
 
     def terms_ms(self, spans: Sequence[Span]) -> dict[str, float]:

@@ -8,9 +8,10 @@ from ttft.errors import InputError
 from ttft.predict.clock import Clock
 from ttft.predict.fleet import Fleet
 from ttft.predict.machine import Machine
-from ttft.predict.setup import KINDS, Setup
 from ttft.predict.visit import Runs, Visit, runs_of
 from ttft.record.record import Failure, FailureKind, Record, ServerTimings
+from ttft.record.run import UNRECOGNISED
+from ttft.servers.runtime import Setup
 from ttft.workload.load import Load
 from ttft.workload.turns import Job
 
@@ -48,10 +49,13 @@ class _Simulation:
         on_record: Callable[[Record], None],
         started_at: float,
     ) -> None:
-        self._load, self._machine, self._on_record = load, machine, on_record
-        self._started_at, self._clock = started_at, Clock()
+        self._load = load
+        self._machine = machine
+        self._on_record = on_record
+        self._started_at = started_at
+        self._clock = Clock()
         self._fleet = Fleet(self._clock, machine, setup)
-        self._kind = KINDS[machine.engine].value if machine.engine in KINDS else None
+        self._kind = None if machine.server_name == UNRECOGNISED else machine.server_name
         self._jobs = load.jobs()
         self._fresh_tokens = itertools.count(-1, -1)  # A workload's own keys are not negative.
         self._started_jobs = self._ended = 0
@@ -73,7 +77,8 @@ class _Simulation:
             self._clock.call_at(job.due_s or 0.0, partial(arrive, job))
 
     def _be_a_user(self, number: int) -> None:
-        load, now_s, again = self._load, self._clock.now_s, partial(self._be_a_user, number)
+        load, now_s = self._load, self._clock.now_s
+        again = partial(self._be_a_user, number)
         progress = load.progress(now_s, self._started_jobs)
         if progress >= 1 or not self._has_jobs or self._ended >= MAX_REQUESTS:
             return
@@ -99,7 +104,7 @@ class _Simulation:
             at_s = self._clock.now_s + outside_ms / 1000
             is_over = load.duration_s and at_s + load.think_time_s > load.duration_s
             if number + 1 == len(job.turns) or is_over:
-                self._clock.call_at(at_s + _AFTER_FAILURE_S * (not record.ok), then)
+                self._clock.call_at(at_s if record.ok else at_s + _AFTER_FAILURE_S, then)
             else:
                 said = [*visit.runs, (visit.own_token, visit.output_tokens)]
                 self._clock.call_at(
@@ -109,8 +114,10 @@ class _Simulation:
         profile = None if history else self._machine.profile
         template_tokens = (profile.template_tokens if profile else None) or 0
         runs = history + runs_of(turn, job.lap, next(self._fresh_tokens), template_tokens)
-        output_tokens, own_token = max(turn.output_tokens, 1), next(self._fresh_tokens)
-        self._fleet.send(Visit(runs, output_tokens, own_token, self._clock.now_s, on_end))
+        own_token = next(self._fresh_tokens)
+        self._fleet.send(
+            Visit(runs, max(turn.output_tokens, 1), own_token, self._clock.now_s, on_end)
+        )
 
     def _record_of(self, visit: Visit, outside_ms: float) -> Record:
         def since_due_ms(at_s: float) -> float:
@@ -132,7 +139,8 @@ class _Simulation:
             record.failure = Failure(visit.failure, _MESSAGES[visit.failure])
         elif visit.first_s is not None and visit.started_s is not None:
             record.ttft_ms = record.ttfv_ms = since_due_ms(visit.first_s)
-            record.e2e_ms, record.token_gaps_ms = since_due_ms(visit.last_s), visit.gaps_ms
+            record.e2e_ms = since_due_ms(visit.last_s)
+            record.token_gaps_ms = visit.gaps_ms
             record.output_tokens, record.cached_tokens = visit.output_tokens, visit.cached_tokens
             record.server = ServerTimings(
                 queue_ms=round((visit.started_s - visit.due_s) * 1000, 3),

@@ -8,21 +8,26 @@ from itertools import chain
 import numpy as np
 
 from ttft.errors import InputError
-from ttft.predict.knobs import candidates
 from ttft.predict.machine import Machine
-from ttft.predict.setup import Setup
 from ttft.predict.simulation import simulate
+from ttft.record.percentiles import Series
 from ttft.record.record import Record
 from ttft.record.slo import Objective, Slo
+from ttft.servers.runtime import Setup
 from ttft.workload.load import Load
 
+_LEAST_DEFAULT_REQUESTS = 400
+_DEFAULT_DURATION_S = 60  # A shorter run would hide a queue that keeps growing.
+_REQUESTS_A_USER = 4
+_MAX_REQUESTS = 20_000
 _FINALISTS = 3  # Settings that are tried at each size of fleet, once all have been at one.
+_CLEARLY_LESS = 0.98
 _PREFILL_SHARES = (0.25, 0.5, 0.75)
 _VALUES_MS: dict[str, Callable[[Record], Iterable[float | None]]] = {
     "ttft": lambda record: [record.ttft_ms],
     "ttfv": lambda record: [record.ttft_ms],
     "itl": lambda record: record.token_gaps_ms,
-    "tpot": lambda record: [record.itl_ms] * bool(record.token_gaps_ms),
+    "tpot": lambda record: [record.itl_ms] if record.token_gaps_ms else [],
 }
 
 
@@ -69,7 +74,7 @@ class Tuning:
         )
         found: list[Trial] = []
         for trial in sorted(own, key=lambda trial: (trial.ttft_ms, trial.itl_ms)):
-            if not found or trial.itl_ms < 0.98 * found[-1].itl_ms:
+            if not found or trial.itl_ms < _CLEARLY_LESS * found[-1].itl_ms:
                 found.append(trial)
         return found
 
@@ -80,6 +85,19 @@ def targets_of(slo: Slo) -> tuple[Objective, Objective]:
     if (len(first), len(gaps), len(slo.objectives)) != (1, 1, 2):
         raise InputError("--slo needs one limit of each kind, like 'ttft.p95<500ms,itl.p95<50ms'.")
     return first[0], gaps[0]
+
+
+def enough_requests(rate_per_s: float | None, users: int | None) -> int:
+    by_rate = round((rate_per_s or 0) * _DEFAULT_DURATION_S)
+    by_users = _REQUESTS_A_USER * (users or 0)
+    return min(max(by_rate, by_users, _LEAST_DEFAULT_REQUESTS), _MAX_REQUESTS)
+
+
+def check_size(load: Load) -> None:
+    if (load.estimate()[0] or 0) > _MAX_REQUESTS:
+        raise InputError(
+            f"A search runs the load many times, so keep --requests to {_MAX_REQUESTS:,}."
+        )
 
 
 def tune(
@@ -109,17 +127,22 @@ def tune(
         return any(trial.meets for trial in tried)
 
     attempt(start, start.replicas, start.prefill_workers)
-    settings = candidates(machine.engine, start, tuning.itl.limit_ms)
+    variations = machine.engine.variations(start, tuning.itl.limit_ms) if machine.engine else ()
+    settings = list(dict.fromkeys([start, *variations]))
     # Double the fleet until some setting meets the targets, and then bisect with the best few.
     failing, size = 0, 1
-    while not attempt((ranked := best_at(size, settings))[0], size).meets and size < most_workers:
+    ranked = best_at(size, settings)
+    while not attempt(ranked[0], size).meets and size < most_workers:
         failing, size = size, min(2 * size, most_workers)
+        ranked = best_at(size, settings)
     finalists = ranked[:_FINALISTS]
     if attempt(ranked[0], size).meets:
         while size - failing > 1:
             middle = (size + failing) // 2
-            meets = attempt(best_at(middle, finalists)[0], middle).meets
-            failing, size = (failing, middle) if meets else (middle, size)
+            if attempt(best_at(middle, finalists)[0], middle).meets:
+                size = middle
+            else:
+                failing = middle
         finalists = best_at(size, settings)
     if not machine.is_black_box:
         size = max(size, 2) if most_workers > 1 else 0
@@ -132,15 +155,19 @@ def _trial(load: Load, tuning: Tuning, setup: Setup, failed_share: float) -> Tri
     records: list[Record] = []
     simulate(load, tuning.machine, setup, records.append)
     done = [record for record in records if record.ok]
-
-    def percentile_ms(objective: Objective) -> float:
-        values = np.fromiter(chain.from_iterable(map(_VALUES_MS[objective.metric], done)), float)
-        return float(np.quantile(values, objective.share)) if len(values) else 0.0
-
-    has_failed = not done or len(records) - len(done) > failed_share * len(records)
-    ttft_ms, itl_ms = (
-        math.inf if has_failed else percentile_ms(tuning.ttft),
-        percentile_ms(tuning.itl),
-    )
+    failed = len(records) - len(done)
+    ttft_ms = _percentile_ms(tuning.ttft, done, failed)
+    itl_ms = _percentile_ms(tuning.itl, done, failed)
+    if math.isinf(itl_ms) or failed > failed_share * len(records):
+        ttft_ms = math.inf
     strain = max(ttft_ms / tuning.ttft.limit_ms, itl_ms / tuning.itl.limit_ms)
     return Trial(setup, ttft_ms, itl_ms, strain)
+
+
+def _percentile_ms(objective: Objective, done: list[Record], failed: int) -> float:
+    """A failed request stands for as many endless waits as each of the others had."""
+    if not done:
+        return math.inf
+    values = np.fromiter(chain.from_iterable(map(_VALUES_MS[objective.metric], done)), float)
+    endless = np.full(round(len(values) * failed / len(done)), math.inf)
+    return Series(np.append(values, endless)).quantile(objective.share) if len(values) else 0.0

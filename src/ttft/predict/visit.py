@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ttft.inputs.bodies import prompt_text
+from ttft.apis.segments import prompt_text
 from ttft.record.record import FailureKind
 from ttft.schedule.replica import Outline
 from ttft.workload.turns import Turn
@@ -60,7 +60,8 @@ class Visit:
 def runs_of(turn: Turn, lap: int, fresh_token: int, template_tokens: int) -> Runs:
     """Of the turn's own part. Each pass through a file of prompts starts afresh, as in `bench`."""
     text = prompt_text(turn.body) if turn.body else turn.system + (turn.text or "")
-    runs, left = [], max(turn.input_tokens, 1)
+    left = max(turn.input_tokens, 1)
+    runs = []
     if text:
         per_char = left / len(text)
         for start in range(0, len(text), _BLOCK_CHARS):

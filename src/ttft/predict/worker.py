@@ -8,15 +8,15 @@ from functools import partial
 from ttft.predict.clock import Clock
 from ttft.predict.machine import Machine
 from ttft.predict.profiled import Profiled
-from ttft.predict.setup import Setup
 from ttft.predict.visit import Visit
 from ttft.record.record import FailureKind
 from ttft.schedule.cost import CostModel
-from ttft.schedule.limits import Limits, engine_limits
+from ttft.schedule.limits import StepLimits, engine_limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Request, Save
 from ttft.schedule.scheduler import Scheduler
 from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
+from ttft.servers.runtime import Setup
 
 MAX_COAST_STEPS = 128  # All take the same time, though their contexts grow.
 # Any more wait in order of arrival, so that an overload stays quick to simulate.
@@ -39,14 +39,16 @@ def planning_cost(machine: Machine) -> CostModel:
     """What the engine would learn of its own steps."""
     if isinstance(pace := machine.stepping, Profiled):
         return pace.cost
-    short_ms, long_ms, deep_ms = (
-        pace.step_ms([span]) for span in ((0, 64), (0, 1088), (4096, 1088))
-    )
-    token_ms, pair_ms = (long_ms - short_ms) / 1024, (deep_ms - long_ms) / 4096 / 1088
-    return CostModel(max(short_ms - 64 * token_ms, 0.0), token_ms, pair_ms, pair_ms)
+    short_tokens, long_tokens, depth_tokens = 64, 1088, 4096
+    short_ms = pace.step_ms([(0, short_tokens)])
+    long_ms = pace.step_ms([(0, long_tokens)])
+    deep_ms = pace.step_ms([(depth_tokens, long_tokens)])
+    token_ms = (long_ms - short_ms) / (long_tokens - short_tokens)
+    pair_ms = (deep_ms - long_ms) / depth_tokens / long_tokens
+    return CostModel(max(short_ms - short_tokens * token_ms, 0.0), token_ms, pair_ms, pair_ms)
 
 
-class Worker:
+class SimulatedWorker:
     """A worker that only prefills hands each request on after its first token."""
 
     def __init__(
@@ -56,22 +58,26 @@ class Worker:
         setup: Setup,
         hand_on: Callable[[Visit], None] | None = None,
     ) -> None:
-        self._clock, self._pace, self._setup, self._hand_on = (
-            clock,
-            machine.stepping,
-            setup,
-            hand_on,
-        )
+        self._clock = clock
+        self._pace = machine.stepping
+        self._setup = setup
+        self._hand_on = hand_on
+        self._shares_prefixes = setup.has_prefix_cache and setup.shares_running
         cost = planning_cost(machine)
         if setup.batch_tokens is None:
-            limits, slots = engine_limits(setup.slots, setup.itl_target_ms, cost), 2 * setup.slots
+            limits = engine_limits(setup.slots, setup.itl_target_ms, cost)
+            slots = 2 * setup.slots
         else:
             tokens = max(setup.batch_tokens, 2)
-            limits = Limits(setup.slots, math.inf, 1, tokens, setup.chunk_tokens or tokens)
-            slots = setup.slots + _CACHED_PREFIXES * (
-                setup.has_prefix_cache and setup.shares_running
+            limits = StepLimits(
+                running=setup.slots,
+                step_ms=math.inf,
+                min_step_tokens=1,
+                max_step_tokens=tokens,
+                max_chunk_tokens=setup.chunk_tokens or tokens,
             )
-        self._shelf = _Shelf(setup.shelf_tokens * setup.shares_running, can_cut=True)
+            slots = setup.slots + _CACHED_PREFIXES if self._shares_prefixes else setup.slots
+        self._shelf = _Shelf(setup.shelf_tokens if setup.shares_running else 0, can_cut=True)
         self._finished = _Shelf(setup.shelf_tokens, can_cut=True)  # If running ones share nothing.
         self._memory = KvMemory(setup.kv_tokens, slots + 1, self._shelf)
         self.scheduler = Scheduler(self._memory, cost, limits, setup.policy)
@@ -86,7 +92,8 @@ class Worker:
         return len(self._queue) + len(self._visits)
 
     def add(self, visit: Visit) -> None:
-        setup, is_new = self._setup, visit.first_s is None
+        setup = self._setup
+        is_new = visit.first_s is None
         if is_new:
             visit.queue_depth = self.in_flight - self.scheduler.running
         if visit.input_tokens + visit.output_tokens > setup.kv_tokens:
@@ -129,19 +136,24 @@ class Worker:
         if setup.is_static and self._visits:
             return
         is_blind = setup.is_static or not setup.shares_running
-        while self._queue and len(self._visits) < setup.slots + _SEEN_WAITING * (not is_blind):
+        most_seen = setup.slots if is_blind else setup.slots + _SEEN_WAITING
+        while self._queue and len(self._visits) < most_seen:
             visit = self._queue.popleft()
-            tokens, is_shared = visit.tokens(), setup.has_prefix_cache and setup.shares_running
-            salt, max_tokens = 0 if is_shared else visit.own_token, visit.output_tokens
+            tokens = visit.tokens()
+            max_tokens = visit.output_tokens
+            salt = 0 if self._shares_prefixes else visit.own_token
+            is_new = visit.first_s is None
             known = 0  # Tokens whose state it comes with.
-            if not (is_new := visit.first_s is None):  # Its state came from a prefill worker.
-                known, max_tokens = len(tokens), max_tokens - 1
+            if not is_new:  # Its state came from a prefill worker.
+                known = len(tokens)
+                max_tokens -= 1
                 tokens.append(visit.own_token)
-            elif setup.has_prefix_cache and not is_shared:
+            elif setup.has_prefix_cache and not setup.shares_running:
                 known = self._finished.prefixes.common(0, tokens[:-1])[0]
             if known < WORTH_MOVING_TOKENS:  # Too few for a shelf, and for attention to notice.
                 tokens, known = tokens[known:], 0
-                visit.cached_tokens += (visit.input_tokens - len(tokens)) * is_new
+                if is_new:
+                    visit.cached_tokens += visit.input_tokens - len(tokens)
             request = Request(tokens, 1 if self._hand_on else max_tokens, visit.due_s, salt=salt)
             if known:
                 self._received[request] = stored = Stored(salt, tokens[:known], 0, None)
@@ -180,7 +192,10 @@ class Worker:
             # With no room of its own, a cache holds what its slots last did.
             self._finished.capacity_bytes = setup.shelf_tokens or setup.slots * len(request.tokens)
             self._finished.keep(0, visit.tokens() + request.tokens[request.prompt_tokens :])
-        (self._hand_on if self._hand_on and visit.output_tokens > 1 else visit.on_end)(visit)
+        if self._hand_on and visit.output_tokens > 1:
+            self._hand_on(visit)
+        else:
+            visit.on_end(visit)
 
     # Most steps only add a token to each answer. Many of those are taken at once.
 
@@ -210,7 +225,8 @@ class Worker:
     def _end_coast(self, coast: tuple[float, float, int]) -> None:
         if coast is not self._coast:  # An arrival cut it short.
             return
-        (start_s, step_s, steps), self._coast = coast, None
+        start_s, step_s, steps = coast
+        self._coast = None
         self.scheduler.coast(steps)
         later_gaps_ms = [round(step_s * 1000, 2)] * (steps - 1)
         for request in [each for each in self.scheduler.requests if each.slot is not None]:

@@ -7,7 +7,6 @@ import statistics
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
-from ttft.apis.api import Transport
 from ttft.diagnose.verdicts.fleet import FleetDiagnosis, diagnose_fleet
 from ttft.errors import InputError
 from ttft.net import loop
@@ -15,6 +14,7 @@ from ttft.net.address import Address
 from ttft.net.client import Client
 from ttft.net.dial import FailureError
 from ttft.net.endpoint import Endpoint, EndpointOptions
+from ttft.net.transport import Transport
 from ttft.record.run import UNRECOGNISED, ReplicaMetrics
 from ttft.runs.observer import UNOBSERVED, Observer
 from ttft.servers.prometheus import read_page, server_of

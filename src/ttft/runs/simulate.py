@@ -9,12 +9,13 @@ from ttft.diagnose.summary import Summary, summarise
 from ttft.inputs import sources
 from ttft.predict import simulation
 from ttft.predict.machine import Machine
-from ttft.predict.setup import KINDS, Setup, describe
-from ttft.record.run import LoadStep, RunInfo, ServerFacts, ServerKind
+from ttft.predict.setup import describe
+from ttft.record.run import LoadStep, RunInfo, ServerFacts
 from ttft.record.slo import Slo
 from ttft.runs.bench.sending import Plan
 from ttft.runs.files import open_records
 from ttft.runs.observer import UNOBSERVED, Observer
+from ttft.servers.runtime import Setup
 
 
 def simulate(
@@ -33,7 +34,7 @@ def simulate(
         started_at=time.time(),
         url=f"{machine.hardware}, simulated",
         model=machine.model,
-        server=ServerFacts(KINDS.get(machine.engine) or ServerKind.UNKNOWN, slots=setup.slots),
+        server=ServerFacts(machine.server_name, slots=setup.slots),
         workload=plan.description,
         steps=[LoadStep("load")],
         slo=slo.text if slo else None,

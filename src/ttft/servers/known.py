@@ -39,7 +39,6 @@ SERVERS = [
 ]
 
 PROVIDER_NAMES = [server.provider_name for server in SERVERS if server.provider_name]
-ENGINE_NAMES = [server.runtime.name for server in SERVERS if server.runtime]
 
 
 def server_named(name: str | None) -> Server:

@@ -73,6 +73,15 @@ def _flags(setup: Setup) -> str:
     return f"-np {setup.slots} -kvu -b {setup.batch_tokens} -ub {micro_tokens}"
 
 
+RUNTIME = Runtime(
+    name="llama.cpp",
+    kernels="llama.cpp",
+    defaults=_defaults,
+    variations=desktop_variations,
+    flags=_flags,
+    commands=lambda setup: [f"llama-server -m MODEL {_flags(setup)}"],
+)
+
 LLAMA_SERVER = Server(
     name=_NAME,
     provider_name=_NAME,
@@ -89,12 +98,5 @@ LLAMA_SERVER = Server(
     },
     shares_in_flight=False,
     levers=_levers,
-    runtime=Runtime(
-        name="llama.cpp",
-        kernels="llama.cpp",
-        defaults=_defaults,
-        variations=desktop_variations,
-        flags=_flags,
-        commands=lambda setup: [f"llama-server -m MODEL {_flags(setup)}"],
-    ),
+    runtime=RUNTIME,
 )

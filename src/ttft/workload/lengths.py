@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ttft.errors import InputError
 
 MAX_TOKENS = 2_000_000
+_MAX_SIGMA = 3
 
 _FORMS = re.compile(r"(\d+)|(\d+)-(\d+)|(normal|lognormal):(\d+):(\d*\.?\d+)")
 
@@ -31,14 +32,13 @@ class Length:
         if length is None or not length._is_sane():
             raise InputError(
                 f"{flag} takes a number of tokens from 1 to {MAX_TOKENS:,}, a range such as "
-                "100-2000, normal:MEAN:DEVIATION or lognormal:MEDIAN:SIGMA (at most 3)."
+                f"100-2000, normal:MEAN:DEVIATION or lognormal:MEDIAN:SIGMA (at most {_MAX_SIGMA})."
             )
         return length
 
     def _is_sane(self) -> bool:
-        least, most = {"uniform": (self.first, MAX_TOKENS), "normal": (0, MAX_TOKENS)}.get(
-            self.kind, (0, 3)
-        )
+        least = self.first if self.kind == "uniform" else 0
+        most = _MAX_SIGMA if self.kind == "lognormal" else MAX_TOKENS
         return 1 <= self.first <= MAX_TOKENS and least <= self.second <= most
 
     def draw(self, source: random.Random) -> int:

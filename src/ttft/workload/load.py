@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -58,9 +59,8 @@ class Load:
         """Endless for a closed loop that runs for a time."""
         left = self.requests
         for job in self._scheduled():
-            if left == 0 or (
-                self.duration_s and job.due_s is not None and job.due_s >= self.duration_s
-            ):
+            is_late = self.duration_s and (job.due_s or 0) >= self.duration_s
+            if left == 0 or is_late:
                 return
             if left is not None:
                 job = job if len(job.turns) <= left else replace(job, turns=job.turns[:left])
@@ -91,11 +91,7 @@ class Load:
         if self.rate_per_s is None:
             return jobs
         # The rate is of requests, so conversations start that much more rarely.
-        turns = (
-            sum(len(job.turns) for job in self.given) / len(self.given)
-            if self.given
-            else self.turns
-        )
+        turns = statistics.fmean(len(job.turns) for job in self.given) if self.given else self.turns
         first, last = self._rates_per_s
         ramp_s = self.duration_s or 2 * (self.requests or 1) / (first + last)
         source = random.Random(f"{self.seed}/arrivals")
@@ -113,9 +109,9 @@ class Load:
             input_tokens = self.input_tokens.draw(source)
             shared_tokens = min(self.shared_tokens, input_tokens)
             blocks = (
-                ((source.randrange(self.prefix_groups), shared_tokens),) if shared_tokens else ()
+                [(source.randrange(self.prefix_groups), shared_tokens)] if shared_tokens else []
             )
-            turns = [Turn(input_tokens, self.output_tokens.draw(source), blocks)]
+            turns = [Turn(input_tokens, self.output_tokens.draw(source), tuple(blocks))]
             turns += (
                 Turn(_FOLLOW_UP_TOKENS, self.output_tokens.draw(source))
                 for _ in range(self.turns - 1)

@@ -30,6 +30,10 @@ song example environment leg public river island garden stone bridge forest wint
 
 _PHRASE_WORDS = 8
 _PHRASES = 512
+_LEAST_WORDS_APART = 32  # Between two prompts, for their counts to give a ratio.
+# Anything outside these is no count of our text.
+_LEAST_TOKENS_PER_WORD = 0.4
+_MOST_TOKENS_PER_WORD = 8
 
 
 class FreshText:
@@ -73,10 +77,12 @@ class TokenScale:
         if self._shortest is None:
             self._shortest = (words, tokens)
         base_words, base_tokens = self._shortest
-        if abs(words - base_words) >= 32 and words > self._longest_words:
+        if abs(words - base_words) >= _LEAST_WORDS_APART and words > self._longest_words:
             ratio = (tokens - base_tokens) / (words - base_words)
-            if 0.4 <= ratio <= 8:  # Anything else is no count of this text.
-                self.tokens_per_word, self.is_calibrated, self._longest_words = ratio, True, words
+            if _LEAST_TOKENS_PER_WORD <= ratio <= _MOST_TOKENS_PER_WORD:
+                self.tokens_per_word = ratio
+                self.is_calibrated = True
+                self._longest_words = words
         self.overhead_tokens = base_tokens - self.tokens_per_word * base_words
 
     def words_for(self, tokens: int) -> int:

@@ -13,7 +13,6 @@ from ttft.extras import require_engine
 from ttft.net import loop
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.predict.alternatives import alternatives
-from ttft.predict.engines import ENGINES
 from ttft.predict.hardware import find_hardware
 from ttft.predict.models import find_shape, known_shape
 from ttft.record.run import Reference, RunInfo
@@ -94,9 +93,8 @@ class _Pricer:
         if shape is None:
             info.warnings.append(f"To price alternatives to {info.model}, give --weights.")
         elif seen := info.examination:
-            engine = ENGINES.get(info.server.kind.lower())
             seen.alternatives = alternatives(
-                shape, self._hardware, engine, info.server.gpu_share, seen.reference
+                shape, self._hardware, info.server.kind, info.server.gpu_share, seen.reference
             )
 
 
