@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support import traffic
-from ttft.inputs import own
+from ttft.inputs.formats import own
 from ttft.record.record import MARKS
 
 START_S = 1_780_000_000
@@ -228,7 +228,7 @@ def test_large_files_take_quicker_paths_to_the_same_rows(cli, tmp_path, monkeypa
     assert (result["requests"], result["failed"]) == (4001, 1)
     assert result["ttft_ms"]["p50"] == pytest.approx(np.median(traffic.ttft_ms(columns)), abs=0.1)
 
-    lines = (Path(__file__).with_name("format-1") / "bench.jsonl").read_text().splitlines(True)
+    lines = (Path(__file__).parents[1] / "record/format-1/bench.jsonl").read_text().splitlines(True)
     (tmp_path / "own.jsonl").write_text("".join([*lines[:3], *lines[3:-1] * 200, lines[-1]]))
     alone = cli("report", "own.jsonl", "--json").json
     monkeypatch.setattr(own, "BYTES_A_PROCESS", 1000)

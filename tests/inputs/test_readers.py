@@ -126,7 +126,8 @@ def test_the_reference_follows_the_users_bodies(tmp_path):
         for n in range(5)
     ]
     reference = choose_reference(saved(tmp_path, "a.json", json.dumps(bodies)), concurrency=3)
-    assert (reference.input_tokens, reference.shared_tokens) == (1000, 750)
+    # An image counts as the 4 tokens of its placeholder, whatever its size.
+    assert (reference.input_tokens, reference.shared_tokens) == (1004, 750)
     assert (reference.output_tokens, reference.concurrency) == (64, 3)
 
 

@@ -1,16 +1,41 @@
-"""Cells that are not plain numbers or ISO 8601, as people and spreadsheets write them."""
+"""Numbers, as people and spreadsheets write them."""
 
+import contextlib
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from ttft.errors import InputError
-from ttft.inputs.moments import read_moment
+from ttft.inputs.times import iso_time_s
+from ttft.record.stats import Floats
 
 EMPTY = ("", "null", "none", "nan", "n/a", "na", "-", "nat", "#n/a", "nil", "[]")
 _NUMBER = re.compile(r"([-+]?[\d.,]*\d(?:e[-+]?\d+)?)(ms|s)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(\1\d{3})*")
+
+
+def plain_numbers(cells: Sequence[Any], is_time: bool, may_group: bool) -> Floats:
+    """The quick way, for what has one reading. The rest is NaN, to be read with its column."""
+    if isinstance(cells, np.ndarray):
+        return np.asarray(np.ma.filled(cells.astype(np.float64), np.nan))
+    if may_group:  # 4.808 may be 4808.
+        cells = [None if type(cell) is str and cell[-4:-3] == "." else cell for cell in cells]
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        return np.fromiter(cells, np.float64, len(cells))
+    return np.array([plain_number(cell, is_time) for cell in cells])
+
+
+def plain_number(cell: Any, is_time: bool) -> float:
+    if cell is None or cell == "":
+        return math.nan
+    try:
+        return iso_time_s(text) if is_time and ":" in (text := str(cell)) else float(cell)
+    except (ValueError, TypeError, OverflowError):
+        return math.nan
 
 
 def numbers(texts: Sequence[str], has_decimal_commas: bool, unit_ms: float = 1.0) -> list[float]:
@@ -45,23 +70,12 @@ def counts(texts: Sequence[str]) -> list[float]:
     return numbers(ungrouped, has_decimal_commas=False)
 
 
-def spelled_moments(texts: Sequence[str]) -> list[float]:
-    """Unix seconds. Of day first and month first: the one that reads more, then spans less."""
-    readings = []
-    for day_first in (False, True):
-        seconds = []
-        for text in texts:
-            try:
-                seconds.append(
-                    read_moment(text.strip().removeprefix("'"), day_first, "").timestamp()
-                )
-            except (InputError, OverflowError, ValueError):
-                seconds.append(math.nan)
-        known = [value for value in seconds if not math.isnan(value)]
-        readings.append((-len(known), max(known, default=0) - min(known, default=0), seconds))
-        if not any(re.match(r"\s*'?\d\d?[./-]\d\d?[./-]", text) for text in texts):
-            break
-    # Where one day's rows can't tell, dots are European and slashes American.
-    if texts and re.match(r"\s*'?\d\d?\.", texts[0]):
-        readings.reverse()
-    return min(readings, key=lambda reading: reading[:2])[2]
+def whole_number(value: object, what: str, place: str, at_most: int) -> int:
+    text = str(value)
+    number = float(text) if text.isdecimal() else counts([text])[0]
+    if number.is_integer() and 0 <= number <= at_most:
+        return int(number)
+    shown = "missing" if value in (None, "") else repr(str(value)[:40])
+    raise InputError(
+        f"{place}: {what} must be a whole number from 0 to {at_most:,}, and is {shown}."
+    )

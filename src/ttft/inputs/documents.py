@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ttft.errors import InputError
 from ttft.inputs.text import read_text as read_text  # SHIM
-from ttft.inputs.text import text_blocks
 from ttft.record.file import MAX_LINE_CHARS
 
 MAX_NESTING = 64
@@ -20,12 +19,8 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
     return values_in(iter([text]), path)
 
 
-def streamed_values(path: Path) -> Iterator[tuple[int, object]]:
-    """The same from a file of any size, whose values are of up to 16 MiB each."""
-    return values_in(text_blocks(path), path)
-
-
 def values_in(blocks: Iterator[str], path: Path) -> Iterator[tuple[int, object]]:
+    """The same from a file of any size, whose values are of up to 16 MiB each."""
     decoder = json.JSONDecoder()
     text = next(blocks, "")
     line, counted_to = 1, 0

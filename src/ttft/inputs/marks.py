@@ -2,31 +2,12 @@
 
 import numpy as np
 
-from ttft.inputs.moments import EPOCH_UNITS_PER_S
 from ttft.record.record import MARKS
 from ttft.record.stats import Floats
 from ttft.record.table import STAGE, Columns, Labels, Mask
 
 # Marks come from several machines, whose clocks differ a little.
 _SKEW_S = 0.002
-_UNIX_DAY, _DAYS, _MOST_DAYS = 25_569, (44_000, 50_000), 32
-
-
-def to_unix_seconds(values: Floats, unit_ms: float | None) -> Floats:
-    """A number too small for a Unix time is on some other clock, in seconds unless told."""
-    known = values[~np.isnan(values)]
-    # A spreadsheet's day numbers. As seconds, these would be a few seconds at half a day's uptime.
-    is_dated = unit_ms is None and len(known) and _DAYS[0] < known.min() <= known.max() < _DAYS[1]
-    if is_dated and np.ptp(known) < _MOST_DAYS:
-        return np.round((values - _UNIX_DAY) * 86_400, 3)
-    per_s = np.select(
-        [values > least for least, _ in EPOCH_UNITS_PER_S],
-        [per_s for _, per_s in EPOCH_UNITS_PER_S],
-        1000 / (unit_ms or 1000),
-    )
-    if (values > 1e8).any():  # Among real times, a 0 stands for none.
-        per_s[values <= 0] = np.nan
-    return np.asarray(values / per_s)
 
 
 def mark_impossible(columns: Columns, is_impossible: Mask, reason: str) -> None:
@@ -71,10 +52,8 @@ def derive_from_marks(columns: Columns) -> None:
         fill("prefill_ms", span_ms(started, _first_known(sent, first)))
         legs_ms = span_ms(ready, queued), span_ms(sent, first)
         fill("network_ms", _first_known(legs_ms[0] + legs_ms[1], *legs_ms))
-    ttft_ms, later_tokens = (
-        numbers.get("ttft_ms", unknown),
-        numbers.get("output_tokens", unknown) - 1,
-    )
+    ttft_ms = numbers.get("ttft_ms", unknown)
+    later_tokens = numbers.get("output_tokens", unknown) - 1
     decode_ms = numbers.get("e2e_ms", unknown) - ttft_ms
     fill("itl_ms", decode_ms / np.where(later_tokens > 0, later_tokens, np.nan))
     failures = columns.labels.get("failure")

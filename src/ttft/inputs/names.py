@@ -1,9 +1,9 @@
 """What a table's columns mean, going by their names."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ttft.errors import InputError
 from ttft.record.record import MARKS
@@ -76,6 +76,11 @@ def plain_name(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower().replace("µ", "u"))
 
 
+def first_of(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
+    """The value under the first of several names that a file may use."""
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
 def _meanings() -> dict[str, Meaning]:
     found: dict[str, Meaning] = {}
     for kind, names in _ALIASES.items():
@@ -106,23 +111,23 @@ def meaning_of(heading: str) -> Meaning | None:
     )
 
 
-def meanings_of(headings: Sequence[str], renames: Mapping[str, str]) -> dict[int, Meaning]:
-    """By position. Of two columns with one meaning, a renamed one holds, and then the first."""
-    found: dict[int, Meaning] = {}
+def meanings_of(headings: Sequence[str], renames: Mapping[str, str]) -> dict[str, Meaning]:
+    """By heading. Of two columns with one meaning, a renamed one holds, and then the first."""
+    found: dict[str, Meaning] = {}
     plain = [plain_name(heading) for heading in headings]
     for ours, theirs in renames.items():
         if (meaning := meaning_of(ours)) is None:
             raise InputError(f"--column knows no {ours!r}. Choose from: {', '.join(OUR_NAMES)}.")
         if plain_name(theirs) in plain:
-            found[plain.index(plain_name(theirs))] = meaning
-    for place, heading in enumerate(headings):
+            found[headings[plain.index(plain_name(theirs))]] = meaning
+    for heading in headings:
         meaning = meaning_of(heading)
-        if meaning and place not in found and all(m.name != meaning.name for m in found.values()):
-            found[place] = meaning
+        if meaning and heading not in found and all(m.name != meaning.name for m in found.values()):
+            found[heading] = meaning
     return found
 
 
-def tells_ttft(meanings: Mapping[int, Meaning]) -> bool:
+def tells_ttft(meanings: Mapping[str, Meaning]) -> bool:
     names = {meaning.name for meaning in meanings.values()}
     has_start = bool(names & {"due_at", *MARKS[: MARKS.index("inference_started_at")]})
     has_token = bool(names & {"first_token_received_at", "first_token_sent_at"})

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from ttft.inputs.formats.file import KINDS_BY_STATUS
 from ttft.record.record import FailureKind
 from ttft.record.table import Columns, Labels
 
 _NO = ("false", "0", "no", "n", "f", "0.0")
 _BAD_WORDS = ("err", "fail", "time", "cancel", "abort", "reject")
-_BY_STATUS = {"429": FailureKind.RATE_LIMIT, "503": FailureKind.OVERLOADED}
 
 
 def _kind(column: str, text: str) -> FailureKind | None:
@@ -20,7 +20,7 @@ def _kind(column: str, text: str) -> FailureKind | None:
         has_failed = text not in (*_NO, "ok", "success")
     if not has_failed:
         return None
-    return next((k for k in FailureKind if k == text), _BY_STATUS.get(text, FailureKind.ERROR))
+    return next((k for k in FailureKind if k == text), KINDS_BY_STATUS.get(text, FailureKind.ERROR))
 
 
 def add_failures(columns: Columns) -> None:

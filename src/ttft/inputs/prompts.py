@@ -3,19 +3,20 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-from ttft.apis.request import Body
+from ttft.apis.known import output_limit
+from ttft.apis.segments import prompt_text
+from ttft.apis.tokens import estimate_tokens
 from ttft.errors import InputError
-from ttft.inputs.bodies import (
-    as_body,
-    estimate_tokens,
-    output_limit,
-    prompt_text,
-)
-from ttft.inputs.documents import json_values, read_text
-from ttft.inputs.names import plain_name
-from ttft.inputs.sheets import sheet_rows, whole_number
+from ttft.inputs.cells import whole_number
+from ttft.inputs.documents import json_values
+from ttft.inputs.logged import logged_body
+from ttft.inputs.names import first_of, plain_name
+from ttft.inputs.tables import Csv
+from ttft.inputs.text import read_text
 from ttft.workload.lengths import MAX_TOKENS, Length
 from ttft.workload.turns import Job, Turn
 
@@ -33,138 +34,111 @@ _PROMPT = (
 _OUTPUT = ("outputtokens", "maxtokens", "outputlength", "outputtokenscount")
 _SYSTEM = ("system", "systemprompt")
 _SPEAKERS = {"human": "user", "user": "user", "system": "system"}
-
-
-@dataclass(frozen=True, slots=True)
-class _Reader:
-    output_tokens: Length
-    overrides_output: bool
-    max_turns: int
-    source: random.Random
-
-    def turn(self, text: str, own_output_tokens: int | None, **fields: str | None) -> Turn:
-        system = fields.get("system") or ""
-        return Turn(
-            estimate_tokens(system + text),
-            self.output(own_output_tokens),
-            text=text.encode(errors="replace").decode(),
-            system=system.encode(errors="replace").decode(),
-            scripted_answer=fields.get("answer"),
-        )
-
-    def output(self, own_tokens: int | None) -> int:
-        return (
-            own_tokens
-            if own_tokens and not self.overrides_output
-            else self.output_tokens.draw(self.source)
-        )
-
-    def row(self, fields: dict[str, str], place: str) -> Turn:
-        if not fields["prompt"].strip():
-            raise InputError(f"{place}: the prompt is empty.")
-        output = fields.get("output")
-        tokens = whole_number(output, "the output length", place, MAX_TOKENS) if output else None
-        return self.turn(fields["prompt"], tokens, system=fields.get("system"))
-
-    def json_value(self, value: object, place: str) -> tuple[Turn, ...]:
-        if isinstance(value, str):
-            return (self.row({"prompt": value}, place),)
-        fields = (
-            {plain_name(name): item for name, item in value.items()}
-            if isinstance(value, dict)
-            else {}
-        )
-        if "conversations" in fields or "conversation" in fields:
-            return tuple(
-                self.sharegpt(fields.get("conversations", fields.get("conversation")), place)
-            )
-        text = next((fields[name] for name in _PROMPT if isinstance(fields.get(name), str)), None)
-        if text is not None and not fields.keys() & {
-            "model",
-            "messages",
-            "contents",
-            "tools",
-            "instructions",
-        }:
-            output, system = (
-                next((str(fields[n]) for n in names if fields.get(n)), "")
-                for names in (_OUTPUT, _SYSTEM)
-            )
-            return (self.row({"prompt": text, "output": output, "system": system}, place),)
-        return (self.body(as_body(value, place)),)
-
-    def body(self, body: Body) -> Turn:
-        input_tokens, output_tokens = (
-            estimate_tokens(prompt_text(body)),
-            self.output(output_limit(body)),
-        )
-        return Turn(
-            input_tokens, output_tokens, body=body, keeps_own_limit=not self.overrides_output
-        )
-
-    def sharegpt(self, messages: object, place: str) -> Iterator[Turn]:
-        """Real dumps have conversations that are empty or open with the model; those parts are
-        passed over.
-        """
-        if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-            raise InputError(
-                f"{place}: conversations must be a list of objects with from and value."
-            )
-        said = [
-            (each.get("from", each.get("role")), each.get("value", each.get("content")))
-            for each in messages
-        ]
-        if not all(isinstance(speaker, str) and isinstance(text, str) for speaker, text in said):
-            raise InputError(f"{place}: a message of the conversation lacks from or value.")
-        said = [
-            (_SPEAKERS.get(speaker.lower(), "model"), text)
-            for speaker, text in said
-            if text.strip()
-        ]
-        system = "\n".join(text for speaker, text in said if speaker == "system")
-        questions = [index for index, (speaker, _) in enumerate(said) if speaker == "user"]
-        for index in questions[: self.max_turns]:
-            answer = next(
-                (text for speaker, text in said[index + 1 : index + 2] if speaker == "model"), None
-            )
-            answer = answer and answer.encode(errors="replace").decode()
-            yield self.turn(
-                said[index][1],
-                estimate_tokens(answer) if answer else None,
-                system=system,
-                answer=answer,
-            )
-            system = ""
+_BODY_FIELDS = {"model", "messages", "contents", "tools", "instructions"}
 
 
 def read_prompts(
     path: Path, output_tokens: Length, overrides_output: bool, max_turns: int
 ) -> tuple[Job, ...]:
     """An entry's output length holds unless `overrides_output`. The extension names the format."""
-    reader = _Reader(output_tokens, overrides_output, max_turns, random.Random(0))
-    text = read_text(path)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(
-            f"{path}, line {line}: this is not a text file. Save it as text, CSV or JSON."
-        )
-    if not text.strip():
-        conversations = []
-    elif suffix in (".json", ".jsonl", ".ndjson") or (
-        suffix != ".txt" and text.lstrip().startswith(("{", "[{", "[\n"))
-    ):
-        conversations = [
-            reader.json_value(value, f"{path}, line {line}")
-            for line, value in json_values(text, path)
-        ]
-    elif suffix in (".csv", ".tsv"):
-        rows = sheet_rows(text, path, {"prompt": _PROMPT}, {"output": _OUTPUT, "system": _SYSTEM})
-        conversations = [(reader.row(fields, f"{path}, line {line}"),) for line, fields in rows]
-    else:
-        conversations = [
-            (reader.turn(line.strip(), None),) for line in text.split("\n") if line.strip()
-        ]
-    if jobs := tuple(Job(turns) for turns in conversations if turns):
+    file = _PromptFile(path, output_tokens, overrides_output, max_turns, random.Random(0))
+    if jobs := tuple(Job(tuple(turns)) for turns in file.conversations() if turns):
         return jobs
     raise InputError(f"{path} holds no prompts.")
+
+
+@dataclass(frozen=True, slots=True)
+class _PromptFile:
+    path: Path
+    output_tokens: Length
+    overrides_output: bool
+    max_turns: int
+    source: random.Random
+
+    def conversations(self) -> Iterator[list[Turn]]:
+        text = read_text(self.path)
+        if "\0" in text:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise InputError(
+                f"{self.path}, line {line}: this is not a text file. Save it as text, CSV or JSON."
+            )
+        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        looks_like_json = suffix != ".txt" and text.lstrip().startswith(("{", "[{", "[\n"))
+        if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
+            return (self._json_value(value, line) for line, value in json_values(text, self.path))
+        if suffix in (".csv", ".tsv") and text.strip():
+            table = Csv([text], self.path, lambda row: any(plain_name(n) in _PROMPT for n in row))
+            return ([self._row(fields, line)] for line, fields in table.named_rows("prompt"))
+        return ([self._turn(line.strip())] for line in text.split("\n") if line.strip())
+
+    def _json_value(self, value: object, line: int) -> list[Turn]:
+        if isinstance(value, str):
+            return [self._row({"prompt": value}, line)]
+        fields = {plain_name(k): v for k, v in value.items()} if isinstance(value, dict) else {}
+        if fields.keys() & {"conversations", "conversation"}:
+            return self._sharegpt(first_of(fields, ("conversations", "conversation")), line)
+        has_text = any(isinstance(fields.get(name), str) for name in _PROMPT)
+        if has_text and not fields.keys() & _BODY_FIELDS:
+            return [self._row(fields, line)]
+        body = logged_body(value, self.path, line).body
+        turn = Turn(
+            estimate_tokens(prompt_text(body)),
+            self._output(output_limit(body)),
+            body=body,
+            keeps_own_limit=not self.overrides_output,
+        )
+        return [turn]
+
+    def _row(self, fields: dict[str, Any], line: int) -> Turn:
+        place = f"{self.path}, line {line}"
+        text = next(fields[name] for name in _PROMPT if isinstance(fields.get(name), str))
+        if not text.strip():
+            raise InputError(f"{place}: the prompt is empty.")
+        output = first_of(fields, _OUTPUT)
+        tokens = whole_number(output, "the output length", place, MAX_TOKENS) if output else None
+        return self._turn(text, tokens, system=str(first_of(fields, _SYSTEM) or ""))
+
+    def _sharegpt(self, messages: object, line: int) -> list[Turn]:
+        """Real dumps have empty messages, and ones where the model opens: these are passed over."""
+        place = f"{self.path}, line {line}"
+        if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+            raise InputError(
+                f"{place}: conversations must be a list of objects with from and value."
+            )
+        said = []
+        for message in messages:
+            speaker = first_of(message, ("from", "role"))
+            text = first_of(message, ("value", "content"))
+            if not isinstance(speaker, str) or not isinstance(text, str):
+                raise InputError(f"{place}: a message of the conversation lacks from or value.")
+            if text.strip():
+                said.append((_SPEAKERS.get(speaker.lower(), "model"), text))
+        system = "\n".join(text for speaker, text in said if speaker == "system")
+        turns: list[Turn] = []
+        for (speaker, text), (next_speaker, next_text) in pairwise([*said, ("", "")]):
+            if speaker == "user" and len(turns) < self.max_turns:
+                answer = next_text if next_speaker == "model" else ""
+                turns.append(self._turn(text, estimate_tokens(answer), system, answer))
+                system = ""
+        return turns
+
+    def _turn(
+        self, text: str, own_output_tokens: int | None = None, system: str = "", answer: str = ""
+    ) -> Turn:
+        return Turn(
+            estimate_tokens(system + text),
+            self._output(own_output_tokens),
+            text=_encodable(text),
+            system=_encodable(system),
+            scripted_answer=_encodable(answer) or None,
+        )
+
+    def _output(self, own_tokens: int | None) -> int:
+        if own_tokens and not self.overrides_output:
+            return own_tokens
+        return self.output_tokens.draw(self.source)
+
+
+def _encodable(text: str) -> str:
+    """JSON may hold half a surrogate pair."""
+    return text.encode(errors="replace").decode()

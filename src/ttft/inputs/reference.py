@@ -2,10 +2,14 @@
 
 import bisect
 import statistics
+from itertools import islice
 from pathlib import Path
 
+from ttft.apis.known import output_limit
+from ttft.apis.segments import prompt_text
+from ttft.apis.tokens import estimate_tokens
 from ttft.errors import InputError
-from ttft.inputs.bodies import estimate_tokens, output_limit, prompt_text, read_bodies
+from ttft.inputs.logged import read_logged
 from ttft.record.run import Reference
 from ttft.schedule.prefix_index import common_length
 
@@ -34,13 +38,13 @@ def choose_reference(
 
 def _reference_like(path: Path) -> Reference:
     """Medians of the prompt's length, of its share that an earlier one began with, and the cap."""
-    bodies = read_bodies(path)[:_MAX_BODIES]
+    bodies = [each.body for each in islice(read_logged(path, with_times=False), _MAX_BODIES)]
     texts = [prompt_text(body) for body in bodies]
     earlier, shares = [texts[0]], []
     for text in texts[1:]:
         place = bisect.bisect(earlier, text)  # The longest common prefix is a sorted neighbour's.
         neighbours = earlier[max(place - 1, 0) : place + 1]
-        shares.append(max(common_length(text, n) for n in neighbours) / len(text))
+        shares.append(max(common_length(text, n) for n in neighbours) / max(len(text), 1))
         earlier.insert(place, text)
     input_tokens = max(round(statistics.median(map(estimate_tokens, texts))), 1)
     limits = [limit for limit in map(output_limit, bodies) if limit]

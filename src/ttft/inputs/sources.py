@@ -9,17 +9,21 @@ from pathlib import Path
 import numpy as np
 
 from ttft.errors import InputError
-from ttft.inputs import own
-from ttft.record.file import open_text
+from ttft.inputs.formats import aiperf, guidellm, otlp, own, table, vllm_bench
+from ttft.inputs.formats.file import Format, InputFile
+from ttft.inputs.tables import is_parquet
+from ttft.inputs.text import text_blocks
 from ttft.record.run import Run, RunInfo
 from ttft.record.table import Columns, Table, joined
-from ttft.record.tabulate import tabulate
+
+# The first that recognises a file reads it.
+FORMATS: list[Format] = [own, otlp, aiperf, guidellm, vllm_bench, table]
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz")
 _ROTATED = re.compile(r"\.(jsonl|csv)\.\d+$")
-_OUR_LINE = re.compile(r'(?=.*"type": ?"(request|run|paint)")\{.*"version": ?\d')
 _HEAD_CHARS = 1 << 16
 _NAMED_ROWS = 3
+_DAY_MS = 86_400_000
 
 
 @dataclass(slots=True)
@@ -75,22 +79,9 @@ def _may_hold_requests(path: Path) -> bool:
 
 
 def _read(path: Path, run: Run, renames: Mapping[str, str], is_wide: bool) -> Columns:
-    try:
-        with open_text(path) as file:
-            head = file.read(_HEAD_CHARS).lstrip("\ufeff \t\n")
-    except (OSError, EOFError) as error:
-        raise InputError(f"{path} is damaged ({error}).") from None
-    if not head or _OUR_LINE.match(head):
-        return own.read(path, run, is_wide)
-
-    from ttft.inputs import otlp, peers, tables
-
-    if head[0] in "{[":
-        if '"resourceSpans"' in head or '"resource_spans"' in head or '"scopeSpans"' in head:
-            return tabulate(otlp.read(path, run.warnings), is_wide)
-        if reader := peers.reader_for(head):
-            return tabulate(peers.checked(reader, path), is_wide)
-    return tables.read(path, head, renames, run.warnings, is_wide)
+    head = "PAR1" if is_parquet(path) else next(text_blocks(path), "")
+    file = InputFile(path, head.lstrip("\ufeff \t\n")[:_HEAD_CHARS], renames, is_wide, run)
+    return next(each for each in FORMATS if each.recognises(file)).read(file)
 
 
 def _add_paints(columns: Columns, painted_ms: dict[str, float]) -> None:
@@ -109,10 +100,12 @@ def _drop_impossible(loaded: Loaded) -> None:
     ttft_ms, reasons = table["ttft_ms"], table.labels("impossible")
     faults = {name: reasons.among([name]) for name in reasons.names if name}
     tokens = (table[name] < 0 for name in ("input_tokens", "output_tokens", "cached_tokens"))
+    # Seven digits, and a file that rounds to milliseconds, may put an end a little too early.
+    earliest_end_ms = ttft_ms * 0.999 - 1
     faults |= {
         "a TTFT of zero or less": table.ok & (ttft_ms <= 0),
-        "a TTFT of over a day": ttft_ms > 86_400_000,
-        "an end before the first token": table["e2e_ms"] < ttft_ms * 0.999 - 1,
+        "a TTFT of over a day": ttft_ms > _DAY_MS,
+        "an end before the first token": table["e2e_ms"] < earliest_end_ms,
         "a negative count of tokens": np.logical_or.reduce(list(tokens)),
     }
     kept = np.ones(len(table), np.bool_)

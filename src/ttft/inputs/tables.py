@@ -1,241 +1,228 @@
-"""A CSV, JSON or Parquet table of marks or of TTFT figures."""
+"""The rows of a CSV, JSON or Parquet table, as people and spreadsheets save it."""
 
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import duckdb
-import numpy as np
-from numpy.typing import NDArray
+import msgspec
 
 from ttft.errors import InputError
-from ttft.inputs import cells
-from ttft.inputs.marks import derive_from_marks, mark_impossible, to_unix_seconds
-from ttft.inputs.names import Kind, Meaning, meanings_of, plain_name, tells_ttft
-from ttft.inputs.outcomes import add_failures
-from ttft.inputs.scans import Scan, literal, scan
-from ttft.record.record import MARKS
-from ttft.record.stats import Floats
-from ttft.record.table import TAG, TEXT, Columns, Labels
-from ttft.record.tabulate import MAX_OWN_NAMES
+from ttft.inputs.documents import from_first_value, values_in
+from ttft.inputs.names import plain_name
+from ttft.inputs.text import text_blocks
+from ttft.record.file import MAX_LINE_CHARS
 
-_SETTINGS: dict[str, Any] = {"autoinstall_known_extensions": False, "memory_limit": "400MB"}
-_EMPTY = ", ".join(f"'{text}'" for text in cells.EMPTY)
-_MAX_LABEL_CHARS = 200
-# Another column is a tag if its first rows hold this few short words, which keeps prompts out.
-_TAG_SAMPLE_ROWS, _MAX_TAG_VALUES, _MAX_TAG_CHARS = 2000, 100, 48
-_SECRET_OR_TEXT = ("key", "secret", "auth", "password", "prompt", "message", "text", "content")
-_SECONDS_BELOW = 20
+MAX_COLUMNS = 512
+_BATCH_ROWS = 2000
+_PARQUET_BATCH_ROWS = 200_000
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+_MAX_HEADER_CHARS = 1 << 16
+_JSON_ROWS = re.compile(r'(\[\s*)?(\{\s*["}]|\]\s*$)')
+_MARKDOWN_FENCE = "```"
+
+IsHeader = Callable[[Sequence[str]], bool]
 
 
-def read(
-    path: Path, head: str, renames: Mapping[str, str], warnings: list[str], is_wide: bool
-) -> Columns:
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        duckdb.connect(config={**_SETTINGS, "temp_directory": scratch}) as database,
-    ):
+class Batch(NamedTuple):
+    """Some rows, by column. A cell is text, a number or None, or whatever else JSON holds."""
+
+    lines: Sequence[int]
+    columns: dict[str, Sequence[Any]]
+    overfull: Sequence[int] = ()  # Positions of the rows that have more cells than headings.
+    has_semicolons: bool = False  # As where decimals have commas.
+
+
+class Csv:
+    """Titles and notes may stand above the header. Failing one, the widest line stands in."""
+
+    def __init__(self, blocks: Iterable[str], path: Path, is_header: IsHeader) -> None:
+        self._path, self._lines = path, _lines(blocks)
+        self._header_line, self.delimiter = 0, ","
+        self.headings: list[str] = []
+        self.has_header = False
+        for line in itertools.islice(self._lines, _HEADER_WITHIN_LINES):
+            self._header_line += 1
+            if "\0" in line:
+                raise InputError(f"{path} is not a text file. Save a spreadsheet as CSV.")
+            splits = {each: _split(line[:_MAX_HEADER_CHARS], each) for each in _DELIMITERS}
+            for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+                self.has_header = is_header(cells)
+                if self.has_header or len(cells) > len(self.headings):
+                    self.delimiter, self.headings = delimiter, cells
+                if self.has_header:
+                    return
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each with its line. A row is as wide as the header, or wider if it holds more."""
+        width, first_heading = len(self.headings), self.headings[0]
+        csv.field_size_limit(MAX_LINE_CHARS)
+        reader = csv.reader(
+            self._lines, delimiter=self.delimiter, skipinitialspace=width > 1, strict=True
+        )
+        line = first_line = self._header_line + 1
+        try:
+            for cells in reader:
+                is_usual = len(cells) == width > 1 and cells[0].strip() not in ("", first_heading)
+                if row := cells if is_usual else self._mended(cells):
+                    yield line, row
+                line = first_line + reader.line_num
+        except csv.Error as error:
+            raise InputError(f"{self._path}, line {line}: not valid CSV ({error}).") from None
+
+    def _mended(self, cells: list[str]) -> list[str] | None:
+        """None for a blank row, or a header that a joined file repeats."""
+        width = len(self.headings)
+        texts = [cell.strip().lstrip("\ufeff") for cell in cells]
+        if not any(texts) or texts in (self.headings, [_MARKDOWN_FENCE]):
+            return None
+        if width == 1:
+            return [self.delimiter.join(cells)]
+        return cells if any(texts[width:]) else (cells + [""] * width)[:width]
+
+    def named_rows(self, wanted: str) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Cells by the plain name of their heading, for a file in which every row must be right."""
+        if not self.has_header:
+            raise InputError(
+                f"{self._path}, line 1: found no header row with the columns {wanted}."
+            )
+        names = [plain_name(heading) for heading in self.headings]
+        for line, cells in self.rows():
+            if len(cells) > len(names):
+                raise InputError(
+                    f"{self._path}, line {line}: {len(cells)} cells under {len(names)} headings. "
+                    f"Quote a value that holds {self.delimiter!r}."
+                )
+            yield line, dict(zip(names, map(str.strip, cells), strict=True))
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    cells = next(
+        csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True), []
+    )
+    return [cell.strip() for cell in cells]
+
+
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
+    unfinished = ""
+    for block in blocks:
+        lines, newline, unfinished = (unfinished + block).rpartition("\n")
+        yield from io.StringIO(lines + newline)
+    yield unfinished
+
+
+def is_parquet(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+    return False
+
+
+def read_batches(path: Path, is_header: IsHeader) -> Iterator[Batch]:
+    """Of a file of any size. In JSON a column may come and go, and `a.b` is the field b of a."""
+    if is_parquet(path):
+        return _parquet_batches(path)
+    blocks = text_blocks(path)
+    head = next(blocks, "")
+    blocks = itertools.chain([head], blocks)
+    start = from_first_value(head)
+    if not _JSON_ROWS.match(start):
+        return _csv_batches(Csv(blocks, path, is_header))
+    if start.startswith("{") and any(map(_json_row, start.split("\n"))):
+        lines = enumerate(_lines(blocks), 1)
+        return _json_batches(
+            (number, row)
+            for number, line in lines
+            if (row := _json_row(line)) or from_first_value(line)
+        )
+    values = values_in(blocks, path)
+    return _json_batches((line, row if isinstance(row, dict) else {}) for line, row in values)
+
+
+def _csv_batches(table: Csv) -> Iterator[Batch]:
+    yield Batch([], dict.fromkeys(table.headings, ()))
+    rows = table.rows() if table.has_header else iter(())
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        lines, cells = zip(*batch, strict=True)
+        columns: dict[str, Sequence[Any]] = {}
+        for heading, column in zip(table.headings, zip(*cells, strict=False), strict=False):
+            columns.setdefault(heading, column)
+        overfull = [place for place, row in enumerate(cells) if len(row) > len(table.headings)]
+        yield Batch(lines, columns, overfull, has_semicolons=table.delimiter == ";")
+
+
+def _json_row(line: str) -> dict[str, Any]:
+    """Empty for a broken line, which is then counted among the rows that tell nothing."""
+    try:
+        row = msgspec.json.decode(line)
+    except (ValueError, RecursionError):
+        try:  # Python's own is slower, but takes the NaN that it writes.
+            row = json.loads(line.lstrip("\ufeff"))
+        except (ValueError, RecursionError):
+            return {}
+    return row if isinstance(row, dict) else {}
+
+
+def _json_batches(rows: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[Batch]:
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        lines, objects = zip(*batch, strict=True)
+        yield Batch(lines, _flattened(_by_field(objects)))
+
+
+def _by_field(objects: Sequence[dict[str, Any]]) -> dict[str, Sequence[Any]]:
+    names = itertools.islice(dict.fromkeys(itertools.chain.from_iterable(objects)), MAX_COLUMNS)
+    return {name: [each.get(name) for each in objects] for name in names}
+
+
+def _flattened(columns: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    """An error stays whole, as any object there means a failure."""
+    flat = {}
+    for name, cells in columns.items():
+        if (
+            isinstance(cells, list)
+            and dict in map(type, cells)
+            and name not in ("error", "failure")
+        ):
+            inner = _by_field([cell if isinstance(cell, dict) else {} for cell in cells])
+            flat |= {f"{name}.{key}": values for key, values in inner.items()}
+        else:
+            flat[name] = cells
+    return flat
+
+
+def _parquet_batches(path: Path) -> Iterator[Batch]:
+    import duckdb
+
+    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "memory_limit": "400MB"}
+    with tempfile.TemporaryDirectory() as scratch, duckdb.connect(config=settings) as database:
+        # A name of our own, as DuckDB would read a path as a pattern or a URL.
+        link = Path(scratch) / "table"
+        try:
+            link.symlink_to(path.resolve())
+        except OSError:
+            shutil.copyfile(path, link)
         try:
             database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-            table = scan(
-                database,
-                path,
-                head,
-                Path(scratch),
-                lambda row: tells_ttft(meanings_of(row, renames)),
-            )
-            meanings = _meanings(path, table, renames)
-            meanings |= _tags(database, table, meanings)
-            _load(database, table, meanings)
-            columns = _Reader(database, table, warnings).columns(meanings)
-        except (duckdb.Error, OSError, EOFError) as error:
-            reason = str(error).partition("\n")[0].replace(f"{scratch}/table", path.name)[:200]
+            table = database.read_parquet(str(link))
+            count = len(table)
+            for start in range(0, max(count, 1), _PARQUET_BATCH_ROWS):
+                arrays = table.limit(_PARQUET_BATCH_ROWS, offset=start).fetchnumpy()
+                rows = range(start + 1, min(start + _PARQUET_BATCH_ROWS, count) + 1)
+                yield Batch(rows, _flattened({name: _cells(each) for name, each in arrays.items()}))
+        except duckdb.Error as error:
+            reason = str(error).partition("\n")[0].replace(str(link), path.name)[:200]
             raise InputError(f"{path} can't be read as a table ({reason}).") from None
-    if not len(columns.ids):
-        raise InputError(f"{path} has no rows.")
-    add_failures(columns)
-    derive_from_marks(columns)
-    return columns if is_wide else columns.compact()
 
 
-def _meanings(path: Path, table: Scan, renames: Mapping[str, str]) -> dict[int, Meaning]:
-    seen = table.headings[: len(table.headings) - table.assumed_headings]
-    listed = ", ".join(name[:40] for name in seen[:24] if name) or "none"
-    for theirs in renames.values():
-        if plain_name(theirs) not in map(plain_name, seen):
-            raise InputError(f"{path} has no column {theirs!r}. Its columns are: {listed}.")
-    if not tells_ttft(meanings_of(seen, renames)):
-        raise InputError(
-            f"{path} tells no TTFT: it needs a column ttft_ms, or both request_received_at and "
-            f"first_token_received_at. Its columns are: {listed}. Map them with "
-            "--column ttft_ms=THEIRS (or ttft_s=, for seconds)."
-        )
-    return meanings_of(table.headings, renames)
-
-
-def _tags(
-    database: duckdb.DuckDBPyConnection, table: Scan, meanings: dict[int, Meaning]
-) -> dict[int, Meaning]:
-    others = [
-        place
-        for place, heading in enumerate(table.headings)
-        if heading and place not in meanings
-        if not any(word in heading.lower() for word in _SECRET_OR_TEXT)
-    ]
-    if not others:
-        return {}
-    picked = ", ".join(f"CAST({table.cells[place]} AS VARCHAR)" for place in others)
-    rows = database.sql(f"SELECT {picked} FROM {table.source} LIMIT {_TAG_SAMPLE_ROWS}").fetchall()
-    tags: dict[int, Meaning] = {}
-    for place, column in zip(others, zip(*rows, strict=True), strict=False):
-        values = set(filter(None, column))
-        is_few = 0 < len(values) <= min(_MAX_TAG_VALUES, len(rows) / 4)
-        if is_few and max(map(len, values)) <= _MAX_TAG_CHARS and len(tags) < MAX_OWN_NAMES:
-            tags[place] = Meaning(TAG + table.headings[place], Kind.TEXT)
-    return tags
-
-
-def _load(database: duckdb.DuckDBPyConnection, table: Scan, meanings: dict[int, Meaning]) -> None:
-    """Each number is `n<place>`, with its text in `t<place>` only if Python must read it."""
-    picks, results = [], []
-    for place, meaning in meanings.items():
-        raw, number = f"r{place}", f"n{place}"
-        picks.append(f"{table.cells[place]} AS {raw}")
-        text = f"CASE WHEN lower(trim({raw})) NOT IN ({_EMPTY}) THEN trim({raw}) END"
-        if meaning.kind in (Kind.TEXT, Kind.FLAG):
-            results.append(f"CAST({raw} AS VARCHAR) AS t{place}")
-            continue
-        if table.headings[place] in table.numeric:
-            results.append(f"CAST({raw} AS DOUBLE) AS n{place}, NULL::VARCHAR AS t{place}")
-            continue
-        value = f"TRY_CAST({raw} AS DOUBLE)"
-        if meaning.kind is Kind.MOMENT:
-            moment = f"epoch_us(TRY_CAST({raw} AS TIMESTAMPTZ)) / 1e6"
-            value = f"CASE WHEN {raw} LIKE '____-__-__%:%' THEN {moment} ELSE {value} END"
-        elif meaning.kind is Kind.COUNT or table.has_decimal_commas:  # The point may group digits.
-            value = f"CASE WHEN {raw} NOT LIKE '%.___' THEN {value} END"
-        picks.append(f"{value} AS {number}")
-        results.append(f"{number}, CASE WHEN {number} IS NULL THEN {text} END AS t{place}")
-    if table.headings[-1] == "":
-        picks.append(f"{table.cells[-1]} AS extra")
-    results.append(
-        "trim(extra) <> '' AS is_ragged" if table.headings[-1] == "" else "false AS is_ragged"
-    )
-    is_row = "true"
-    if table.headings[-1] == "":  # Blank rows, and a header that a joined file repeats, are none.
-        first, filled = min(meanings), (f"trim(r{place}) <> ''" for place in meanings)
-        is_row = (
-            f"r{first} IS DISTINCT FROM {literal(table.headings[first])} AND "
-            f"({' OR '.join(filled)})"
-        )
-    database.execute(
-        f"CREATE TABLE t AS SELECT {', '.join(results)} "
-        f"FROM (SELECT {', '.join(picks)} FROM {table.source}) WHERE {is_row}"
-    )
-
-
-class _Reader:
-    """Fetches one column at a time, to keep memory low."""
-
-    def __init__(
-        self, database: duckdb.DuckDBPyConnection, table: Scan, warnings: list[str]
-    ) -> None:
-        self._database, self._table, self._warnings = database, table, warnings
-        self._unit_ms: float | None = None
-
-    def columns(self, meanings: dict[int, Meaning]) -> Columns:
-        is_ragged = self._fetch("coalesce(is_ragged, false)")
-        columns = Columns(self._ids(meanings), {})
-        mark_impossible(columns, is_ragged, "more cells than headings")
-        for place, meaning in meanings.items():
-            if meaning.kind not in (Kind.TEXT, Kind.FLAG):
-                self._add_numbers(columns, place, meaning)
-            elif meaning.name != "id" and any((labels := self._labels(place, meaning)).names):
-                if meaning.kind is Kind.TEXT:
-                    columns.labels[meaning.name] = labels
-                else:
-                    truths = (n for n in labels.names if n and n.lower() in ("true", "1", "yes"))
-                    columns.numbers[meaning.name] = labels.among(truths).astype(np.float32)
-        return columns
-
-    def _fetch(self, expression: str, condition: str = "true") -> NDArray[Any]:
-        query = f"SELECT {expression} AS value FROM t WHERE {condition}"
-        return np.asarray(self._database.sql(query).fetchnumpy()["value"])
-
-    def _ids(self, meanings: dict[int, Meaning]) -> NDArray[Any]:
-        own = next((f"t{place}" for place, m in meanings.items() if m.name == "id"), "NULL")
-        return self._fetch(f"coalesce({own}, 'row ' || (rowid + 1))").astype(TEXT)
-
-    def _labels(self, place: int, meaning: Meaning) -> Labels:
-        query = (
-            f"SELECT hash(t{place}), any_value(t{place}), min(rowid) FROM t GROUP BY 1 ORDER BY 3"
-        )
-        hashes, texts, _ = zip(*self._database.sql(query).fetchall() or [(0, None, 0)], strict=True)
-        if texts == (None,):
-            return Labels(np.zeros(0, np.int32), [None])
-        known = np.array(hashes, np.uint64)
-        order = np.argsort(known)
-        found = order[np.searchsorted(known[order], self._fetch(f"hash(t{place})"))]
-        cleaned = Labels.of([_label(text, meaning.name) for text in texts])
-        return Labels(cleaned.codes[found], cleaned.names)
-
-    def _add_numbers(self, columns: Columns, place: int, meaning: Meaning) -> None:
-        counted = self._database.sql(f"SELECT count(n{place}), count(t{place}) FROM t").fetchall()[
-            0
-        ]
-        if not any(counted):
-            return
-        values: Floats = self._fetch(f"coalesce(n{place}, 'nan')").copy()
-        if counted[1]:
-            rows, texts = (self._fetch(c, f"t{place} IS NOT NULL") for c in ("rowid", f"t{place}"))
-            has_points = bool((values[~np.isnan(values)] % 1).any())
-            values[rows] = self._read_cells(texts.tolist(), meaning, has_points)
-            is_unread = np.zeros(len(values), np.bool_)
-            is_unread[rows] = np.isnan(values[rows])
-            if is_unread.mean() > 0.9 and meaning.name not in ("ttft_ms", *MARKS):
-                heading = self._table.headings[place][:40]
-                self._warnings.append(f"The column {heading!r} is not read as {meaning.name}.")
-                return
-            mark_impossible(columns, is_unread, f"an unreadable {self._table.headings[place][:40]}")
-        values[np.isinf(values)] = np.nan
-        if meaning.kind is Kind.MOMENT:
-            values = to_unix_seconds(values, meaning.unit_ms)
-        elif meaning.kind is Kind.DURATION:
-            values *= meaning.unit_ms or self._guess_unit_ms(values, place, meaning)
-        columns.numbers[meaning.name] = values
-
-    def _read_cells(self, texts: list[str], meaning: Meaning, has_points: bool) -> Floats:
-        if meaning.kind is Kind.COUNT:
-            return np.array(cells.counts(texts))
-        has_commas = self._table.has_decimal_commas and not has_points
-        has_commas &= any("," in text for text in texts)
-        values = np.array(cells.numbers(texts, has_commas, meaning.unit_ms or 1.0))
-        if meaning.kind is Kind.MOMENT:
-            spelled = np.flatnonzero(np.isnan(values))
-            values[spelled] = cells.spelled_moments([texts[row] for row in spelled])
-        return values
-
-    def _guess_unit_ms(self, values: Floats, place: int, meaning: Meaning) -> float:
-        """Columns without a unit share the one that suits the first of them."""
-        if self._unit_ms is None:
-            positive = values[values > 0]
-            is_seconds = bool(len(positive)) and float(np.median(positive)) < _SECONDS_BELOW
-            self._unit_ms, heading = 1000.0 if is_seconds else 1.0, self._table.headings[place][:40]
-            unit, other = ("seconds", "ms") if is_seconds else ("milliseconds", "s")
-            self._warnings.append(
-                f"The column {heading!r} names no unit, and is read as {unit}. If that is wrong, "
-                f"add --column {meaning.name.removesuffix('_ms')}_{other}={heading}."
-            )
-        return self._unit_ms
-
-
-def _label(text: str | None, name: str) -> str | None:
-    text = (text or "").strip()
-    if text.lower() in cells.EMPTY and not (name == "region" and text.lower() == "na"):
-        return None
-    if name == "tools":
-        parts = text.strip("[]").replace(";", ",").replace("|", ",").split(",")
-        text = ",".join(part.strip(" '\"") for part in parts)
-    # An export's guard against formulas is not part of the text.
-    return (text[1:] if text[:2] in ("'=", "'+", "'-", "'@") else text)[:_MAX_LABEL_CHARS]
+def _cells(array: Any) -> Any:
+    """Numbers stay in their array, where a masked one is unknown."""
+    if array.dtype.kind == "M":
+        array = array.astype("datetime64[us]")  # A finer unit would be listed as a number.
+    return array if array.dtype.kind in "fiu" else array.tolist()

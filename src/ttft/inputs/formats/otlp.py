@@ -1,18 +1,21 @@
 """OpenTelemetry traces as OTLP JSON, in the GenAI, OpenInference or OpenLLMetry conventions."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from ttft.errors import InputError
-from ttft.inputs.documents import MAX_NESTING, json_values, read_text
+from ttft.inputs.documents import MAX_NESTING, json_values
+from ttft.inputs.formats.file import SHAPE_ERRORS, InputFile, Json
+from ttft.inputs.names import first_of
+from ttft.inputs.text import read_text
 from ttft.record.critical_path import Span, charge, retrieval_window
 from ttft.record.record import Failure, FailureKind, Marks, Record, ServerTimings
-
-Json = dict[str, Any]
+from ttft.record.table import Columns
+from ttft.record.tabulate import tabulate
 
 _FIRST_TOKEN_S = (
     "ttft.time_to_first_token",
@@ -23,11 +26,15 @@ _FIRST_TOKEN_S = (
 )
 _FIRST_TOKEN_EVENT = re.compile(r"(?i)first.*(token|chunk)|new.?token|completion\.chunk")
 _CALL_OPERATIONS = ("chat", "text_completion", "generate_content", "completion", "LLM")
+# Protobuf's JSON writes an enum as its number or as its name.
+_ERROR_CODES = (2, "STATUS_CODE_ERROR")
+_SERVING_SPAN_KINDS = (2, "SPAN_KIND_SERVER", 5, "SPAN_KIND_CONSUMER")
+_TOOL_KINDS = ("TOOL", "execute_tool")
 _RETRIEVAL_KINDS = ("RETRIEVER", "RERANKER", "EMBEDDING", "embeddings", "retrieval")
 
 
 @dataclass(eq=False, slots=True)
-class _Span:
+class _OtlpSpan:
     id: str
     parent_id: str
     name: str
@@ -36,9 +43,11 @@ class _Span:
     attributes: Json
     first_token_ns: int | None
     has_failed: bool
+    is_served: bool  # Its span kind is SERVER or CONSUMER.
+    children: list["_OtlpSpan"] = field(default_factory=list)
 
     def get(self, *names: str) -> Any:
-        return next((self.attributes[name] for name in names if name in self.attributes), None)
+        return first_of(self.attributes, names)
 
     def count(self, *names: str) -> int | None:
         return None if (value := self.get(*names)) is None else int(value)
@@ -54,35 +63,44 @@ class _Span:
         return self.get("gen_ai.operation.name", "openinference.span.kind", "llm.request.type")
 
     @property
+    def serves_request(self) -> bool:
+        return self.is_served or self.get("http.route", "ttft.id") is not None
+
+    @property
     def is_call(self) -> bool:
         if self.kind is None:
             return self.get("gen_ai.request.model", *_FIRST_TOKEN_S) is not None
         return self.kind in _CALL_OPERATIONS
 
 
-def read(path: Path, warnings: list[str]) -> list[Record]:
-    traces: dict[str, list[_Span]] = defaultdict(list)
+def recognises(file: InputFile) -> bool:
+    return file.has_key("resourceSpans", "resource_spans", "scopeSpans")
+
+
+def read(file: InputFile) -> Columns:
+    path, warnings = file.path, file.run.warnings
+    traces: dict[str, list[_OtlpSpan]] = defaultdict(list)
     line = 1
     try:
         for line, export in json_values(read_text(path), path):  # noqa: B007 (an error names it)
             for trace_id, span in _spans(export):
                 traces[trace_id].append(span)
-        records = [record for id, spans in traces.items() if (record := _record(id, spans))]
-    except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
+        records = [each for id, spans in traces.items() for each in _records(id, spans, warnings)]
+    except SHAPE_ERRORS as error:
         raise InputError(f"{path}, line {line}: not as OTLP JSON is written ({error!r}).") from None
     if not records:
         raise InputError(f"{path} has no span of a model call (with gen_ai.* or llm.* attributes).")
     if untimed := [record for record in records if record.ok and record.ttft_ms is None]:
         lack = (
-            f"{len(untimed):,} of {len(records):,} traces have no first-token time: "
-            "the model's span "
-            "needs the attribute gen_ai.response.time_to_first_chunk, or a first-token event. "
+            f"{len(untimed):,} of {len(records):,} traces have no first-token time: the model's "
+            "span needs the attribute gen_ai.response.time_to_first_chunk, or a first-token event. "
             f"A call that is not streamed has neither. {_what_is_known(untimed[0])}"
         )
         if len(untimed) == len(records):
             raise InputError(f"{path}: {lack}")
         warnings.append(lack)
-    return [record for record in records if not record.ok or record.ttft_ms is not None]
+    timed = (record for record in records if not record.ok or record.ttft_ms is not None)
+    return tabulate(timed, file.is_wide)
 
 
 def _what_is_known(record: Record) -> str:
@@ -115,7 +133,7 @@ def _attributes(holder: Json) -> Json:
     }
 
 
-def _spans(export: Any) -> Iterator[tuple[str, _Span]]:
+def _spans(export: Any) -> Iterator[tuple[str, _OtlpSpan]]:
     for resource in _field(export, "resourceSpans") or export.get("batches") or ():
         shared = _attributes(resource.get("resource") or {})
         for scope in _field(resource, "scopeSpans") or ():
@@ -123,50 +141,98 @@ def _spans(export: Any) -> Iterator[tuple[str, _Span]]:
                 events = (
                     e for e in raw.get("events") or () if _FIRST_TOKEN_EVENT.search(e["name"])
                 )
-                span = _Span(
-                    _field(raw, "spanId"),
-                    _field(raw, "parentSpanId") or "",
-                    str(raw.get("name", "")),
-                    int(_field(raw, "startTimeUnixNano")),
-                    int(_field(raw, "endTimeUnixNano")),
-                    shared | _attributes(raw),
-                    min((int(_field(event, "timeUnixNano")) for event in events), default=None),
-                    (raw.get("status") or {}).get("code") in (2, "STATUS_CODE_ERROR"),
+                span = _OtlpSpan(
+                    id=_field(raw, "spanId"),
+                    parent_id=_field(raw, "parentSpanId") or "",
+                    name=str(raw.get("name", "")),
+                    start_ns=int(_field(raw, "startTimeUnixNano")),
+                    end_ns=int(_field(raw, "endTimeUnixNano")),
+                    attributes=shared | _attributes(raw),
+                    first_token_ns=min(
+                        (int(_field(e, "timeUnixNano")) for e in events), default=None
+                    ),
+                    has_failed=(raw.get("status") or {}).get("code") in _ERROR_CODES,
+                    is_served=raw.get("kind") in _SERVING_SPAN_KINDS,
                 )
                 if (first_ms := span.ms(*_FIRST_TOKEN_S)) is not None:
                     span.first_token_ns = span.start_ns + round(first_ms * 1e6)
                 yield str(_field(raw, "traceId")), span
 
 
-def _record(trace_id: str, spans: list[_Span]) -> Record | None:
+def _records(trace_id: str, spans: list[_OtlpSpan], warnings: list[str]) -> Iterator[Record]:
+    """One for each request. A trace has several if a whole program runs in one span."""
     by_id = {span.id: span for span in spans}
-    calls = [span for span in spans if span.is_call]
-    if not calls:
-        return None
-    # The answer is the last call that streamed. A server's own span lies inside the client's.
-    last = max(calls, key=lambda span: (span.first_token_ns is not None, span.start_ns))
-    lineage = [last]
+    for span in spans:
+        if parent := by_id.get(span.parent_id):
+            parent.children.append(span)
+    lineages = [_lineage(span, by_id) for span in spans if span.is_call]
+    # A server's own span lies inside the client's, and is the same answer.
+    streamed = {_timed_call(each): each for each in lineages if each[0].first_token_ns is not None}
+    answers = Counter(span for lineage in streamed.values() for span in lineage)
+    requests: dict[_OtlpSpan, list[_OtlpSpan]] = {}
+    # A request's answer is its last call that streamed.
+    lineages.sort(key=lambda each: (each[0].first_token_ns is not None, each[0].start_ns))
+    for lineage in lineages:
+        depth = _request_depth(lineage, answers)
+        requests[lineage[depth]] = lineage[: depth + 1]
+        if depth + 1 < len(lineage) and not warnings:
+            warnings.append(
+                f"The span {lineage[depth + 1].name[:40]!r} is taken for a program, not a request, "
+                "so its own time is left out. If it serves one, give it the span kind SERVER."
+            )
+    for root, lineage in requests.items():
+        yield _record(trace_id if len(requests) == 1 else f"{trace_id}/{root.id}", lineage)
+
+
+def _lineage(span: _OtlpSpan, by_id: dict[str, _OtlpSpan]) -> list[_OtlpSpan]:
+    """The span, and then those around it."""
+    lineage = [span]
     while (parent := by_id.get(lineage[-1].parent_id)) and parent not in lineage:
         lineage.append(parent)
-    nested = [span for span in lineage if span.is_call]
-    call = next((span for span in reversed(nested) if span.first_token_ns), nested[-1])
-    lineage = lineage[lineage.index(call) :]
-    root = _request_span(lineage)
-    lineage = lineage[: lineage.index(root) + 1]
+    return lineage
+
+
+def _timed_call(lineage: list[_OtlpSpan]) -> _OtlpSpan:
+    """Of calls inside one another, the outermost that saw a first token."""
+    calls = [span for span in reversed(lineage) if span.is_call]
+    return next((span for span in calls if span.first_token_ns), calls[0])
+
+
+def _request_depth(lineage: list[_OtlpSpan], answers: Counter[_OtlpSpan]) -> int:
+    """How far above a call its request began.
+
+    At the outermost span that serves a request, if there is one. Otherwise at the outermost that
+    is no program. A program's span has no GenAI kind, and either holds several answers with no tool
+    run between them, or has done nothing when it starts the chain or agent that answers.
+    """
+    if serving := [depth for depth, span in enumerate(lineage) if span.serves_request]:
+        return max(*serving, lineage.index(_timed_call(lineage)))
+    for depth, (inner, outer) in enumerate(pairwise(lineage)):
+        if outer.kind is not None or any(span.is_call for span in lineage[depth + 1 :]):
+            continue
+        runs_tools = any(span.kind in _TOOL_KINDS for span in outer.children)
+        has_worked = any(span.start_ns < inner.start_ns for span in outer.children)
+        is_workflow = inner.kind is not None and not inner.is_call
+        if (answers[outer] > answers[inner] > 0 and not runs_tools) or (
+            is_workflow and not has_worked
+        ):
+            return depth
+    return len(lineage) - 1
+
+
+def _record(id: str, lineage: list[_OtlpSpan]) -> Record:
+    innermost, call, root = lineage[0], _timed_call(lineage), lineage[-1]
 
     def since_ms(at_ns: int) -> float:
         return (at_ns - root.start_ns) / 1e6
 
-    children: dict[str, list[_Span]] = defaultdict(list)
-    for span in spans:
-        if span is not root and span is not call:
-            children[span.parent_id].append(span)
-
-    def stages_in(parent: _Span, depth: int = 0) -> Iterator[Span]:
+    def stages_in(parent: _OtlpSpan, depth: int = 0) -> Iterator[Span]:
         """Frameworks wrap everything in chains, so only the innermost spans and retrieval count."""
-        for span in children[parent.id] if depth < MAX_NESTING else ():
+        for span in parent.children if depth < MAX_NESTING else ():
+            if span is call or span is root:
+                continue
             is_retrieval = span.kind in _RETRIEVAL_KINDS or span.get("db.system", "db.system.name")
-            is_wrapper = span.kind == "CHAIN" and children[span.id]
+            is_wrapper = span.kind == "CHAIN" and span.children
             if span in lineage or (is_wrapper and not is_retrieval):
                 yield from stages_in(span, depth + 1)
             else:
@@ -177,7 +243,7 @@ def _record(trace_id: str, spans: list[_Span]) -> Record | None:
     ready_ms, end_ms = since_ms(call.start_ns), since_ms(call.end_ns)
     inside = [] if root is call else list(stages_in(root))
     stages, application_ms = charge(inside, ready_ms, end_ms)
-    record = _call_record(trace_id, root, call, last)
+    record = _call_record(id, root, call, innermost)
     record.stages, record.application_ms, record.e2e_ms = stages, application_ms, end_ms
     if call.first_token_ns is not None:
         record.ttft_ms = since_ms(call.first_token_ns)
@@ -185,32 +251,30 @@ def _record(trace_id: str, spans: list[_Span]) -> Record | None:
             record.mean_gap_ms = (end_ms - record.ttft_ms) / ((record.output_tokens or 0) - 1)
     if (visible_ms := call.ms("ttft.time_to_first_visible_token")) is not None:
         record.ttfv_ms = ready_ms + visible_ms
-    instants_ms = (0.0, *(retrieval_window(stages, ready_ms) or (None, None)), ready_ms)
-    instants_ms += (None, None, None, record.ttft_ms, end_ms)
-    record.marks = Marks(*(None if ms is None else record.due_at + ms / 1000 for ms in instants_ms))
+
+    def unix_s(ms: float | None) -> float | None:
+        return None if ms is None else record.due_at + ms / 1000
+
+    searching_ms, found_ms = retrieval_window(stages, ready_ms) or (None, None)
+    record.marks = Marks(
+        request_received_at=record.due_at,
+        retrieval_started_at=unix_s(searching_ms),
+        retrieval_completed_at=unix_s(found_ms),
+        prompt_ready_at=unix_s(ready_ms),
+        first_token_received_at=unix_s(record.ttft_ms),
+        response_completed_at=unix_s(end_ms),
+    )
     return record
 
 
-def _request_span(lineage: list[_Span]) -> _Span:
-    """The outermost, unless it is a whole program's: far longer, and not serving a request."""
-    root = lineage[0]
-    for outer in lineage[1:]:
-        lead_ns, inner_ns = root.start_ns - outer.start_ns, root.end_ns - root.start_ns
-        is_program = root.kind and not outer.kind and not outer.get("http.route", "ttft.id")
-        if is_program and outer.end_ns - outer.start_ns > 10 * inner_ns + 10e9 and lead_ns >= 0:
-            break
-        root = outer
-    return root
-
-
-def _call_record(trace_id: str, root: _Span, call: _Span, innermost: _Span) -> Record:
+def _call_record(id: str, root: _OtlpSpan, call: _OtlpSpan, innermost: _OtlpSpan) -> Record:
     server = ServerTimings(
         queue_ms=innermost.ms("gen_ai.latency.time_in_queue", "ttft.server.queue"),
         prefill_ms=innermost.ms("gen_ai.latency.time_in_model_prefill", "ttft.server.prefill"),
     )
     usage = "gen_ai.usage."
     return Record(
-        id=root.text("ttft.id") or trace_id,
+        id=root.text("ttft.id") or id,
         due_at=root.start_ns / 1e9,
         model=call.text("gen_ai.request.model", "gen_ai.response.model", "llm.model_name"),
         failure=Failure(FailureKind.ERROR, "The model's span has an error.")

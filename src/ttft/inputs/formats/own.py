@@ -1,13 +1,14 @@
 """ttft's own records as columns. Several processes share the decoding of a large file."""
 
-import gc
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from ttft.inputs.formats.file import InputFile, collector_paused
 from ttft.inputs.records import stream_records
 from ttft.record.run import Run
 from ttft.record.table import Columns, Labels, joined
@@ -15,9 +16,15 @@ from ttft.record.tabulate import tabulate
 
 BYTES_A_PROCESS = 64 << 20
 _MAX_PROCESSES = 4
+_OUR_LINE = re.compile(r'(?=.*"type": ?"(request|run|paint)")\{.*"version": ?\d')
 
 
-def read(path: Path, run: Run, is_wide: bool) -> Columns:
+def recognises(file: InputFile) -> bool:
+    return not file.head or bool(_OUR_LINE.match(file.head))
+
+
+def read(file: InputFile) -> Columns:
+    path, run, is_wide = file.path, file.run, file.is_wide
     count = min(path.stat().st_size // BYTES_A_PROCESS, os.cpu_count() or 1, _MAX_PROCESSES)
     if count < 2:
         shares = [_read_share(path, is_wide, 1, 0)]
@@ -32,16 +39,12 @@ def read(path: Path, run: Run, is_wide: bool) -> Columns:
         run.painted_ms |= own.painted_ms
     columns = joined([part for part, _ in shares])
     if run.info and "server_kind" not in columns.labels:
-        kinds: list[str | None] = [run.info.server.kind.value]
+        kinds: list[str | None] = [str(run.info.server.kind)]
         columns.labels["server_kind"] = Labels(np.zeros(len(columns.ids), np.int32), kinds)
     return columns
 
 
 def _read_share(path: Path, is_wide: bool, count: int, number: int) -> tuple[Columns, Run]:
-    run, was_collecting = Run(None, []), gc.isenabled()
-    gc.disable()  # Records hold no cycles, and looking for some takes much of the time.
-    try:
+    run = Run(None, [])
+    with collector_paused():
         return tabulate(stream_records(path, run, slice(number, None, count)), is_wide), run
-    finally:
-        if was_collecting:
-            gc.enable()

@@ -1,0 +1,1 @@
+"""One file for each format that holds timed requests. `sources.FORMATS` lists them."""
