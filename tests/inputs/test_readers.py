@@ -52,7 +52,7 @@ def test_a_trace_as_people_save_it(tmp_path, text):
         (AZURE + "0,1,1\n\n1,5,-1\n", "line 4: the output length"),
         (AZURE + "2024-01-01 10:00,1,1\nsoon,1,1\n", "line 3: 'soon' is not a date"),
         (AZURE + "01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1\n", "day or the month first"),
-        (AZURE + "0,1,000,1\n", "line 2: 4 cells"),
+        (AZURE + "0,1,000,1\n", "line 2: more cells than the 3 headings"),
         ("a,b\n1,2\n", "no header row"),
         (AZURE, "no request"),
         (MOONCAKE + '{"timestamp": 1, "input_length": 9\n' + MOONCAKE, "line 2: not valid JSON"),

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ttft.errors import InputError
@@ -22,11 +23,18 @@ def plain_numbers(cells: Sequence[Any], is_time: bool, may_group: bool) -> Float
     """The quick way, for what has one reading. The rest is NaN, to be read with its column."""
     if isinstance(cells, np.ndarray):
         return np.asarray(np.ma.filled(cells.astype(np.float64), np.nan))
-    if may_group:  # 4.808 may be 4808.
+    if may_group and _may_have_points(cells):  # 4.808 may be 4808.
         cells = [None if type(cell) is str and cell[-4:-3] == "." else cell for cell in cells]
-    with contextlib.suppress(ValueError, TypeError, OverflowError):
-        return np.fromiter(cells, np.float64, len(cells))
+    with contextlib.suppress(ValueError):
+        return np.array(msgspec.convert(cells, list[float | None], strict=False), np.float64)
     return np.array([plain_number(cell, is_time) for cell in cells])
+
+
+def _may_have_points(cells: Sequence[Any]) -> bool:
+    try:
+        return "." in "".join(cells)
+    except TypeError:
+        return str in set(map(type, cells))
 
 
 def plain_number(cell: Any, is_time: bool) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import io
 import itertools
 import json
 import re
@@ -28,6 +27,7 @@ _HEADER_WITHIN_LINES = 50
 _MAX_HEADER_CHARS = 1 << 16
 _JSON_ROWS = re.compile(r'(\[\s*)?(\{\s*["}]|\]\s*$)')
 _MARKDOWN_FENCE = "```"
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 IsHeader = Callable[[Sequence[str]], bool]
 
@@ -46,11 +46,12 @@ class Csv:
 
     def __init__(self, blocks: Iterable[str], path: Path, is_header: IsHeader) -> None:
         self._path, self._lines = path, _lines(blocks)
-        self._header_line, self.delimiter = 0, ","
+        self._line = 0  # The number of the last that was read.
+        self.delimiter = ","
         self.headings: list[str] = []
         self.has_header = False
         for line in itertools.islice(self._lines, _HEADER_WITHIN_LINES):
-            self._header_line += 1
+            self._line += 1
             if "\0" in line:
                 raise InputError(f"{path} is not a text file. Save a spreadsheet as CSV.")
             splits = {each: _split(line[:_MAX_HEADER_CHARS], each) for each in _DELIMITERS}
@@ -59,28 +60,62 @@ class Csv:
                 if self.has_header or len(cells) > len(self.headings):
                     self.delimiter, self.headings = delimiter, cells
                 if self.has_header:
+                    # A line that begins with one of these may be no row.
+                    self._suspect_cells = {"", cells[0], "\ufeff" + cells[0], _MARKDOWN_FENCE}
                     return
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each with its line. A row is as wide as the header, or wider if it holds more."""
-        width, first_heading = len(self.headings), self.headings[0]
+    def batches(self) -> Iterator[Batch]:
+        """The first has only the headings."""
+        yield Batch([], dict.fromkeys(self.headings, ()))
+        if not self.has_header:
+            return
+        while texts := list(itertools.islice(self._lines, _BATCH_ROWS)):
+            yield self._plain_batch(texts) or self._parsed_batch(texts)
+
+    def _plain_batch(self, texts: list[str]) -> Batch | None:
+        """Lines with no quotes and nothing amiss, as most are, split several times as fast."""
+        width, whole = len(self.headings), self.delimiter.join(texts)
+        if '"' in whole or {text.count(self.delimiter) for text in texts} != {width - 1}:
+            return None
+        cells = whole.split(self.delimiter)
+        if self._suspect_cells.intersection(map(str.strip, cells[::width])):
+            return None
+        lines = range(self._line + 1, self._line + 1 + len(texts))
+        self._line += len(texts)
+        return self._batch(lines, [cells[place::width] for place in range(width)])
+
+    def _parsed_batch(self, texts: list[str]) -> Batch:
+        """It reads on past the last line if that ends inside quotes."""
+        width, start, rows = len(self.headings), self._line, {}
         csv.field_size_limit(MAX_LINE_CHARS)
+        ended = (text + "\n" for text in itertools.chain(texts, self._lines))
         reader = csv.reader(
-            self._lines, delimiter=self.delimiter, skipinitialspace=width > 1, strict=True
+            ended, delimiter=self.delimiter, skipinitialspace=width > 1, strict=True
         )
-        line = first_line = self._header_line + 1
         try:
-            for cells in reader:
-                is_usual = len(cells) == width > 1 and cells[0].strip() not in ("", first_heading)
-                if row := cells if is_usual else self._mended(cells):
-                    yield line, row
-                line = first_line + reader.line_num
+            while reader.line_num < len(texts):
+                if row := self._mended(next(reader)):
+                    rows[self._line + 1] = row
+                self._line = start + reader.line_num
         except csv.Error as error:
-            raise InputError(f"{self._path}, line {line}: not valid CSV ({error}).") from None
+            place = f"{self._path}, line {self._line + 1}"
+            raise InputError(f"{place}: not valid CSV ({error}).") from None
+        overfull = [place for place, row in enumerate(rows.values()) if len(row) > width]
+        return self._batch(list(rows), zip(*rows.values(), strict=False), overfull)
+
+    def _batch(
+        self, lines: Sequence[int], cells: Iterable[Sequence[str]], overfull: Sequence[int] = ()
+    ) -> Batch:
+        columns: dict[str, Sequence[Any]] = {}
+        for heading, column in zip(self.headings, cells, strict=False):
+            columns.setdefault(heading, column)
+        return Batch(lines, columns, overfull, has_semicolons=self.delimiter == ";")
 
     def _mended(self, cells: list[str]) -> list[str] | None:
         """None for a blank row, or a header that a joined file repeats."""
         width = len(self.headings)
+        if len(cells) == width and cells[0].strip() not in self._suspect_cells:
+            return cells
         texts = [cell.strip().lstrip("\ufeff") for cell in cells]
         if not any(texts) or texts in (self.headings, [_MARKDOWN_FENCE]):
             return None
@@ -94,14 +129,15 @@ class Csv:
             raise InputError(
                 f"{self._path}, line 1: found no header row with the columns {wanted}."
             )
-        names = [plain_name(heading) for heading in self.headings]
-        for line, cells in self.rows():
-            if len(cells) > len(names):
+        for batch in self.batches():
+            if batch.overfull:
                 raise InputError(
-                    f"{self._path}, line {line}: {len(cells)} cells under {len(names)} headings. "
-                    f"Quote a value that holds {self.delimiter!r}."
+                    f"{self._path}, line {batch.lines[batch.overfull[0]]}: more cells than the "
+                    f"{len(self.headings)} headings. Quote a value that holds {self.delimiter!r}."
                 )
-            yield line, dict(zip(names, map(str.strip, cells), strict=True))
+            columns = {plain_name(heading): cells for heading, cells in batch.columns.items()}
+            for place, line in enumerate(batch.lines):
+                yield line, {name: cells[place].strip() for name, cells in columns.items()}
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -114,9 +150,10 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _lines(blocks: Iterable[str]) -> Iterator[str]:
     unfinished = ""
     for block in blocks:
-        lines, newline, unfinished = (unfinished + block).rpartition("\n")
-        yield from io.StringIO(lines + newline)
-    yield unfinished
+        *lines, unfinished = (unfinished + block).split("\n")
+        yield from lines
+    if unfinished:
+        yield unfinished
 
 
 def is_parquet(path: Path) -> bool:
@@ -134,50 +171,51 @@ def read_batches(path: Path, is_header: IsHeader) -> Iterator[Batch]:
     blocks = itertools.chain([head], blocks)
     start = from_first_value(head)
     if not _JSON_ROWS.match(start):
-        return _csv_batches(Csv(blocks, path, is_header))
+        return Csv(blocks, path, is_header).batches()
     if start.startswith("{") and any(map(_json_row, start.split("\n"))):
-        lines = enumerate(_lines(blocks), 1)
-        return _json_batches(
-            (number, row)
-            for number, line in lines
-            if (row := _json_row(line)) or from_first_value(line)
-        )
-    values = values_in(blocks, path)
-    return _json_batches((line, row if isinstance(row, dict) else {}) for line, row in values)
+        return _json_line_batches(_lines(blocks))
+    return _json_batches(values_in(blocks, path))
 
 
-def _csv_batches(table: Csv) -> Iterator[Batch]:
-    yield Batch([], dict.fromkeys(table.headings, ()))
-    rows = table.rows() if table.has_header else iter(())
-    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
-        lines, cells = zip(*batch, strict=True)
-        columns: dict[str, Sequence[Any]] = {}
-        for heading, column in zip(table.headings, zip(*cells, strict=False), strict=False):
-            columns.setdefault(heading, column)
-        overfull = [place for place, row in enumerate(cells) if len(row) > len(table.headings)]
-        yield Batch(lines, columns, overfull, has_semicolons=table.delimiter == ";")
+def _json_line_batches(lines: Iterator[str]) -> Iterator[Batch]:
+    first = 1
+    while texts := list(itertools.islice(lines, _BATCH_ROWS)):
+        numbers: Sequence[int] = range(first, first + len(texts))
+        first += len(texts)
+        try:
+            rows = list(map(_decode_object, texts))
+        except (ValueError, RecursionError):
+            kept = {
+                n: text for n, text in zip(numbers, texts, strict=True) if from_first_value(text)
+            }
+            numbers, rows = list(kept), list(map(_json_row, kept.values()))
+        yield Batch(numbers, _flattened(_by_field(rows)))
 
 
 def _json_row(line: str) -> dict[str, Any]:
-    """Empty for a broken line, which is then counted among the rows that tell nothing."""
+    """Slower, but takes the NaN that Python writes. A broken line is a row that tells nothing."""
     try:
-        row = msgspec.json.decode(line)
+        row = json.loads(line.lstrip("\ufeff"))
     except (ValueError, RecursionError):
-        try:  # Python's own is slower, but takes the NaN that it writes.
-            row = json.loads(line.lstrip("\ufeff"))
-        except (ValueError, RecursionError):
-            return {}
+        return {}
     return row if isinstance(row, dict) else {}
 
 
-def _json_batches(rows: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[Batch]:
-    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
-        lines, objects = zip(*batch, strict=True)
-        yield Batch(lines, _flattened(_by_field(objects)))
+def _json_batches(values: Iterator[tuple[int, object]]) -> Iterator[Batch]:
+    while batch := list(itertools.islice(values, _BATCH_ROWS)):
+        lines, rows = zip(*batch, strict=True)
+        yield Batch(lines, _flattened(_by_field(_objects(rows))))
 
 
-def _by_field(objects: Sequence[dict[str, Any]]) -> dict[str, Sequence[Any]]:
-    names = itertools.islice(dict.fromkeys(itertools.chain.from_iterable(objects)), MAX_COLUMNS)
+def _objects(values: Iterable[object]) -> list[dict[str, Any]]:
+    return [value if isinstance(value, dict) else {} for value in values]
+
+
+def _by_field(objects: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
+    layouts = dict.fromkeys(map(tuple, objects))
+    names = list(dict.fromkeys(itertools.chain.from_iterable(layouts)))[:MAX_COLUMNS]
+    if len(layouts) == 1:
+        return dict(zip(names, zip(*map(dict.values, objects), strict=True), strict=False))
     return {name: [each.get(name) for each in objects] for name in names}
 
 
@@ -186,11 +224,11 @@ def _flattened(columns: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
     flat = {}
     for name, cells in columns.items():
         if (
-            isinstance(cells, list)
-            and dict in map(type, cells)
+            isinstance(cells, Sequence)
+            and dict in set(map(type, cells))
             and name not in ("error", "failure")
         ):
-            inner = _by_field([cell if isinstance(cell, dict) else {} for cell in cells])
+            inner = _by_field(_objects(cells))
             flat |= {f"{name}.{key}": values for key, values in inner.items()}
         else:
             flat[name] = cells

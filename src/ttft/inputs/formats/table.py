@@ -1,5 +1,6 @@
 """Any CSV, JSON or Parquet table of marks or of TTFT figures, going by its headings."""
 
+import contextlib
 import json
 import math
 from collections import defaultdict
@@ -227,7 +228,10 @@ def _tags(batch: Batch, meanings: dict[str, Meaning]) -> dict[str, Meaning]:
 def _texts(column: Sequence[Any]) -> list[str]:
     if isinstance(column, np.ndarray):
         column = column.tolist()
-    return [cell if type(cell) is str and cell.isascii() else _text(cell) for cell in column]
+    with contextlib.suppress(TypeError):
+        if "".join(column).isascii():
+            return list(column)
+    return list(map(_text, column))
 
 
 def _text(cell: object) -> str:
