@@ -1,13 +1,22 @@
-"""Telling from a table's own columns which requests failed."""
+"""Telling from another tool's own words and codes which requests failed."""
 
 import numpy as np
 
-from ttft.inputs.formats.file import KINDS_BY_STATUS
-from ttft.record.record import FailureKind
+from ttft.record.record import Failure, FailureKind
 from ttft.record.table import Columns, Labels
 
 _NO = ("false", "0", "no", "n", "f", "0.0")
 _BAD_WORDS = ("err", "fail", "time", "cancel", "abort", "reject")
+_BY_STATUS = {"429": FailureKind.RATE_LIMIT, "503": FailureKind.OVERLOADED}
+
+
+def failure(error: object, status: object = None) -> Failure | None:
+    """A tool's message may quote a prompt or a key, so only its kind is kept."""
+    if not error:
+        return None
+    code = status if isinstance(status, int) else None
+    message = f"The file records an error{f' with code {code}' if code else ''}."
+    return Failure(_BY_STATUS.get(str(code), FailureKind.ERROR), message, code)
 
 
 def _kind(column: str, text: str) -> FailureKind | None:
@@ -20,7 +29,7 @@ def _kind(column: str, text: str) -> FailureKind | None:
         has_failed = text not in (*_NO, "ok", "success")
     if not has_failed:
         return None
-    return next((k for k in FailureKind if k == text), KINDS_BY_STATUS.get(text, FailureKind.ERROR))
+    return next((k for k in FailureKind if k == text), _BY_STATUS.get(text, FailureKind.ERROR))
 
 
 def add_failures(columns: Columns) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError, failure
+from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError
 from ttft.inputs.names import first_of
+from ttft.inputs.outcomes import failure
 from ttft.record.table import Columns
 
 _TO_MS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}

@@ -13,14 +13,13 @@ import msgspec
 from ttft.errors import InputError
 from ttft.inputs.documents import json_values
 from ttft.inputs.text import read_text
-from ttft.record.record import Failure, FailureKind, Record
+from ttft.record.record import Record
 from ttft.record.run import Run
 from ttft.record.table import Columns
 from ttft.record.tabulate import tabulate
 
 Json = dict[str, Any]
 
-KINDS_BY_STATUS = {"429": FailureKind.RATE_LIMIT, "503": FailureKind.OVERLOADED}
 # What code that expects one shape of JSON raises on another.
 SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
@@ -78,12 +77,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
-
-
-def failure(error: object, status: object = None) -> Failure | None:
-    """A tool's message may quote a prompt or a key, so only its kind is kept."""
-    if not error:
-        return None
-    code = status if isinstance(status, int) else None
-    message = f"The file records an error{f' with code {code}' if code else ''}."
-    return Failure(KINDS_BY_STATUS.get(str(code), FailureKind.ERROR), message, code)

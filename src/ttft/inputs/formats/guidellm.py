@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError, failure
+from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError
+from ttft.inputs.outcomes import failure
 from ttft.record.table import Columns
 
 

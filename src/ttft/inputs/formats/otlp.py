@@ -205,10 +205,11 @@ def _request_depth(lineage: list[_OtlpSpan], answers: Counter[_OtlpSpan]) -> int
     is no program. A program's span has no GenAI kind, and either holds several answers with no tool
     run between them, or has done nothing when it starts the chain or agent that answers.
     """
-    if serving := [depth for depth, span in enumerate(lineage) if span.serves_request]:
-        return max(*serving, lineage.index(_timed_call(lineage)))
-    for depth, (inner, outer) in enumerate(pairwise(lineage)):
-        if outer.kind is not None or any(span.is_call for span in lineage[depth + 1 :]):
+    call_depth = max(depth for depth, span in enumerate(lineage) if span.is_call)
+    if serving := [span for span in lineage[call_depth + 1 :] if span.serves_request]:
+        return lineage.index(serving[-1])
+    for depth, (inner, outer) in enumerate(pairwise(lineage[call_depth:]), call_depth):
+        if outer.kind is not None:
             continue
         runs_tools = any(span.kind in _TOOL_KINDS for span in outer.children)
         has_worked = any(span.start_ns < inner.start_ns for span in outer.children)
