@@ -138,7 +138,7 @@ def test_https_proxy_and_no_proxy(secure):
 )
 def test_each_fault_gets_one_plain_message(cli, command, answer, expected):
     with scripted({"/v1/models": models("m"), CHAT: answer}) as (url, _):
-        done = cli(command, url, *["--requests", 2] * (command == "bench"))
+        done = cli(command, url, *(["--requests", 2] if command == "bench" else []))
     assert done.status == 1
     assert done.words.count(expected) == 1 and done.err.count("Error:") == 1
 
@@ -161,9 +161,22 @@ def test_keys_and_prompts_reach_no_file_or_screen(cli, monkeypatch, tmp_path):
 
     with scripted({CHAT: echo}) as (url, seen):
         done = cli(
-            *("bench", f"{url}/v1?key=sk-in-the-query", "--model", "m", "--api-key-env", "MY_KEY"),
-            *("-H", "X-Token: sk-in-a-header", "--extra-body", '{"top_k": 3}'),
-            *("--prompts", "prompts.txt", "--requests", 1, "--out", "run.jsonl"),
+            "bench",
+            f"{url}/v1?key=sk-in-the-query",
+            "--model",
+            "m",
+            "--api-key-env",
+            "MY_KEY",
+            "-H",
+            "X-Token: sk-in-a-header",
+            "--extra-body",
+            '{"top_k": 3}',
+            "--prompts",
+            "prompts.txt",
+            "--requests",
+            1,
+            "--out",
+            "run.jsonl",
         )
     assert seen[-1].headers["authorization"] == "Bearer sk-from-the-environment"
     assert seen[-1].body["top_k"] == 3

@@ -87,7 +87,7 @@ def test_the_live_page_in_a_browser(stack, truth, tmp_path):
     running = stack.enter_context(proxied(*urls, "--page-key", "k3y", cwd=tmp_path))
     browser = stack.enter_context(sync_playwright()).chromium.launch(
         executable_path=shutil.which("chromium"),
-        args=["--disable-background-networking", *["--no-sandbox"] * (os.geteuid() == 0)],
+        args=["--disable-background-networking", *(["--no-sandbox"] if os.geteuid() == 0 else [])],
     )
     page, errors = browser.new_page(http_credentials={"username": "", "password": "k3y"}), []
     page.on("pageerror", lambda error: errors.append(error))

@@ -15,7 +15,7 @@ from ttft.cli.load_flags import LoadFlags
 from ttft.errors import InputError
 from ttft.inputs.records import read_run
 from ttft.net.endpoint import Endpoint, EndpointOptions
-from ttft.runs.bench.sending import Plan, clear_to_send
+from ttft.runs.bench.sending import LoadPlan, clear_to_send
 from ttft.runs.observer import Observer
 
 QUICK = "--ttft-ms 10 --itl-ms 1"
@@ -303,7 +303,7 @@ def test_a_large_remote_run_needs_consent():
 
     def cleared(has_consent=False, **length):
         load = LoadFlags(**length).load()
-        return clear_to_send(Plan(load, has_consent=has_consent), remote, [load], Observer())
+        return clear_to_send(LoadPlan(load, has_consent=has_consent), remote, [load], Observer())
 
     with pytest.raises(InputError, match="1,400,000 tokens"):
         cleared(requests=2000)
@@ -315,7 +315,13 @@ def test_a_large_remote_run_needs_consent():
 def test_the_open_file_limit_is_raised_or_explained(tmp_path, hard_limit, status):
     with truth_server(QUICK) as truth:
         done = ttft(
-            *("bench", truth.url, *SMALL, "--concurrency", 200, "--requests", 200),
+            "bench",
+            truth.url,
+            *SMALL,
+            "--concurrency",
+            200,
+            "--requests",
+            200,
             cwd=tmp_path,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard_limit)),
         )

@@ -8,7 +8,7 @@ from tests.support.processes import truth_server
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.record.run import Probe, Reference
 from ttft.runs.bench.levels import Sweep, bench
-from ttft.runs.bench.sending import Plan
+from ttft.runs.bench.sending import LoadPlan
 from ttft.runs.compare import compare_endpoints, compare_files
 from ttft.runs.doctor.checkup import DoctorSettings, doctor
 from ttft.runs.observer import Observer
@@ -41,7 +41,7 @@ def heard(capfd):
 
 def small_plan(requests):
     lengths = [Length.parse(text, "a length") for text in ("64", "2")]
-    return Plan(Load(*lengths, requests=requests, concurrency=1), warmup=0)
+    return LoadPlan(Load(*lengths, requests=requests, concurrency=1), warmup=0)
 
 
 def test_the_doctor_returns_a_diagnosis_and_writes_its_files(tmp_path, heard):

@@ -52,8 +52,15 @@ def plant(cause, world, draw):
 
 
 CAUSES = (
-    *("retrieval", "orchestration", "network", "queueing", "head-of-line"),
-    *("cold-start", "contention", "long-prompt", "cache-routing"),
+    "retrieval",
+    "orchestration",
+    "network",
+    "queueing",
+    "head-of-line",
+    "cold-start",
+    "contention",
+    "long-prompt",
+    "cache-routing",
 )
 
 

@@ -11,7 +11,7 @@ from ttft.errors import InputError
 
 if TYPE_CHECKING:
     from ttft.runs.bench.levels import Sweep
-    from ttft.runs.bench.sending import Plan
+    from ttft.runs.bench.sending import LoadPlan
 
 _SWEEPS = {"rate": MAX_RATE_PER_S, "concurrency": MAX_CONCURRENCY, "input-tokens": 2_000_000}
 _SEARCH_TRIAL_S = 10.0
@@ -76,7 +76,7 @@ def bench(
     show_summary(summary, [out], html, as_json)
 
 
-def _parse_sweep(text: str, flags: LoadFlags) -> tuple["Plan", "Sweep"]:
+def _parse_sweep(text: str, flags: LoadFlags) -> tuple["LoadPlan", "Sweep"]:
     from ttft.runs.bench.levels import Sweep
 
     name, _, listed = "".join(text.split()).replace("_", "-").partition("=")

@@ -14,7 +14,7 @@ from ttft.extras import require_ray, require_tokenizers
 from ttft.workload.arrivals import Arrivals
 
 if TYPE_CHECKING:
-    from ttft.runs.bench.sending import Plan
+    from ttft.runs.bench.sending import LoadPlan
     from ttft.workload.load import Load
 
 MAX_CONCURRENCY = 65_536
@@ -143,11 +143,11 @@ class LoadFlags:
     def files(self) -> list[Path]:
         return [path for path in (self.trace, self.prompts) if path]
 
-    def plan(self) -> "Plan":
-        from ttft.runs.bench.sending import Plan
+    def plan(self) -> "LoadPlan":
+        from ttft.runs.bench.sending import LoadPlan
 
         load = self.load()
-        return Plan(load, self._description(load), is_verbatim=self.verbatim)
+        return LoadPlan(load, self._description(load), is_verbatim=self.verbatim)
 
     def _description(self, load: "Load") -> dict[str, str]:
         """With the defaults spelled out, so that two runs can be told apart or alike."""
@@ -234,7 +234,7 @@ class SendingFlags:
     ] = False
 
     @contextmanager
-    def applied_to(self, plan: "Plan") -> Iterator["Plan"]:
+    def applied_to(self, plan: "LoadPlan") -> Iterator["LoadPlan"]:
         """Stays connected to Ray meanwhile, if the workers are to be there."""
         plan = replace(plan, warmup=self.warmup, workers=self.workers or 1, has_consent=self.yes)
         if self.tokenizer:

@@ -25,9 +25,6 @@ class Notices(Observer):
     def on_notice(self, text: str) -> None:
         say(text)
 
-    def __enter__(self) -> Self:
-        return self
-
 
 class BenchProgress(Notices):
     """Off a terminal, it logs a line now and then instead."""
@@ -39,6 +36,9 @@ class BenchProgress(Notices):
         self._recent_ms: deque[float] = deque(maxlen=_RECENT)
         self._done = self._failed = 0
         self._started_s = self._drawn_s = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
 
     def on_start(self) -> None:
         self._draw("warming up")
@@ -106,6 +106,9 @@ class DoctorProgress(Notices):
         self._task = self._progress.add_task("connecting", total=budget_s, detail="")
         self._started_s = time.monotonic()
         self._requests = 0
+
+    def __enter__(self) -> Self:
+        return self
 
     def on_start(self) -> None:
         self._started_s = time.monotonic()

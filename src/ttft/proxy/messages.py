@@ -9,8 +9,7 @@ import msgspec
 
 from ttft.apis.api import Api
 from ttft.apis.known import api_of_path
-from ttft.net.wire import Headers as Headers  # SHIM
-from ttft.net.wire import encode_head as encode_head  # SHIM
+from ttft.net.wire import Headers, encode_head
 
 MAX_HEAD_BYTES = 1 << 16
 # A prompt is read whole, to route it and to send it again. Larger bodies pass as they come.

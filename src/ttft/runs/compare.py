@@ -10,7 +10,7 @@ from ttft.errors import InputError
 from ttft.inputs import sources
 from ttft.net import loop
 from ttft.net.endpoint import Endpoint
-from ttft.runs.bench.sending import Plan, clear_to_send
+from ttft.runs.bench.sending import LoadPlan, clear_to_send
 from ttft.runs.bench.session import RunStoppedError, Session
 from ttft.runs.files import open_records
 from ttft.runs.observer import UNOBSERVED, Observer
@@ -32,7 +32,7 @@ def compare_files(before: Path, after: Path, columns: dict[str, str] | None = No
 
 def compare_endpoints(
     endpoints: tuple[Endpoint, Endpoint],
-    plan: Plan,
+    plan: LoadPlan,
     paths: tuple[Path, Path],
     observer: Observer = UNOBSERVED,
 ) -> Comparison:

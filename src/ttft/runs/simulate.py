@@ -12,7 +12,7 @@ from ttft.predict.machine import Machine
 from ttft.predict.setup import describe
 from ttft.record.run import LoadStep, RunInfo, ServerFacts
 from ttft.record.slo import Slo
-from ttft.runs.bench.sending import Plan
+from ttft.runs.bench.sending import LoadPlan
 from ttft.runs.files import open_records
 from ttft.runs.observer import UNOBSERVED, Observer
 from ttft.servers.runtime import Setup
@@ -21,7 +21,7 @@ from ttft.servers.runtime import Setup
 def simulate(
     machine: Machine,
     setup: Setup,
-    plan: Plan,
+    plan: LoadPlan,
     out: Path,
     observer: Observer = UNOBSERVED,
     *,

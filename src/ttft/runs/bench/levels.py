@@ -17,7 +17,7 @@ from ttft.net.endpoint import Endpoint
 from ttft.record.run import SEARCHED
 from ttft.record.slo import Slo
 from ttft.record.table import Table
-from ttft.runs.bench.sending import Plan, clear_to_send
+from ttft.runs.bench.sending import LoadPlan, clear_to_send
 from ttft.runs.bench.session import RunStoppedError, Session
 from ttft.runs.files import open_records
 from ttft.runs.observer import UNOBSERVED, Observer
@@ -56,7 +56,7 @@ class Sweep:
 
 def bench(
     endpoint: Endpoint,
-    plan: Plan,
+    plan: LoadPlan,
     out: Path,
     observer: Observer = UNOBSERVED,
     *,
@@ -75,7 +75,7 @@ def bench(
 
 
 def search_rate(
-    endpoint: Endpoint, plan: Plan, out: Path, observer: Observer = UNOBSERVED, *, slo: Slo
+    endpoint: Endpoint, plan: LoadPlan, out: Path, observer: Observer = UNOBSERVED, *, slo: Slo
 ) -> Summary:
     """Find the highest rate that meets `slo`, starting from the load's own."""
     plan = clear_to_send(plan, [endpoint], [plan.load], observer, is_open_ended=True)

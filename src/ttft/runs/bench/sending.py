@@ -16,7 +16,7 @@ _CONSENT_TOKENS = 1_000_000  # Off loopback, where tokens may cost money.
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class LoadPlan:
     load: Load
     description: dict[str, str] = field(default_factory=dict)  # Of the load, for its reports.
     warmup: int = 2
@@ -30,12 +30,12 @@ class Plan:
 
 
 def clear_to_send(
-    plan: Plan,
+    plan: LoadPlan,
     endpoints: Sequence[Endpoint],
     loads: Sequence[Load],
     observer: Observer,
     is_open_ended: bool = False,
-) -> Plan:
+) -> LoadPlan:
     """Say what is about to be sent, and refuse what lacks consent or can't be held open.
 
     If the size can't be known beforehand, the plan that is returned stops where consent would end.
@@ -65,7 +65,7 @@ def clear_to_send(
     return plan
 
 
-def _check_streams(plan: Plan, users: int, endpoints: int) -> None:
+def _check_streams(plan: LoadPlan, users: int, endpoints: int) -> None:
     streams = math.ceil(users / plan.workers) * endpoints
     most = raise_open_file_limit()
     if most is not None and streams > most and not plan.hire:

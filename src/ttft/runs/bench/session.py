@@ -16,7 +16,7 @@ from ttft.record.file import RecordWriter
 from ttft.record.record import FailureKind, Record
 from ttft.record.run import LoadStep, RunInfo, ServerFacts
 from ttft.runs.bench.driver import Assignment, Driver
-from ttft.runs.bench.sending import Plan
+from ttft.runs.bench.sending import LoadPlan
 from ttft.runs.bench.workers import hire_here, run_in_workers
 from ttft.runs.observer import Observer
 from ttft.runs.replicas import MetricsPage, watching
@@ -38,7 +38,7 @@ class RunStoppedError(Exception):
 
 class Session:
     def __init__(
-        self, endpoint: Endpoint, plan: Plan, writer: RecordWriter, observer: Observer
+        self, endpoint: Endpoint, plan: LoadPlan, writer: RecordWriter, observer: Observer
     ) -> None:
         self._client = Client(endpoint)
         self._plan = plan
