@@ -1,9 +1,10 @@
 import pytest
 
 from ttft.apis.anthropic import ANTHROPIC
+from ttft.apis.api import Dialect
 from ttft.apis.known import APIS, output_limit
 from ttft.apis.openai_chat import OPENAI_CHAT
-from ttft.apis.request import Dialect, TextPrompt, merged
+from ttft.apis.request import TextPrompt, merged
 from ttft.apis.segments import prompt_text
 from ttft.servers.known import SERVERS, UNKNOWN
 from ttft.servers.llama_server import LLAMA_SERVER

@@ -15,8 +15,9 @@ from tests.support.processes import truth_server
 from tests.support.replay_stream import serve
 from tests.support.scripted import chat_stream, models, posted, scripted
 from tests.support.stream_cases import check_records
+from ttft.apis.api import Dialect
 from ttft.apis.known import api_named
-from ttft.apis.request import Dialect, TextPrompt
+from ttft.apis.request import TextPrompt
 from ttft.net.client import Client
 from ttft.net.connection import KERNEL_TIMESTAMPS
 from ttft.net.endpoint import Endpoint, EndpointOptions, Timeouts

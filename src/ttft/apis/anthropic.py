@@ -1,9 +1,9 @@
 """Anthropic's Messages."""
 
-from ttft.apis.api import Api
+from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, count_in
 from ttft.apis.reading import Reading
-from ttft.apis.request import Body, Dialect, TextPrompt
+from ttft.apis.request import Body, TextPrompt
 
 
 class AnthropicMessages(Api):

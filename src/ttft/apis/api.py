@@ -2,12 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ttft.apis.events import Event
 from ttft.apis.reading import Reading
-from ttft.apis.request import Body, Dialect, TextPrompt
+from ttft.apis.request import Body, TextPrompt
+
+_NO_SYSTEM_ROLE = re.compile(r"(?i)system.*(support|allow)|must alternate")
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ class Api(ABC):
         return self.name
 
     @abstractmethod
-    def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
+    def body(self, prompt: TextPrompt, dialect: "Dialect") -> Body:
         """Without what `streaming` adds."""
 
-    def streaming(self, body: Body, dialect: Dialect) -> Body:
+    def streaming(self, body: Body, dialect: "Dialect") -> Body:
         """Aim a body at the model, and ask for a stream with usage."""
         return {**body, "model": dialect.model, "stream": True}
 
@@ -78,12 +80,34 @@ class Api(ABC):
         return False
 
 
-def __getattr__(name: str):  # type: ignore[no-untyped-def]  # SHIM
-    if name not in ("api_of_path", "model_of_path", "PATH_ENDINGS"):
-        raise AttributeError(name)
-    known = __import__("ttft.apis.known", fromlist=["APIS"])
-    endings = {api.name: api.path for api in known.APIS if api.is_imitated}
-    return getattr(known, name, endings)
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """An API as one server speaks it."""
 
+    api: Api
+    model: str
+    server: str | None = None  # SHIM
+    takes_system_role: bool = True
+    takes_stream_options: bool = True
+    takes_max_tokens: bool = True
+    takes_ignore_eos: bool = False
+    takes_cache_key: bool = False
+    takes_cache_breakpoints: bool = False
 
-Caching = str  # SHIM
+    def body(self, prompt: TextPrompt) -> Body:
+        if not self.takes_system_role:
+            prompt = prompt.without_system_role()
+        return self.streaming(self.api.body(prompt, self))
+
+    def streaming(self, body: Body) -> Body:
+        return self.api.streaming(body, self)
+
+    def adapted_to(self, complaint: str) -> "Dialect | None":
+        """A dialect without what a server refused, if the complaint names an optional part."""
+        if self.takes_stream_options and "stream_options" in complaint:
+            return replace(self, takes_stream_options=False)
+        if self.takes_max_tokens and "max_completion_tokens" in complaint:
+            return replace(self, takes_max_tokens=False)
+        if self.takes_system_role and _NO_SYSTEM_ROLE.search(complaint):
+            return replace(self, takes_system_role=False)
+        return None

@@ -1,9 +1,9 @@
 """Ollama's own API. Requests go to its chat; its `generate` is read too."""
 
-from ttft.apis.api import Api
+from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, count_in, ms_in
 from ttft.apis.reading import Reading
-from ttft.apis.request import Body, Dialect, TextPrompt
+from ttft.apis.request import Body, TextPrompt
 from ttft.record.record import ServerTimings
 
 _NS_PER_MS = 1e6

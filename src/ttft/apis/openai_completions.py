@@ -1,7 +1,8 @@
 """OpenAI's plain completions, which take one text. They stream as its chat does."""
 
+from ttft.apis.api import Dialect
 from ttft.apis.openai_chat import OpenAiChat, ignore_eos_field
-from ttft.apis.request import Body, Dialect, TextPrompt
+from ttft.apis.request import Body, TextPrompt
 
 
 class OpenAiCompletions(OpenAiChat):

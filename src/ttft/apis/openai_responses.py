@@ -1,10 +1,10 @@
 """OpenAI's Responses."""
 
-from ttft.apis.api import Api
+from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, read_error
 from ttft.apis.openai_chat import cache_key_field, marked_messages, read_usage
 from ttft.apis.reading import Reading
-from ttft.apis.request import Body, Dialect, TextPrompt
+from ttft.apis.request import Body, TextPrompt
 
 _MIN_OUTPUT_TOKENS = 16  # It refuses fewer.
 

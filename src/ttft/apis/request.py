@@ -1,16 +1,10 @@
 """A request in terms that all APIs share."""
 
-import re
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ttft.apis.api import Api
+from typing import Any
 
 Body = dict[str, Any]
-
-_NO_SYSTEM_ROLE = re.compile(r"(?i)system.*(support|allow)|must alternate")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,39 +38,6 @@ class TextPrompt:
 Prompt = TextPrompt  # SHIM
 
 
-@dataclass(frozen=True, slots=True)
-class Dialect:
-    """An API as one server speaks it."""
-
-    api: "Api"
-    model: str
-    server: str | None = None  # SHIM
-    takes_system_role: bool = True
-    takes_stream_options: bool = True
-    takes_max_tokens: bool = True
-    takes_ignore_eos: bool = False
-    takes_cache_key: bool = False
-    takes_cache_breakpoints: bool = False
-
-    def body(self, prompt: TextPrompt) -> Body:
-        if not self.takes_system_role:
-            prompt = prompt.without_system_role()
-        return self.streaming(self.api.body(prompt, self))
-
-    def streaming(self, body: Body) -> Body:
-        return self.api.streaming(body, self)
-
-    def adapted_to(self, complaint: str) -> "Dialect | None":
-        """A dialect without what a server refused, if the complaint names an optional part."""
-        if self.takes_stream_options and "stream_options" in complaint:
-            return replace(self, takes_stream_options=False)
-        if self.takes_max_tokens and "max_completion_tokens" in complaint:
-            return replace(self, takes_max_tokens=False)
-        if self.takes_system_role and _NO_SYSTEM_ROLE.search(complaint):
-            return replace(self, takes_system_role=False)
-        return None
-
-
 def merged(body: Body, extra: Body) -> Body:
     """Lay `extra` over `body`, object by object. A null removes a field."""
     result = dict(body)
@@ -90,5 +51,7 @@ def merged(body: Body, extra: Body) -> Body:
     return result
 
 
-def takes_cache_breakpoints(model: str) -> bool:  # SHIM
-    return bool(__import__("ttft.servers.openai", fromlist=["x"]).takes_cache_breakpoints(model))
+def __getattr__(name: str) -> Any:  # SHIM
+    if name != "Dialect":
+        raise AttributeError(name)
+    return __import__("ttft.apis.api", fromlist=[name]).Dialect

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from ttft.apis.api import Api
+from ttft.apis.api import Api, Dialect
 from ttft.apis.known import APIS
 from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.apis.refusal import not_a_stream, status_failure
-from ttft.apis.request import Body, Dialect
+from ttft.apis.request import Body
 from ttft.errors import EndpointError, InputError
 from ttft.net.client import Client, Page
 from ttft.net.dial import FailureError

@@ -8,7 +8,7 @@ from ttft.errors import InputError
 from ttft.predict.machine import Machine
 from ttft.predict.physics import GIB, fitted
 from ttft.predict.profiled import Profiled
-from ttft.record.profile import Interval
+from ttft.record.stats import Interval
 
 _PROFILE_ERROR = 0.2  # What the doctor's fit is held to, on other prompts of its own model.
 _HANDSHAKE_TRIPS = 2  # TCP, and TLS 1.3.

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from ttft.apis.api import Dialect
 from ttft.apis.openai_chat import OPENAI_CHAT
-from ttft.apis.request import Body, Dialect, TextPrompt
+from ttft.apis.request import Body, TextPrompt
 from ttft.errors import TtftError
 from ttft.net.client import Client
 from ttft.net.detect import detect

@@ -13,20 +13,7 @@ UNRECOGNISED = "unrecognised server"
 
 
 class ServerKind(StrEnum):  # SHIM
-    LLAMA_SERVER = "llama-server"
-    OLLAMA = "Ollama"
-    VLLM = "vLLM"
-    SGLANG = "SGLang"
     TTFT = "ttft serve"
-    OPENAI = "OpenAI"
-    ANTHROPIC = "Anthropic"
-    GEMINI = "Gemini"
-    HOSTED = "hosted API"
-    UNKNOWN = "unrecognised server"
-
-    @property
-    def is_hosted(self) -> bool:
-        return self in (self.OPENAI, self.ANTHROPIC, self.GEMINI, self.HOSTED)
 
 
 class ServerFacts(Struct, omit_defaults=True):
@@ -40,9 +27,6 @@ class ServerFacts(Struct, omit_defaults=True):
     was_loaded: bool | None = None
     gpu_share: float | None = None
     unloads_after_s: float | None = None
-
-    def __post_init__(self) -> None:  # SHIM
-        self.kind = ServerKind._value2member_map_.get(self.kind, self.kind)  # type: ignore[assignment]
 
 
 class Reference(Struct, frozen=True):
@@ -133,9 +117,6 @@ class ReplicaMetrics(Struct, omit_defaults=True):
     mean_prompt_tokens: float | None = None
     prefill_tokens_per_s: float | None = None
     server: str = UNRECOGNISED
-
-    def __post_init__(self) -> None:  # SHIM
-        self.server = ServerFacts(self.server).kind
 
 
 class ClientHealth(Struct):

@@ -15,12 +15,3 @@ class CacheRules(NamedTuple):
     longer_retention: str | None = None  # How to ask for more.
     marker: str | None = None  # The field that marks a breakpoint, if only those are cached.
     marks_the_end: bool = False
-
-
-Rules = CacheRules  # SHIM
-
-
-def rules_for(provider, model, body):  # type: ignore[no-untyped-def]  # SHIM
-    from ttft.servers.known import server_named
-
-    return server_named(provider).cache_rules(model, body)

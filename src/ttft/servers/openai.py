@@ -3,7 +3,8 @@
 import re
 from dataclasses import replace
 
-from ttft.apis.request import Body, Dialect
+from ttft.apis.api import Dialect
+from ttft.apis.request import Body
 from ttft.servers.caching import CacheRules
 from ttft.servers.remedy import Advice, Lever
 from ttft.servers.server import Levers, Server

@@ -10,14 +10,9 @@ from ttft.apis.framing import MAX_EVENT_BYTES
 from ttft.apis.refusal import kind_of_status
 from ttft.apis.stream import StreamParser, decode_json
 from ttft.record.record import Failure, FailureKind, Record
-from ttft.record.run import ServerFacts
 from ttft.servers.known import server_of_answer
 
 _MAX_WHOLE_BYTES = 1 << 20
-
-
-def asks_for_stream(api: Api, path: str, stream_field: object) -> bool:
-    return api.asks_for_stream(path, stream_field)  # SHIM
 
 
 class Tap:
@@ -117,4 +112,4 @@ class Tap:
     def server_kind(self, host: str) -> str | None:
         """The name of the server, as far as this one answer gives it away."""
         server = server_of_answer(host, self.api, self.server_header, self.parser.reading.server)
-        return ServerFacts(server.name).kind if server else None  # SHIM: server.name
+        return server.name if server else None

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ttft.apis.api import Dialect
 from ttft.apis.known import APIS, output_limit
-from ttft.apis.request import Body, Dialect, TextPrompt, merged
+from ttft.apis.request import Body, TextPrompt, merged
 from ttft.apis.segments import INSTRUCTION_FIELDS, PROMPT_FIELDS
 from ttft.workload.text import WORDS, FreshText, TokenScale
 from ttft.workload.turns import Job, Turn

@@ -6,7 +6,8 @@ import time
 from dataclasses import replace
 from typing import Self
 
-from ttft.apis.request import Dialect, TextPrompt
+from ttft.apis.api import Dialect
+from ttft.apis.request import TextPrompt
 from ttft.errors import InputError, TtftError
 from ttft.net.client import Client
 from ttft.net.contact import first_contact
