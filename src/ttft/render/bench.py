@@ -21,7 +21,7 @@ from ttft.render.blocks import (
     Tone,
 )
 from ttft.render.fleet import describe_replica
-from ttft.render.parts import describe_endpoint, value, waterfall_of
+from ttft.render.parts import describe_endpoint, waterfall_of
 from ttft.units import counted, duration
 
 _FOOTNOTE = Text(
@@ -42,7 +42,7 @@ def bench_report(summary: Summary) -> Report:
         blocks.append(Headline(totals))
     else:
         ttft = summary.figures.percentiles["ttft"]
-        waits = f"TTFT is {value(ttft['p50'].ms)} at p50 and {value(ttft['p95'].ms)} at p95."
+        waits = f"TTFT is {duration(ttft['p50'].ms)} at p50 and {duration(ttft['p95'].ms)} at p95."
         blocks += [Detail([Headline(waits)]), Text(totals, Tone.STRONG)]
     blocks.append(_steps(summary) if is_sweep else _percentiles(summary.figures))
     if summary.waterfall and not is_sweep:
@@ -93,7 +93,7 @@ def _is_doubtful(percentile: Percentile) -> bool:
 
 
 def _marked(percentile: Percentile) -> str:
-    return value(percentile.ms) + ("?" if _is_doubtful(percentile) else "")
+    return duration(percentile.ms) + ("?" if _is_doubtful(percentile) else "")
 
 
 def _interval(percentile: Percentile) -> str:

@@ -6,14 +6,13 @@ import numpy as np
 
 from ttft.diagnose.figures import finite, series_of, warm
 from ttft.diagnose.summary import Summary
+from ttft.diagnose.thresholds import DEFAULT_TARGET_MS, is_cache_hit
 from ttft.record.run import SEARCHED
 from ttft.record.table import Table
 from ttft.render.charts import BLUE, GREY, ORANGE, RED, Axis, Chart, Mark, Plot, dots
-from ttft.render.parts import percentile_plots, prompt_tokens
+from ttft.render.parts import percentile_plots
 
 _MAX_LOAD_BANDS = 12
-# About where people notice, for a run that states no target of its own.
-_DEFAULT_TARGET_MS = 300.0
 
 
 def bench_charts(summary: Summary) -> list[Chart]:
@@ -23,7 +22,7 @@ def bench_charts(summary: Summary) -> list[Chart]:
     charts = [_distribution(summary.table), _over_time(summary.table), _by_length(summary.table)]
     for chart in charts:
         chart.target_ms = target_ms
-    return [*charts, _by_load(summary, target_ms or _DEFAULT_TARGET_MS)]
+    return [*charts, _by_load(summary, target_ms or DEFAULT_TARGET_MS)]
 
 
 def _distribution(table: Table) -> Chart:
@@ -50,11 +49,11 @@ def _over_time(table: Table) -> Chart:
 
 def _by_length(table: Table) -> Chart:
     done = warm(table.where(table.ok))
-    tokens = prompt_tokens(done)
-    is_cached = done["cached_tokens"] > tokens / 2
+    tokens = done.prompt_tokens
+    is_cached = is_cache_hit(done["cached_tokens"], tokens)
     plots = [
         dots("uncached", BLUE, tokens[~is_cached], done["ttft_ms"][~is_cached]),
-        dots("mostly cached", ORANGE, tokens[is_cached], done["ttft_ms"][is_cached]),
+        dots("cache hit", ORANGE, tokens[is_cached], done["ttft_ms"][is_cached]),
     ]
     return Chart("Prompt length", "Each request.", "prompt tokens", plots, x_axis=Axis.FROM_ZERO)
 

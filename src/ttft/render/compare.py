@@ -6,8 +6,7 @@ from pathlib import Path
 from ttft.diagnose.compare import Change, Comparison, Verdict
 from ttft.diagnose.figures import METRICS, Figures
 from ttft.render.blocks import Block, Grid, Headline, Report, Section, Text, Tone
-from ttft.render.parts import value
-from ttft.units import counted
+from ttft.units import counted, duration
 
 _TONES = {Verdict.BETTER: Tone.GOOD, Verdict.WORSE: Tone.BAD, Verdict.SAME: Tone.STRONG}
 _WHOLE_FALL = -0.9999  # Only a failure, which is infinitely slow, gives a fall of 100%.
@@ -41,8 +40,8 @@ def _row(name: str, change: Change) -> list[str]:
     low, high = _percent(change.low_share), _percent(change.high_share)
     return [
         f"  {name}",
-        value(change.before_ms),
-        value(change.after_ms),
+        duration(change.before_ms),
+        duration(change.after_ms),
         _percent(change.share) or "?",
         f"{low or '?'} to {high or '?'}" if low or high else "",
         change.verdict.value if change.is_supported else "too few requests",

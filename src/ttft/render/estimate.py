@@ -3,7 +3,7 @@
 import itertools
 
 from ttft.diagnose.ledger import Origin, Phase
-from ttft.predict.estimate import Estimate
+from ttft.predict.estimate import Prediction
 from ttft.render.blocks import (
     Bar,
     Block,
@@ -33,7 +33,7 @@ _FORMS = {
 _LABELS_A_WARNING = 4
 
 
-def estimate_report(estimates: list[Estimate]) -> Report:
+def estimate_report(estimates: list[Prediction]) -> Report:
     varying = [name for name in _FORMS if len({getattr(each, name) for each in estimates}) > 1]
     best = min(estimates, key=lambda each: (each.fits is False, each.ttft_ms))
     low, high = map(duration, best.ttft_range_ms)
@@ -60,12 +60,12 @@ def estimate_report(estimates: list[Estimate]) -> Report:
     return Report("ttft estimate", _subject(best, varying), blocks, _warnings(estimates, varying))
 
 
-def _label(estimate: Estimate, names: list[str], separator: str = " ") -> str:
+def _label(estimate: Prediction, names: list[str], separator: str = " ") -> str:
     values = ((name, getattr(estimate, name)) for name in names)
     return separator.join(_FORMS[name].format(value) for name, value in values if value)
 
 
-def _subject(estimate: Estimate, varying: list[str]) -> str:
+def _subject(estimate: Prediction, varying: list[str]) -> str:
     shared = [name for name in _FORMS if name not in varying]
     if "tensor_parallel" in shared and estimate.tensor_parallel == 1:
         shared.remove("tensor_parallel")
@@ -73,7 +73,7 @@ def _subject(estimate: Estimate, varying: list[str]) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _table(estimates: list[Estimate], varying: list[str]) -> Grid:
+def _table(estimates: list[Prediction], varying: list[str]) -> Grid:
     most_ms = max(each.ttft_ms for each in estimates)
     rows: list[list[Cell]] = [
         [
@@ -89,7 +89,7 @@ def _table(estimates: list[Estimate], varying: list[str]) -> Grid:
     return Grid(["", "TTFT", "", "a token", "in all", "fit"], rows)
 
 
-def _room(estimate: Estimate) -> str:
+def _room(estimate: Prediction) -> str:
     if estimate.memory is None or estimate.memory.sequences is None:
         return "-"
     if estimate.fits:
@@ -97,7 +97,7 @@ def _room(estimate: Estimate) -> str:
     return "in part" if estimate.memory.sequences else "no"
 
 
-def _details(estimate: Estimate) -> list[Text]:
+def _details(estimate: Prediction) -> list[Text]:
     lines = [
         f"Tokens then come every {duration(estimate.itl_ms)}, bound by {estimate.itl_bound_by}, "
         f"and all {estimate.output_tokens:,} take {duration(estimate.total_ms)}."
@@ -112,7 +112,7 @@ def _details(estimate: Estimate) -> list[Text]:
     return [Text(line) for line in lines]
 
 
-def _warnings(estimates: list[Estimate], varying: list[str]) -> list[str]:
+def _warnings(estimates: list[Prediction], varying: list[str]) -> list[str]:
     """Each is given once, and names its estimates unless it holds for all."""
     labels_by_text: dict[str, list[str]] = {}
     for each in estimates:
@@ -127,10 +127,10 @@ def _warnings(estimates: list[Estimate], varying: list[str]) -> list[str]:
     return warnings
 
 
-def _chart(estimates: list[Estimate], varying: list[str]) -> Chart:
+def _chart(estimates: list[Prediction], varying: list[str]) -> Chart:
     by_length = "input_tokens" in varying
     others = [name for name in varying if name != "input_tokens"]
-    by_name: dict[str, list[Estimate]] = {}
+    by_name: dict[str, list[Prediction]] = {}
     for each in sorted(estimates, key=lambda each: each.input_tokens):
         by_name.setdefault(_label(each, others) or "TTFT", []).append(each)
     plots = [

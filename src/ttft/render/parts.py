@@ -1,25 +1,16 @@
 """What several reports show alike: an endpoint, a wait's phases, findings."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
-
-import numpy as np
 
 from ttft.diagnose.figures import finite
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import UNEXPLAINED, Phase
 from ttft.record.percentiles import PERCENTILES, Series
 from ttft.record.run import RunInfo
-from ttft.record.table import Column, Table
 from ttft.render.blocks import PhaseBar, RankedFinding, Section, Waterfall
 from ttft.render.charts import BLUE, ORANGE, Mark, Plot
 from ttft.units import duration
-
-
-def value(ms: float) -> str:  # SHIM
-    return "-" if math.isnan(ms) else duration(ms) if math.isfinite(ms) else "never"
-
 
 AnyFinding = TypeVar("AnyFinding", bound=Finding)
 
@@ -33,13 +24,12 @@ def describe_endpoint(info: RunInfo) -> str:
 def waterfall_of(phases: Sequence[Phase]) -> Waterfall:
     total_ms = sum(phase.ms for phase in phases) or 1.0
     bars = []
-    start_ms = 0.0
+    start_share = 0.0
     for phase in phases:
         source = "" if phase.name == UNEXPLAINED else phase.source
-        bars.append(
-            PhaseBar(phase.name, phase.ms, source, start_ms / total_ms, phase.ms / total_ms)
-        )
-        start_ms += phase.ms
+        share = phase.ms / total_ms
+        bars.append(PhaseBar(phase.name, phase.ms, source, start_share, share))
+        start_share += share
     return Waterfall(bars)
 
 
@@ -64,9 +54,3 @@ def percentile_plots(mark: Mark, xs: Sequence[float], bands: Sequence[Series]) -
         Plot(name, mark, colour, xs, [finite(band.quantile(PERCENTILES[name])) for band in bands])
         for name, colour in (("p50", BLUE), ("p95", ORANGE))
     ]
-
-
-def prompt_tokens(table: Table) -> Column:
-    """As the server counted them, or else as planned."""
-    counted = table["input_tokens"]
-    return np.where(np.isnan(counted), table["planned_input_tokens"], counted)

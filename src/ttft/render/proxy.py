@@ -13,10 +13,9 @@ from ttft.record.table import Table
 from ttft.record.tabulate import tabulate
 from ttft.render.blocks import Block, Cell, Charts, Grid, Headline, Report, Section, Text, Tone
 from ttft.render.charts import GREEN, GREY, Axis, Chart, Mark, Plot
-from ttft.render.parts import value
 from ttft.render.proxy_state import ProxyState, UpstreamState
 from ttft.render.traffic import MAX_TIME_BANDS, traffic_blocks, traffic_charts
-from ttft.units import counted
+from ttft.units import counted, duration
 
 _LEAST_REQUESTS_A_BAND = 10
 _COLUMNS = ("", "", "in flight", "before a token", "requests", "failed", "p50", "p95", "cached")
@@ -72,8 +71,8 @@ def _row(upstream: UpstreamState, requests: Table) -> list[Cell]:
         f"{upstream.prefilling:,}",
         f"{figures.requests:,}",
         f"{figures.failed:,}",
-        value(figures.percentiles["ttft"]["p50"].ms),
-        value(figures.percentiles["ttft"]["p95"].ms),
+        duration(figures.percentiles["ttft"]["p50"].ms),
+        duration(figures.percentiles["ttft"]["p95"].ms),
         "-" if hit_share is None else f"{hit_share:.0%}",
     ]
 

@@ -24,7 +24,7 @@ from ttft.render.blocks import (
     Tone,
 )
 from ttft.render.charts import BLUE, PALE_BLUE, Axis, Chart, Mark, dots
-from ttft.render.parts import findings_section, percentile_plots, prompt_tokens, waterfall_of
+from ttft.render.parts import findings_section, percentile_plots, waterfall_of
 from ttft.units import counted, duration
 
 MAX_TIME_BANDS = 40
@@ -154,11 +154,12 @@ def _over_time(traffic: Traffic) -> Chart:
         middles_s = [float(np.median(band)) for band in np.array_split(seconds, count)]
         bands = [Series(band) for band in np.array_split(traffic.wait_ms, count)]
         plots += percentile_plots(Mark.LINE, middles_s, bands)
-    return Chart("Over time", "Each request, when it came.", "seconds from the first", plots, _WAIT)
+    caption = "Each request that was answered, when it came."
+    return Chart("Over time", caption, "seconds from the first", plots, _WAIT)
 
 
 def _by_length(traffic: Traffic) -> Chart:
-    tokens = prompt_tokens(traffic.table) - traffic.table.known("cached_tokens")
+    tokens = traffic.table.prompt_tokens - traffic.table.known("cached_tokens")
     plots = [dots("requests", BLUE, tokens, traffic.wait_ms)]
     caption = "The lower edge is the cost of prefill."
     return Chart("Prompt length", caption, "uncached prompt tokens", plots, _WAIT, Axis.FROM_ZERO)
