@@ -66,6 +66,12 @@ def test_an_order_that_matters_is_never_guessed(tmp_path, reader):
         READERS[reader](tmp_path, ["01/01/2026 10:00", "02/01/2026 10:00"])
 
 
+@pytest.mark.parametrize("reader", ["table", "trace"])
+def test_the_order_matters_beside_a_date_that_is_sure(tmp_path, reader):
+    with pytest.raises(InputError, match="line 3: '02/01/2026 10:00' could have"):
+        READERS[reader](tmp_path, ["2026-01-02 09:00", "02/01/2026 10:00"])
+
+
 def test_a_reader_that_needs_no_times_takes_any(tmp_path):
     path = as_bodies(tmp_path, ["01/01/2026 10:00", "02/01/2026 10:00"])
     assert choose_reference(path).input_tokens == 1

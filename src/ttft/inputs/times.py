@@ -64,8 +64,13 @@ class SpelledTimes(NamedTuple):
     doubt: str | None = None  # If the other order of day and month would move all of them alike.
 
 
-def spelled_times(texts: Sequence[str], place_of: Callable[[int], str]) -> SpelledTimes:
-    """Give all of a file's times at once, as one with a 13th settles the order for the rest."""
+def spelled_times(
+    texts: Sequence[str], place_of: Callable[[int], str], has_others: bool = False
+) -> SpelledTimes:
+    """Give all of a file's times at once, as one with a 13th settles the order for the rest.
+
+    `has_others` tells of times that were read already, which would not move with these.
+    """
     texts = [text.strip().removeprefix("'") for text in texts]
     month_first = np.array([_time_s(text, is_day_first=False) for text in texts])
     if not any(map(_DAY_AND_MONTH.match, texts)):
@@ -82,7 +87,7 @@ def spelled_times(texts: Sequence[str], place_of: Callable[[int], str]) -> Spell
     question = f"{place_of(first)}: {texts[first]!r} could have the day or the month first"
     fix = "Write dates as 2024-01-31."
     shifts_s = np.round(month_first - day_first)[is_time]
-    if not (shifts_s == shifts_s[0]).all():
+    if has_others or not (shifts_s == shifts_s[0]).all():
         raise InputError(f"{question}. {fix}")
     if re.match(r"\d+\.", texts[first]):  # Dots are European, and slashes American.
         return SpelledTimes(day_first, f"{question}; took the day. No duration changes. {fix}")

@@ -40,10 +40,9 @@ def recognises(file: InputFile) -> bool:
 
 def read(file: InputFile) -> Columns:
     sheet = _Sheet(file)
+    batches = read_batches(file.path, lambda row: tells_ttft(meanings_of(row, file.renames)))
     with collector_paused():
-        for batch in read_batches(
-            file.path, lambda row: tells_ttft(meanings_of(row, file.renames))
-        ):
+        for batch in batches:
             sheet.add(batch)
     columns = sheet.columns()
     add_failures(columns)
@@ -84,9 +83,8 @@ class _Sheet:
         self._has_semicolons = batch.has_semicolons
         rows = np.arange(self._count, self._count + len(batch.lines))
         part = Columns(np.strings.add("row ", (rows + 1).astype(TEXT)), {})
-        mark_impossible(
-            part, np.isin(rows - self._count, batch.overfull), "more cells than headings"
-        )
+        is_overfull = np.isin(rows - self._count, batch.overfull)
+        mark_impossible(part, is_overfull, "more cells than headings")
         for heading, meaning in (self._tags | self._meanings).items():
             if (column := batch.columns.get(heading)) is None:
                 continue
@@ -106,11 +104,13 @@ class _Sheet:
         column = batch.columns[heading]
         may_group = kind is Kind.COUNT or batch.has_semicolons
         values = cells.plain_numbers(column, is_time=kind is Kind.MOMENT, may_group=may_group)
-        for place in (
-            () if isinstance(column, np.ndarray) else np.flatnonzero(np.isnan(values)).tolist()
-        ):
-            if column[place] and (text := str(column[place]).strip()).lower() not in cells.EMPTY:
-                self._odd[heading].append(_OddCell(self._count + place, batch.lines[place], text))
+        if not isinstance(column, np.ndarray):
+            for place in np.flatnonzero(np.isnan(values)).tolist():
+                text = str(column[place] or "").strip()
+                if text.lower() not in cells.EMPTY:
+                    self._odd[heading].append(
+                        _OddCell(self._count + place, batch.lines[place], text)
+                    )
         values[np.isinf(values)] = np.nan
         return values
 
@@ -159,10 +159,14 @@ class _Sheet:
             values[[cell.row for cell in odd]] = found
             if meaning.kind is Kind.MOMENT:
                 dates += ((values, cell) for cell in odd if math.isnan(values[cell.row]))
+        moments = [
+            h for h, m in self._meanings.items() if m.kind is Kind.MOMENT and h in by_heading
+        ]
         unit = "row" if is_parquet(self._file.path) else "line"
         spelled = times.spelled_times(
             [cell.text for _, cell in dates],
             lambda place: f"{self._file.path}, {unit} {dates[place][1].line}",
+            has_others=not all(np.isnan(by_heading[heading]).all() for heading in moments),
         )
         for (values, cell), seconds in zip(dates, spelled.seconds, strict=True):
             values[cell.row] = seconds
