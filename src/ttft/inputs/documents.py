@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ttft.errors import InputError
-from ttft.inputs.text import read_text as read_text  # SHIM
 from ttft.record.file import MAX_LINE_CHARS
 
 MAX_NESTING = 64

@@ -1,13 +1,9 @@
 """The profile: what one examination says of an endpoint, whatever the workload."""
 
-from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 from msgspec import Struct
 
-from ttft.errors import InputError
-from ttft.record.file import open_text
 from ttft.record.stats import Floats, Interval
 
 PROFILE_VERSION = 1
@@ -70,18 +66,3 @@ class Profile(Struct, kw_only=True):
 
 
 # SHIM
-def read_profile(path: Path) -> Profile:
-    """From a doctor's folder, its profile.json, or its --json output. It must hold a fit."""
-    path = path / "profile.json" if path.is_dir() else path
-    try:
-        with open_text(path) as file:
-            fields = msgspec.json.decode(file.read(1 << 24), type=dict)
-        fields = fields.get("profile", fields)
-        if isinstance(fields, dict) and fields.get("version", 0) > PROFILE_VERSION:
-            raise InputError(f"{path} is of a newer format than this ttft reads. Upgrade ttft.")
-        profile = msgspec.convert(fields, Profile, str_keys=True)
-    except (ValueError, TypeError, RecursionError, OSError, EOFError) as error:
-        raise InputError(f"{path} is not a doctor's profile ({error}).") from None
-    if profile.prefill_fit is None:
-        raise InputError(f"{path} has no prefill fit. Run `ttft doctor` with a larger --budget.")
-    return profile

@@ -39,7 +39,7 @@ def read(file: InputFile) -> Columns:
         run.painted_ms |= own.painted_ms
     columns = joined([part for part, _ in shares])
     if run.info and "server_kind" not in columns.labels:
-        kinds: list[str | None] = [str(run.info.server.kind)]
+        kinds: list[str | None] = [run.info.server.kind]
         columns.labels["server_kind"] = Labels(np.zeros(len(columns.ids), np.int32), kinds)
     return columns
 
