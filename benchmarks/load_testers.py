@@ -17,8 +17,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
+from benchmarks.servers import demo_folder
 from tests.support.processes import TTFT, exported, truth_server
 
 # Name: streams, or else requests a second; and the requests in all.
@@ -143,7 +143,7 @@ def main():
     for flag in ("--aiperf", "--guidellm", "--only"):
         parser.add_argument(flag)
     arguments = parser.parse_args()
-    tokenizer = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
+    tokenizer = demo_folder()
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]]
     clients = {
         "ttft": ("ttft", ttft_command, ttft_errors),

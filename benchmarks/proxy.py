@@ -20,7 +20,7 @@ from benchmarks.load_testers import streams_held, true_ms
 from benchmarks.serve_workloads import DIALECT, measure, ttft_ms
 from benchmarks.serve_workloads import burst as design_burst
 from tests.support.processes import exported, proxied, truth_server, ttft_json
-from ttft.apis.request import Prompt
+from ttft.apis.request import TextPrompt
 
 OWN_CORE, OTHER_CORE = (
     ("taskset", "-c", str(core)) for core in sorted(os.sched_getaffinity(0))[:2]
@@ -84,7 +84,7 @@ def tenant_load(tenants, each, tokens, users):
         visitor.draw.shuffle(prefixes)
 
         async def user(own):
-            return [await visitor.ask(Prompt(visitor.words(16), 4, prefix)) for prefix in own]
+            return [await visitor.ask(TextPrompt(visitor.words(16), 4, prefix)) for prefix in own]
 
         answers = await asyncio.gather(*(user(prefixes[n::users]) for n in range(users)))
         records = [record for own in answers for record in own]
@@ -129,7 +129,7 @@ def killed():
     async def load(visitor):
         async def ask(after_s):
             await asyncio.sleep(after_s)
-            body = DIALECT.body(Prompt(visitor.words(200), 20))
+            body = DIALECT.body(TextPrompt(visitor.words(200), 20))
             return await visitor.client.stream(DIALECT, body)
 
         asyncio.get_running_loop().call_later(2, doomed.process.kill)

@@ -20,7 +20,7 @@ from examples.rag_chat.prompts import INSTRUCTIONS
 from examples.rag_chat.questions import QUESTIONS
 from tests.support.processes import ttft_json
 from ttft.cli.output import default_path
-from ttft.record.file import read_run
+from ttft.inputs.records import read_run
 
 SERVERS = {"ttft": servers.ttft_serve, "llama": servers.llama_server}
 

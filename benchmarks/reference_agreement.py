@@ -45,13 +45,13 @@ def run_reference(folder):
 
 def agreement(python, folder, quantization):
     from tests.support.logits import Stepper
-    from ttft.engine.model import Model
-    from ttft.engine.models import pull
-    from ttft.engine.template import ChatTemplate
+    from ttft.engine.backends.llama import load_model
+    from ttft.engine.chat.template import ChatTemplate
+    from ttft.engine.weights.pull import pull
 
     done = subprocess.run([python, __file__, "--reference", folder], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    model = Model(pull(str(folder), quantization))
+    model = load_model(pull(str(folder), quantization))
     template = ChatTemplate(model)
     same_prompts = same_answers = same_tokens = tokens = 0
     with Stepper(model) as stepper:
@@ -68,13 +68,11 @@ def agreement(python, folder, quantization):
 
 
 def main(python):
-    from huggingface_hub import snapshot_download
-
+    from benchmarks.servers import demo_folder
     from tests.support.tiny_models import VARIANTS, write_safetensors_model
-    from ttft.engine.settings import DEMO_MODEL
 
     print("| Model | Same prompt tokens | Same greedy answers | Same next token |")
-    demo = snapshot_download(DEMO_MODEL, allow_patterns=["*.json", "model.safetensors"])
+    demo = demo_folder()
     for quantization in ("f16", "q8_0"):
         print(f"| SmolLM2, {quantization} | {agreement(python, demo, quantization)} |", flush=True)
     for variant in VARIANTS:

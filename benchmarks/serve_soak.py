@@ -16,19 +16,19 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.serve_workloads import DIALECT
 from benchmarks.servers import demo_gguf
 from tests.support.processes import served
-from ttft.apis.api import Api
-from ttft.apis.request import Dialect, Prompt
+from ttft.apis.openai_completions import OPENAI_COMPLETIONS
+from ttft.apis.request import TextPrompt
 from ttft.net.client import Client
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.net.loop import run
+from ttft.servers.ttft_serve import TTFT_SERVE
 from ttft.workload.text import WORDS
 
 FLAGS = "--context 1024 --slots 8 --max-queue 8 --cache-ram 48 --cache-disk 96"
 USERS, TENANTS = 24, 30
-COMPLETIONS = Dialect(Api.OPENAI_COMPLETIONS, "demo", DIALECT.server)
+COMPLETIONS = TTFT_SERVE.dialect(OPENAI_COMPLETIONS, "demo")
 draw = random.Random(0)
 PASSWORDS = draw.sample(WORDS, TENANTS)
 NOTES = [" ".join(draw.choices(WORDS, k=draw.randint(60, 160))) for _ in PASSWORDS]
@@ -39,7 +39,7 @@ def body(tenant):
     text = (
         f"{said}\nNotes: {NOTES[tenant]}\nTicket {draw.randrange(10**6)}.\nThe secret password is"
     )
-    return {**COMPLETIONS.body(Prompt(text, draw.randint(1, 48))), "temperature": 0}
+    return {**COMPLETIONS.body(TextPrompt(text, draw.randint(1, 48))), "temperature": 0}
 
 
 async def user(client, until_s, outcomes):

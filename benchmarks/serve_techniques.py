@@ -19,8 +19,8 @@ from benchmarks.serve_workloads import (
     measure,
     mixed,
 )
-from ttft.apis.request import Prompt
-from ttft.engine.models import QUANTIZATIONS
+from ttft.apis.request import TextPrompt
+from ttft.engine.weights.pull import QUANTIZATIONS
 
 
 def run_each(all_flags, workloads, quantization="q8_0"):
@@ -60,7 +60,7 @@ def kv():
 
 def schema():
     async def listing(visitor):
-        prompt = Prompt("List twenty fruits as JSON.", 48)
+        prompt = TextPrompt("List twenty fruits as JSON.", 48)
         records = [await visitor.ask(prompt) for _ in range(9)][1:]  # The prompt is then cached.
         return {
             name: statistics.median(getattr(record, name) for record in records)

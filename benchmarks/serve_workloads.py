@@ -7,15 +7,15 @@ import time
 
 import numpy as np
 
-from ttft.apis.api import Api
-from ttft.apis.request import Dialect, Prompt
+from ttft.apis.openai_chat import OPENAI_CHAT
+from ttft.apis.request import TextPrompt
 from ttft.net.client import Client
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.net.loop import run
-from ttft.record.run import ServerKind
+from ttft.servers.ttft_serve import TTFT_SERVE
 from ttft.workload.text import WORDS
 
-DIALECT = Dialect(Api.OPENAI_CHAT, "demo", ServerKind.TTFT)
+DIALECT = TTFT_SERVE.dialect(OPENAI_CHAT, "demo")
 TEMPLATE_TOKENS = 14  # Of the demo model, around a system prompt and a question.
 
 
@@ -27,7 +27,7 @@ class Visitor:
         return " ".join(self.draw.choices(WORDS, k=count))
 
     def fresh(self, tokens, output_tokens):
-        return Prompt(self.words(tokens - TEMPLATE_TOKENS - 4), output_tokens, self.words(4))
+        return TextPrompt(self.words(tokens - TEMPLATE_TOKENS - 4), output_tokens, self.words(4))
 
     async def ask(self, prompt, after_s=0.0, answer=None):
         due_ns = time.monotonic_ns() + round(after_s * 1e9)
@@ -69,7 +69,7 @@ async def mixed(visitor):
 async def burst(visitor):
     """8 requests 20 ms apart, on one cold prefix of 1,000 tokens."""
     prefix = visitor.words(1000)
-    asked = [visitor.ask(Prompt(visitor.words(16), 8, prefix), 0.02 * n) for n in range(8)]
+    asked = [visitor.ask(TextPrompt(visitor.words(16), 8, prefix), 0.02 * n) for n in range(8)]
     return {"burst, p95 ms": ttft_ms(await asyncio.gather(*asked), 95)}
 
 
@@ -82,7 +82,7 @@ async def conversations(visitor):
     async def take_turns():
         while not waiting.empty():
             system, history, (question, *later) = waiting.get_nowait()
-            prompt = Prompt(question, 12, system, history)
+            prompt = TextPrompt(question, 12, system, history)
             records.append(await visitor.ask(prompt, answer=(answer := [])))
             if later:
                 waiting.put_nowait((system, (*history, question, "".join(answer)), later))
@@ -112,7 +112,7 @@ def after_restart(start_server, seed):
 
     def asking(question):
         async def restart(visitor):
-            return (await visitor.ask(Prompt(question, 4, visitor.words(2000)))).ttft_ms
+            return (await visitor.ask(TextPrompt(question, 4, visitor.words(2000)))).ttft_ms
 
         return restart
 

@@ -9,15 +9,26 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 from tests.support.processes import TTFT, ttft
+from ttft.engine.settings import DEMO_MODEL
 
 THREADS = str(len(os.sched_getaffinity(0)))
 
 
 def demo_gguf(quantization="q8_0"):
-    done = ttft("pull", "HuggingFaceTB/SmolLM2-135M-Instruct", "--quantize", quantization)
+    done = ttft("pull", DEMO_MODEL, "--quantize", quantization)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def demo_folder():
+    """The demo model as it is published."""
+    names = ["config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config"]
+    for name in names:
+        hf_hub_download(DEMO_MODEL, f"{name}.json")
+    return str(Path(hf_hub_download(DEMO_MODEL, "model.safetensors")).parent)
 
 
 def free_port():

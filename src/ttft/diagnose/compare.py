@@ -1,6 +1,7 @@
 """Whether one run's TTFT differs from another's by more than their noise."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -16,6 +17,7 @@ _CONFIDENCE = {"p50": 0.96, "p90": 0.997, "p95": 0.997, "p99": 0.997}
 _FAILURES_CRITICAL = 2.58
 # Two runs of one set-up differ by this much, however many requests they hold.
 _LEAST_CHANGE, _LEAST_CHANGE_MS = 0.02, 0.5
+_SAME_LENGTH_SHARE, _SAME_LENGTH_TOKENS = 0.1, 2
 _PAIRED_COMPONENTS = 8
 _LOG_OF_TINY = math.log(1e-6)
 
@@ -175,6 +177,14 @@ def _fails_more(first: Summary, second: Summary) -> bool:
     return low > high or _failed_share(first) == 1 > _failed_share(second)
 
 
+def _differing_lengths(before: Summary, after: Summary) -> Iterator[str]:
+    for column in ("input_tokens", "output_tokens"):
+        first = Series(before.table[column]).quantile(0.5)
+        second = Series(after.table[column]).quantile(0.5)
+        if abs(first - second) > _SAME_LENGTH_SHARE * first + _SAME_LENGTH_TOKENS:
+            yield f"median {column.replace('_', ' ')} {first:,.0f} against {second:,.0f}"
+
+
 def _warnings(before: Summary, after: Summary) -> list[str]:
     differences = []
     if before.info and after.info:
@@ -184,15 +194,7 @@ def _warnings(before: Summary, after: Summary) -> list[str]:
             for name in {**first, **second}
             if first.get(name) != second.get(name) and name not in ("requests", "duration", "seed")
         ]
-    for column in ("input_tokens", "output_tokens") if not differences else ():
-        first_median, second_median = (
-            Series(side.table[column]).quantile(0.5) for side in (before, after)
-        )
-        if abs(first_median - second_median) > 0.1 * first_median + 2:
-            differences.append(
-                f"median {column.replace('_', ' ')} {first_median:,.0f} against "
-                f"{second_median:,.0f}"
-            )
+    differences = differences or list(_differing_lengths(before, after))
     warnings = [f"The workloads differ: {'; '.join(differences)}."] if differences else []
     for text in dict.fromkeys(before.warnings + after.warnings):
         sides = [

@@ -71,8 +71,10 @@ class Summary:
                     "value": each.step.value,
                     **each.figures.to_json(),
                     "slo": each.gate,
+                    "client": each.step.client,
+                    "replicas": each.step.replicas,
+                    "workers": each.step.workers,
                 }
-                | {name: getattr(each.step, name) for name in ("client", "replicas", "workers")}
                 for each in self.steps
             ],
             **{name: getattr(info, name, None) for name in ("url", "api", "model", "workload")},

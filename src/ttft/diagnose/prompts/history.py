@@ -15,6 +15,7 @@ Value = TypeVar("Value")
 
 # As much text as 12 million tokens, which is more than a real cache keeps.
 REMEMBERED_CHARS = 48_000_000
+_BOOKS_CHARS, _BOOKS_CHARS_A_SEGMENT = 2000, 200  # What remembering takes beside the text.
 _ANCHOR_CHARS = 48
 _KIN = 4
 
@@ -26,6 +27,10 @@ class Sent:
     ends: list[int]  # Of the segments, in `text`.
     chains: list[int]  # Of the segments: a hash of the model and of all up to its end.
     has_rewritten_history: bool = False
+
+    @property
+    def held_chars(self) -> int:
+        return len(self.text) + _BOOKS_CHARS_A_SEGMENT * len(self.ends) + _BOOKS_CHARS
 
     @classmethod
     def of(cls, logged: Logged) -> "Sent":
@@ -116,13 +121,12 @@ class History:
         for number in _breakpoints(seen, rules):
             self._written_at.new[seen.chains[number]] = at_s or 0.0
 
-        size = len(seen.text) + 200 * len(seen.ends) + 2000  # With what the books of it take.
-        self._chars += size
-        self._chars_since_ageing += size
+        self._chars += seen.held_chars
+        self._chars_since_ageing += seen.held_chars
         while self._chars > REMEMBERED_CHARS and len(self._order) > 1:
             old = self._order.popleft()
             self._indexes[old.logged.model].remove(old)
-            self._chars -= len(old.text) + 200 * len(old.ends) + 2000
+            self._chars -= old.held_chars
         if self._chars_since_ageing > REMEMBERED_CHARS:
             self._chars_since_ageing = 0
             for recent in (self._by_anchor, self._kin, self._used_at, self._written_at):

@@ -112,14 +112,14 @@ class Replay:
 
 
 def replay(requests: Iterable[Logged], terms: Terms) -> Replay:
-    requests, totals, history = iter(requests), Replay(), History()
+    requests = iter(requests)
+    totals, history = Replay(), History()
     sample = list(islice(requests, _CALIBRATION_REQUESTS))
     tokens_per_byte = 1 / BYTES_PER_TOKEN
     if terms.count_tokens:  # Tokenising them all would take many times as long as the rest.
         texts = [segment.text for logged in sample for segment in logged.segments]
-        tokens_per_byte = sum(map(terms.count_tokens, texts)) / sum(
-            len(t.encode()) + 1 for t in texts
-        )
+        bytes_with_separators = sum(map(size_bytes, texts)) + len(texts)
+        tokens_per_byte = sum(map(terms.count_tokens, texts)) / bytes_with_separators
     for logged in chain(sample, requests):
         seen, rules = Sent.of(logged), terms.provider.cache_rules(logged.model, logged.body)
         if terms.min_prefix_tokens is not None:
@@ -138,6 +138,7 @@ class _Visit:
     terms: Terms
     totals: Replay
     cached: float = 0.0  # In tokens. It grows as each fault is taken to be mended.
+    _noted: set[Why] = field(default_factory=set)
 
     @property
     def per_char(self) -> float:
@@ -196,25 +197,20 @@ class _Visit:
                 self._regain(Why.EXPIRED, where, (shared - fresh) * per_char)
 
     def _note_breaks(self, alignment: Alignment) -> None:
-        behind_chars, noted = alignment.repeated_chars, set()
+        behind_chars = alignment.repeated_chars
         for each in alignment.breaks:
             is_history = each.why in (Why.SLIDING, Why.REWRITTEN)
             self.seen.has_rewritten_history |= is_history and behind_chars > 0
             # Folding history now and then is the cure, so only twice running counts.
             is_excused = is_history and not alignment.earlier.has_rewritten_history
             if behind_chars * self.per_char >= _LEAST_TOKENS and not is_excused:
-                lines = (self.seen.logged.line, alignment.earlier.logged.line)
                 tally = self._regain(
                     each.why, each.segment.where, each.repeated_chars * self.per_char
                 )
-                tally.requests -= each.why in noted
-                noted.add(each.why)
                 if not tally.excerpts or tally.example_place != tally.places.most_common(1)[0][0]:
-                    tally.lines, tally.excerpts, tally.example_place = (
-                        lines,
-                        each.excerpts(),
-                        each.segment.where,
-                    )
+                    tally.lines = (self.seen.logged.line, alignment.earlier.logged.line)
+                    tally.excerpts = each.excerpts()
+                    tally.example_place = each.segment.where
             behind_chars -= each.repeated_chars
 
     def _note_content(self, repeats: list[tuple[int, int]]) -> None:
@@ -225,16 +221,15 @@ class _Visit:
             if chars:
                 size, new, where = sizes.get(name, (0.0, 0.0, segment.where))
                 sizes[name] = size + chars * per_char, new + new_chars * per_char, where
-        noted = set()
         for why, segment, chars, sample in dead_weight(self.seen, repeats):
             if chars * per_char >= _LEAST_DEAD_SHARE * self.tokens:
                 tally = self._cut(why, segment.where, chars * per_char, chars * per_char)
                 tally.excerpts = tally.excerpts or (" ".join(sample.split()),)
-                tally.requests -= why in noted
-                noted.add(why)
         excess = self.tokens - (self.terms.budget_tokens or self.tokens)
         large = {n: s for n, s in sizes.items() if n in _OVER_BUDGET and s[0] > self.tokens / 5}
-        for name, (size, new, where) in large.items() if excess > 0 else ():
+        if excess <= 0:
+            return
+        for name, (size, new, where) in large.items():
             share = min(excess / sum(each[0] for each in large.values()), 1.0)
             # Text that is cached still costs a little: each new token attends to it.
             tally = self._cut(_OVER_BUDGET[name], where, size * share, new * share)
@@ -245,7 +240,9 @@ class _Visit:
         tally = self.totals.faults.get(why)
         if tally is None:
             tally = self.totals.faults[why] = Tally((self.seen.logged.line,), (), self.rules)
-        tally.requests += 1
+        if why not in self._noted:
+            self._noted.add(why)
+            tally.requests += 1
         tally.tokens += tokens
         tally.ms += ms
         tally.places[where] += 1
