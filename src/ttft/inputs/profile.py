@@ -15,10 +15,11 @@ def read_profile(path: Path) -> Profile:
     try:
         fields = msgspec.json.decode(read_text(path), type=dict)
         fields = fields.get("profile", fields)
-        if isinstance(fields, dict) and fields.get("version", 0) > PROFILE_VERSION:
+        version = fields.get("version") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > PROFILE_VERSION:
             raise InputError(f"{path} is of a newer format than this ttft reads. Upgrade ttft.")
         profile = msgspec.convert(fields, Profile, str_keys=True)
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a doctor's profile ({error}).") from None
     if profile.prefill_fit is None:
         raise InputError(f"{path} has no prefill fit. Run `ttft doctor` with a larger --budget.")

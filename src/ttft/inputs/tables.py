@@ -221,7 +221,7 @@ def _by_field(objects: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
 
 def _flattened(columns: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
     """An error stays whole, as any object there means a failure."""
-    flat = {}
+    flat: dict[str, Sequence[Any]] = {}
     for name, cells in columns.items():
         if (
             isinstance(cells, Sequence)
