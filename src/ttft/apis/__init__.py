@@ -1,1 +1,1 @@
-"""Request builders and stream parsers for each API. No I/O."""
+"""One file for each API: its paths, requests and events. No I/O."""

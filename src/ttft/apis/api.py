@@ -86,7 +86,6 @@ class Dialect:
 
     api: Api
     model: str
-    server: str | None = None  # SHIM
     takes_system_role: bool = True
     takes_stream_options: bool = True
     takes_max_tokens: bool = True

@@ -46,6 +46,3 @@ def output_limit(body: Body) -> int | None:
             if isinstance(limit := holder.get(name), int) and limit > 0:
                 return limit
     return None
-
-
-Api.OPENAI_CHAT, Api.OPENAI_COMPLETIONS = APIS[:2]  # type: ignore[attr-defined]  # SHIM

@@ -87,8 +87,6 @@ def cache_key_field(prompt: TextPrompt, dialect: Dialect) -> Body:
 
 
 def ignore_eos_field(dialect: Dialect) -> Body:
-    if dialect.server == "ttft serve":  # SHIM
-        return {"ignore_eos": True}
     return {"ignore_eos": True} if dialect.takes_ignore_eos else {}
 
 

@@ -35,9 +35,6 @@ class TextPrompt:
         return replace(self, system="", history=tuple(texts[:-1]), user=texts[-1])
 
 
-Prompt = TextPrompt  # SHIM
-
-
 def merged(body: Body, extra: Body) -> Body:
     """Lay `extra` over `body`, object by object. A null removes a field."""
     result = dict(body)
@@ -49,9 +46,3 @@ def merged(body: Body, extra: Body) -> Body:
         else:
             result[name] = value
     return result
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name != "Dialect":
-        raise AttributeError(name)
-    return __import__("ttft.apis.api", fromlist=[name]).Dialect

@@ -120,6 +120,3 @@ def _memory(machine: Machine, tokens: int) -> Memory | None:
         usable_gb=round(max(rig.usable_bytes, 0) / GIB, 3),
         sequences=sequences,
     )
-
-
-Estimate = Prediction  # SHIM

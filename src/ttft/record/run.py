@@ -12,14 +12,10 @@ SEARCHED = "rate search"
 UNRECOGNISED = "unrecognised server"
 
 
-class ServerKind(StrEnum):  # SHIM
-    TTFT = "ttft serve"
-
-
 class ServerFacts(Struct, omit_defaults=True):
     """What a server says of itself."""
 
-    kind: str = UNRECOGNISED
+    kind: str = UNRECOGNISED  # The name of one in `ttft.servers`.
     version: str | None = None
     server_header: str | None = None
     context_tokens: int | None = None
