@@ -14,7 +14,7 @@ from ttft.schedule.replica import Replica, Ticket
 from ttft.servers.runtime import Setup
 
 
-class Fleet:
+class SimulatedFleet:
     def __init__(self, clock: Clock, machine: Machine, setup: Setup) -> None:
         self._clock, self._setup = clock, setup
         prefillers = [Replica() for _ in range(setup.prefill_workers)]

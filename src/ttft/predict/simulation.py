@@ -6,7 +6,7 @@ from functools import partial
 
 from ttft.errors import InputError
 from ttft.predict.clock import Clock
-from ttft.predict.fleet import Fleet
+from ttft.predict.fleet import SimulatedFleet
 from ttft.predict.machine import Machine
 from ttft.predict.visit import Runs, Visit, runs_of
 from ttft.record.record import Failure, FailureKind, Record, ServerTimings
@@ -54,7 +54,7 @@ class _Simulation:
         self._on_record = on_record
         self._started_at = started_at
         self._clock = Clock()
-        self._fleet = Fleet(self._clock, machine, setup)
+        self._fleet = SimulatedFleet(self._clock, machine, setup)
         self._kind = None if machine.server_name == UNRECOGNISED else machine.server_name
         self._jobs = load.jobs()
         self._fresh_tokens = itertools.count(-1, -1)  # A workload's own keys are not negative.
