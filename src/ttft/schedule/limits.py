@@ -30,6 +30,3 @@ def engine_limits(slots: int, itl_target_ms: float | None, cost: CostModel) -> S
         return StepLimits(slots, itl_target_ms, _LEAST_STEP_TOKENS, MAX_STEP_TOKENS)
     step_ms = max(cost.step_ms + cost.span_ms(0, _DEFAULT_STEP_TOKENS), _MIN_DEFAULT_STEP_MS)
     return StepLimits(slots, step_ms, _EFFICIENT_STEP_TOKENS, MAX_STEP_TOKENS)
-
-
-Limits = StepLimits  # SHIM

@@ -1,3 +1,0 @@
-from ttft.engine.weights.pull import QUANTIZATIONS, pull  # SHIM
-
-__all__ = ["QUANTIZATIONS", "pull"]

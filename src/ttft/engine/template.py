@@ -1,3 +1,0 @@
-from ttft.engine.chat.template import ChatTemplate  # SHIM
-
-__all__ = ["ChatTemplate"]
