@@ -9,7 +9,6 @@ import msgspec
 
 from ttft.errors import InputError
 from ttft.record.record import Line
-from ttft.record.run import Run
 
 MAX_LINE_CHARS = 1 << 24
 
@@ -51,10 +50,3 @@ def _move_aside(path: Path) -> Path | None:
         return None
     names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))
-
-
-def read_run(path: Path) -> Run:  # SHIM
-    import importlib
-
-    run: Run = importlib.import_module("ttft.inputs.records").read_run(path)
-    return run

@@ -63,6 +63,3 @@ class Profile(Struct, kw_only=True):
     stalls_streams: bool | None = None
     template_tokens: int | None = None
     outside_engine_ms: float | None = None
-
-
-# SHIM
