@@ -11,7 +11,7 @@ from ttft.errors import InputError
 from ttft.runs.files import write_file
 
 
-class Format(StrEnum):
+class TableFormat(StrEnum):
     JSONL = "jsonl"
     CSV = "csv"
     PARQUET = "parquet"
@@ -19,7 +19,7 @@ class Format(StrEnum):
 
 def export(
     files: options.RequestFiles,
-    to: Annotated[Format, typer.Option(help="The format.")],
+    to: Annotated[TableFormat, typer.Option(help="The format.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: standard output.")
     ] = None,
@@ -30,13 +30,15 @@ def export(
     from ttft.record.export import to_csv, to_jsonl, to_parquet
 
     refuse_to_overwrite(files, out)
-    if to is Format.PARQUET and out is None and sys.stdout.isatty():
+    if to is TableFormat.PARQUET and out is None and sys.stdout.isatty():
         raise InputError("Parquet is not text. Name a file with --out.")
     loaded = options.load_files(files, column_names, is_wide=True)
     for warning in loaded.warnings:
         say(f"Warning: {warning}")
     mark_cold(loaded)
-    write = {Format.JSONL: to_jsonl, Format.CSV: to_csv, Format.PARQUET: to_parquet}[to]
+    write = {TableFormat.JSONL: to_jsonl, TableFormat.CSV: to_csv, TableFormat.PARQUET: to_parquet}[
+        to
+    ]
     data = write(loaded.table.where(~loaded.table.flag("warmup")))
     if out is None:
         sys.stdout.buffer.writelines(data)
