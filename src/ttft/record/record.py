@@ -40,6 +40,7 @@ class FailureKind(StrEnum):
     FIRST_TOKEN_TIMEOUT = "first-token-timeout"
     STALL = "stall"
     CLIENT_LIMIT = "client-limit"
+    ABANDONED = "abandoned"  # The client hung up before any token.
     ERROR = "error"  # In an application, or of a kind that another tool did not tell.
 
 
@@ -97,6 +98,20 @@ class Fingerprint(Struct, array_like=True, gc=False):
     where: str
     size_bytes: int
     digests: str
+    role: str = ""  # tools, system, user, assistant or result. Older records don't tell.
+
+
+class Traits(Struct, omit_defaults=True, gc=False):
+    """What a request was, with none of its text."""
+
+    api: str | None = None
+    client: str | None = None
+    gateway: str | None = None
+    features: list[str] = []  # Such as tools, schema, images or thinking.
+    options: dict[str, str] = {}  # Those whose change makes a server reload its model.
+    attempt: int | None = None  # Earlier tries at this call, by the client's own header.
+    marks_cache: bool = False  # It sets a cache breakpoint.
+    cache_scope: str | None = None  # A digest of whatever keeps its cache apart from others'.
 
 
 @lru_cache(1024)
@@ -109,6 +124,16 @@ class Paint(Line, tag="paint", kw_only=True):
 
     id: str
     ms: float  # From sending the request to showing its first token, by the front end's clock.
+
+
+class SideCall(Line, tag="side", kw_only=True):
+    """A call that has no first token, such as for embeddings, but that occupies the server."""
+
+    due_at: float
+    e2e_ms: float
+    kind: str
+    host: str | None = None
+    model: str | None = None
 
 
 class Record(Line, tag="request", kw_only=True, gc=False):
@@ -125,6 +150,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     ttft_ms: float | None = None
     ttfv_ms: float | None = None
     e2e_ms: float | None = None
+    waited_ms: float | None = None  # Until the client hung up, if no token had come.
 
     # Durations. The first three are None on a reused connection.
     dns_ms: float | None = None
@@ -133,7 +159,9 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     send_ms: float | None = None
     token_gaps_ms: list[float] = []
     mean_gap_ms: float | None = None  # In place of the gaps.
+    tokens_with_first: int | None = None  # That arrived together with the first, if several did.
     server: ServerTimings | None = None
+    gateway_ms: float | None = None  # What a gateway says that it added.
 
     input_tokens: int | None = None
     cached_tokens: int | None = None
@@ -161,6 +189,8 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     # A proxy's own part.
     admission_ms: float | None = None  # In its queue.
     duplicated_tokens: int | None = None  # Also sent to upstreams whose answers were not used.
+
+    traits: Traits | None = None
     fingerprints: list[Fingerprint] = []
 
     host: str | None = None

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ttft.record.record import Line, Record
+from ttft.record.record import Line, Record, SideCall
 
 # What a run that searched for the highest rate says it swept.
 SEARCHED = "rate search"
@@ -173,3 +173,4 @@ class Run(Struct):
     records: list[Record]
     warnings: list[str] = []
     painted_ms: dict[str, float] = {}  # By record id.
+    side_calls: list[SideCall] = []
