@@ -23,6 +23,9 @@ class ServerFacts(Struct, omit_defaults=True):
     was_loaded: bool | None = None
     gpu_share: float | None = None
     unloads_after_s: float | None = None
+    stays_loaded: bool | None = None  # It is set never to unload the model.
+    model_context_tokens: int | None = None  # The most that the model was trained for.
+    architecture: str | None = None  # The model's, by GGUF's name for it.
 
 
 class Reference(Struct, frozen=True):
