@@ -50,6 +50,9 @@ _ALIASES: dict[Kind, dict[str, str]] = {
         "output_tokens": "completiontokens outputlength outputlen outputtoks outputtokencount",
         "cached_tokens": "cachereadinputtokens cachedinputtokens cachedtokencount",
         "retrieved_tokens": "retrievedtokencount retrievedcontexttokens",
+        "concurrency": "concurrent concurrentrequests concurrentusers numconcurrentrequests "
+        "maxconcurrency concurrencylevel inflight inflightrequests users numusers virtualusers vus "
+        "clients numclients parallel parallelism",
         **dict.fromkeys(("reasoning_tokens", "reasoning_events", "queue_depth", "retries"), ""),
     },
     Kind.FLAG: dict.fromkeys(("buffered", "cold", "warmup", "ttft_is_upper_bound"), ""),
@@ -58,6 +61,8 @@ _ALIASES: dict[Kind, dict[str, str]] = {
         "ok": "success succeeded",
         "status": "statuscode httpstatus",
         "failure": "error",
+        "cache_hit": "cache cached iscached iscachehit cachemode cachestate cachestatus "
+        "cacheresult prefixcache prefixcachehit promptcache promptcachehit kvcachehit",
         "model": "modelname modelid",
         "tools": "selectedtools tool toolsselected",
         "server_kind": "provider",

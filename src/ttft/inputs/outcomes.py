@@ -1,4 +1,7 @@
-"""Telling from another tool's own words and codes which requests failed."""
+"""Telling from another tool's own words and codes which requests failed, and which were cached."""
+
+import math
+import re
 
 import numpy as np
 
@@ -6,6 +9,8 @@ from ttft.record.record import Failure, FailureKind
 from ttft.record.table import Columns, Labels
 
 _NO = ("false", "0", "no", "n", "f", "0.0")
+_HIT_WORDS = {"true", "yes", "y", "t", "hit", "warm", "hot", "cached", "on", "enabled"}
+_MISS_WORDS = {*_NO, "miss", "cold", "uncached", "nocache", "not", "off", "disabled", "bypass"}
 _BAD_WORDS = ("err", "fail", "time", "cancel", "abort", "reject")
 _BY_STATUS = {"429": FailureKind.RATE_LIMIT, "503": FailureKind.OVERLOADED}
 
@@ -43,3 +48,20 @@ def add_failures(columns: Columns) -> None:
             codes = np.where(found > 0, found, codes)
     if codes.any():
         columns.labels["failure"] = Labels(codes, names)
+
+
+def _cache_hit(text: str) -> float:
+    if re.fullmatch(r"\d+(\.\d+)?", text):  # A flag, or a count of cached tokens.
+        return float(float(text) > 0)
+    words = set(re.findall("[a-z]+", text.lower()))
+    if words & _MISS_WORDS:
+        return 0.0
+    return 1.0 if words & _HIT_WORDS else math.nan
+
+
+def add_cache_hits(columns: Columns) -> None:
+    """Replaces the words of the column `cache_hit` with 1, 0 or NaN."""
+    if labels := columns.labels.pop("cache_hit", None):
+        hits = np.array([_cache_hit(text or "") for text in labels.names])
+        if not np.isnan(hits).all():
+            columns.numbers["cache_hit"] = hits[labels.codes]

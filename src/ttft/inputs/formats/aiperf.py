@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError
+from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError, counted_from_due
 from ttft.inputs.names import first_of
 from ttft.inputs.outcomes import failure
 from ttft.record.table import Columns
@@ -41,7 +41,7 @@ def _requests(row: Json) -> Iterator[Json]:
     answer_tokens = value("output_token_count")
     output_tokens = value("usage_completion_tokens", "output_sequence_length")
     is_new = value("http_req_connection_reused") == 0
-    yield {
+    fields = {
         "id": about.get("x_request_id"),
         "due_at": started_ns / 1e9,
         "warmup": (about.get("benchmark_phase") or about.get("credit_phase")) == "warmup",
@@ -59,3 +59,5 @@ def _requests(row: Json) -> Iterator[Json]:
         "reasoning_tokens": reasoning_tokens,
         "reasoning_events": value("reasoning_token_count"),  # Counted from the stream.
     }
+    issued_ns = about.get("credit_issued_ns")  # When its rate limiter let the request go.
+    yield counted_from_due(fields, (started_ns - issued_ns) / 1e9 if issued_ns else None)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
+import numpy as np
 
 from ttft.errors import InputError
 from ttft.inputs.documents import json_values
@@ -41,14 +42,24 @@ class InputFile:
         return self.head.startswith(("{", "[")) and any(f'"{n}"' in self.head for n in names)
 
     def from_json(self, tool: str, requests_in: Callable[[Any], Iterator[Json]]) -> Columns:
-        """`requests_in` turns one JSON value into the fields of records. None is unknown."""
-        return tabulate(self._records(tool, requests_in), self.is_wide)
+        """`requests_in` turns one JSON value into the fields of records. None is unknown.
 
-    def _records(self, tool: str, requests_in: Callable[[Any], Iterator[Json]]) -> Iterator[Record]:
+        It may add `concurrency`: the most requests that the tool let be in flight.
+        """
+        limits: list[float] = []
+        columns = tabulate(self._records(tool, requests_in, limits), self.is_wide)
+        if not np.isnan(limits).all():
+            columns.numbers["concurrency"] = np.array(limits, np.float32)
+        return columns
+
+    def _records(
+        self, tool: str, requests_in: Callable[[Any], Iterator[Json]], limits: list[float]
+    ) -> Iterator[Record]:
         for line, value in json_values(read_text(self.path), self.path):
             try:
                 for number, fields in enumerate(requests_in(value), 1):
                     known = {name: each for name, each in fields.items() if each is not None}
+                    limits.append(float(known.pop("concurrency", math.nan)))
                     defaults = {"id": f"request {number}", "due_at": math.nan}
                     yield msgspec.convert(defaults | known, Record, strict=False)
             except SummaryOnlyError as error:
@@ -57,6 +68,19 @@ class InputFile:
                 raise InputError(
                     f"{self.path}, line {line}: not as {tool} writes it ({error!r})."
                 ) from None
+
+
+def counted_from_due(fields: Json, lag_s: float | None) -> Json:
+    """Other tools count from sending, which hides the time that a request waited in the tool."""
+    if lag_s is None or lag_s < 0:
+        return fields
+    lag_ms = 1000 * lag_s
+    instants = ("ttft_ms", "ttfv_ms", "e2e_ms")
+    later = {name: fields[name] + lag_ms for name in instants if fields.get(name)}
+    # A record's lag runs until the request is written, so it includes connecting.
+    send_lag_ms = lag_ms + (fields.get("connect_ms") or 0)
+    due_at = fields["due_at"] and fields["due_at"] - lag_s
+    return fields | later | {"due_at": due_at, "send_lag_ms": send_lag_ms}
 
 
 class Format(Protocol):

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
-from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError
+from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError, counted_from_due
 from ttft.inputs.outcomes import failure
 from ttft.record.table import Columns
+
+# These have no schedule: a request's target is the start of the run, or the end of another.
+_CLOSED_LOOPS = ("synchronous", "concurrent", "throughput")
 
 
 def recognises(file: InputFile) -> bool:
@@ -32,10 +35,16 @@ def _requests(report: Json) -> Iterator[Json]:
         # One that was cut off by the end of the run says nothing, unless it had begun to answer.
         if outcome == "incomplete" and not ttft_ms:
             continue
-        yield {
+        config = benchmark.get("config") or {}
+        strategy = config.get("strategy") or {}
+        started_s = row.get("request_start_time") or row.get("start_time")
+        target_s = ((row.get("info") or {}).get("timings") or {}).get("targeted_start")
+        is_scheduled = strategy.get("type_") not in (None, *_CLOSED_LOOPS)
+        lag_s = started_s - target_s if is_scheduled and started_s and target_s else None
+        fields = {
             "id": row.get("request_id"),
-            "due_at": row.get("request_start_time") or row.get("start_time"),
-            "model": ((benchmark.get("config") or {}).get("backend") or {}).get("model"),
+            "due_at": started_s,
+            "model": (config.get("backend") or {}).get("model"),
             "step": f"benchmark {number}",
             "failure": failure(outcome == "errored"),
             "hung_up": outcome == "incomplete",
@@ -46,4 +55,6 @@ def _requests(report: Json) -> Iterator[Json]:
             "input_tokens": row.get("prompt_tokens"),
             "cached_tokens": row.get("cached_tokens"),
             "output_tokens": row.get("output_tokens"),
+            "concurrency": 1 if strategy.get("type_") == "synchronous" else strategy.get("streams"),
         }
+        yield counted_from_due(fields, lag_s)

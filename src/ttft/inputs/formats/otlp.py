@@ -1,5 +1,6 @@
 """OpenTelemetry traces as OTLP JSON, in the GenAI, OpenInference or OpenLLMetry conventions."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -24,11 +25,17 @@ _FIRST_TOKEN_S = (
     "gen_ai.server.time_to_first_token",
     "gen_ai.latency.time_to_first_token",
 )
+_CACHED = (
+    "gen_ai.usage.cache_read.input_tokens",
+    "gen_ai.usage.cached_tokens",
+    "llm.token_count.prompt_details.cache_read",
+)
 _FIRST_TOKEN_EVENT = re.compile(r"(?i)first.*(token|chunk)|new.?token|completion\.chunk")
 _CALL_OPERATIONS = ("chat", "text_completion", "generate_content", "completion", "LLM")
 # Protobuf's JSON writes an enum as its number or as its name.
 _ERROR_CODES = (2, "STATUS_CODE_ERROR")
 _SERVING_SPAN_KINDS = (2, "SPAN_KIND_SERVER", 5, "SPAN_KIND_CONSUMER")
+_CLOCK_SLACK_MS = 5  # By which the parts of a wait may exceed the whole.
 _TOOL_KINDS = ("TOOL", "execute_tool")
 _RETRIEVAL_KINDS = ("RETRIEVER", "RERANKER", "EMBEDDING", "embeddings", "retrieval")
 
@@ -268,11 +275,35 @@ def _record(id: str, lineage: list[_OtlpSpan]) -> Record:
     return record
 
 
+def _server_timings(span: _OtlpSpan) -> ServerTimings:
+    """vLLM and SGLang give one name to different times: SGLang's prefill includes its queue.
+
+    vLLM always tells its queue beside it. SGLang tells it only in spans, one level down.
+    """
+    queue_ms = span.ms("gen_ai.latency.time_in_queue", "ttft.server.queue")
+    prefill_ms = span.ms("gen_ai.latency.time_in_model_prefill")
+    if prefill_ms is None:
+        return ServerTimings(queue_ms=queue_ms, prefill_ms=span.ms("ttft.server.prefill"))
+    if queue_ms is not None:
+        ttft_ms = span.ms(*_FIRST_TOKEN_S) or math.inf
+        if queue_ms + prefill_ms <= ttft_ms + _CLOCK_SLACK_MS:
+            return ServerTimings(queue_ms=queue_ms, prefill_ms=prefill_ms)
+    elif (queue_ms := _first_inner_ms(span, "prefill_waiting")) is None:
+        if (forward_ms := _first_inner_ms(span, "prefill_forward")) is None:
+            return ServerTimings()
+        queue_ms = max(prefill_ms - forward_ms, 0)
+    return ServerTimings(queue_ms=queue_ms, prefill_ms=max(prefill_ms - queue_ms, 0))
+
+
+def _first_inner_ms(span: _OtlpSpan, name: str) -> float | None:
+    """Each rank of a parallel model repeats the span, and so does a request that is preempted."""
+    inner = (each for thread in span.children for each in (thread, *thread.children))
+    named = (each for each in inner if each.name == name)
+    first = min(named, key=lambda each: each.start_ns, default=None)
+    return (first.end_ns - first.start_ns) / 1e6 if first else None
+
+
 def _call_record(id: str, root: _OtlpSpan, call: _OtlpSpan, innermost: _OtlpSpan) -> Record:
-    server = ServerTimings(
-        queue_ms=innermost.ms("gen_ai.latency.time_in_queue", "ttft.server.queue"),
-        prefill_ms=innermost.ms("gen_ai.latency.time_in_model_prefill", "ttft.server.prefill"),
-    )
     usage = "gen_ai.usage."
     return Record(
         id=root.text("ttft.id") or id,
@@ -281,7 +312,7 @@ def _call_record(id: str, root: _OtlpSpan, call: _OtlpSpan, innermost: _OtlpSpan
         failure=Failure(FailureKind.ERROR, "The model's span has an error.")
         if call.has_failed
         else None,
-        server=server,
+        server=_server_timings(innermost),
         host=call.text("server.address"),
         region=root.text("ttft.region", "region", "cloud.region"),
         request_type=root.text("ttft.request_type", "request_type", "http.route"),
@@ -291,9 +322,7 @@ def _call_record(id: str, root: _OtlpSpan, call: _OtlpSpan, innermost: _OtlpSpan
         output_tokens=call.count(
             f"{usage}output_tokens", f"{usage}completion_tokens", "llm.token_count.completion"
         ),
-        cached_tokens=call.count(
-            f"{usage}cache_read.input_tokens", "llm.token_count.prompt_details.cache_read"
-        ),
+        cached_tokens=(call if call.get(*_CACHED) is not None else innermost).count(*_CACHED),
         reasoning_tokens=call.count(
             f"{usage}reasoning.output_tokens", "llm.token_count.completion_details.reasoning"
         ),

@@ -14,7 +14,7 @@ from ttft.inputs import cells, times
 from ttft.inputs.formats.file import InputFile, collector_paused
 from ttft.inputs.marks import derive_from_marks, mark_impossible
 from ttft.inputs.names import Kind, Meaning, meanings_of, plain_name, tells_ttft
-from ttft.inputs.outcomes import add_failures
+from ttft.inputs.outcomes import add_cache_hits, add_failures
 from ttft.inputs.tables import MAX_COLUMNS, Batch, is_parquet, read_batches
 from ttft.record.record import MARKS
 from ttft.record.stats import Floats
@@ -28,6 +28,8 @@ _MAX_TAG_VALUES = 100
 _MIN_ROWS_A_TAG_VALUE = 4
 _MAX_TAG_CHARS = 48
 _SECRET_OR_TEXT = ("key", "secret", "auth", "password", "prompt", "message", "text", "content")
+# The conditions of an experiment, by which people also group and export their rows.
+_ALSO_TAGS = ("concurrency", "cache_hit")
 # A median wait below this is likelier in seconds than in milliseconds.
 _SECONDS_BELOW = 20
 # A column with more unreadable cells than this means something else than its heading suggests.
@@ -46,6 +48,7 @@ def read(file: InputFile) -> Columns:
             sheet.add(batch)
     columns = sheet.columns()
     add_failures(columns)
+    add_cache_hits(columns)
     derive_from_marks(columns)
     return columns if file.is_wide else columns.compact()
 
@@ -85,7 +88,7 @@ class _Sheet:
         part = Columns(np.strings.add("row ", (rows + 1).astype(TEXT)), {})
         is_overfull = np.isin(rows - self._count, batch.overfull)
         mark_impossible(part, is_overfull, "more cells than headings")
-        for heading, meaning in (self._tags | self._meanings).items():
+        for heading, meaning in (*self._tags.items(), *self._meanings.items()):
             if (column := batch.columns.get(heading)) is None:
                 continue
             if meaning.name == "id":
@@ -219,7 +222,8 @@ def _tags(batch: Batch, meanings: dict[str, Meaning]) -> dict[str, Meaning]:
     tags: dict[str, Meaning] = {}
     for heading, column in batch.columns.items():
         is_private = any(word in heading.lower() for word in _SECRET_OR_TEXT)
-        if not heading or heading in meanings or is_private or len(tags) == MAX_OWN_NAMES:
+        is_taken = heading in meanings and meanings[heading].name not in _ALSO_TAGS
+        if not heading or is_taken or is_private or len(tags) == MAX_OWN_NAMES:
             continue
         sample = _texts(column[:_TAG_SAMPLE_ROWS])
         values = set(sample) - {""}

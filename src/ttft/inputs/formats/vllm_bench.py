@@ -1,8 +1,9 @@
 """The results of `vllm bench serve`: one object, with a list for each figure."""
 
+import math
 from collections.abc import Iterator
 
-from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError
+from ttft.inputs.formats.file import InputFile, Json, SummaryOnlyError, counted_from_due
 from ttft.inputs.outcomes import failure
 from ttft.record.table import Columns
 
@@ -23,9 +24,13 @@ def _requests(result: Json) -> Iterator[Json]:
         )
     nothing = [None] * len(result["ttfts"])
     names = ("start_times", "input_lens", "output_lens", "itls", "errors")
-    rows = zip(result["ttfts"], *(result.get(name) or nothing for name in names), strict=True)
-    for ttft_s, start_s, input_tokens, output_tokens, gaps_s, error in rows:
-        yield {
+    # With no rate, all are queued at the start, and a wait in the client is no user's wait.
+    is_scheduled = math.isfinite(float(result.get("request_rate") or 0))
+    lags_s = result.get("queue_times") if is_scheduled else None
+    lists = (result.get(name) or nothing for name in names)
+    rows = zip(result["ttfts"], lags_s or nothing, *lists, strict=True)
+    for ttft_s, lag_s, start_s, input_tokens, output_tokens, gaps_s, error in rows:
+        fields = {
             "due_at": start_s or None,  # On a monotonic clock; 0 if it was never sent.
             "model": result.get("model_id"),
             "server_kind": "vLLM" if result.get("backend") == "vllm" else None,
@@ -35,4 +40,6 @@ def _requests(result: Json) -> Iterator[Json]:
             "token_gaps_ms": [1000 * gap_s for gap_s in gaps_s or ()],
             "input_tokens": input_tokens,
             "output_tokens": output_tokens,
+            "concurrency": result.get("max_concurrency"),
         }
+        yield counted_from_due(fields, None if start_s == 0 else lag_s)
