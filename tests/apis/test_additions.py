@@ -21,7 +21,7 @@ ACME = Server(
     name="Acme",
     owned_by="acme",
     takes_ignore_eos=True,
-    levers=lambda amount: {Lever.SLOTS: [Flags("acme", add=("--lanes", amount))]},
+    levers=lambda situation: {Lever.SLOTS: [Flags("acme", add=("--lanes", situation.amount))]},
 )
 """
 API = """

@@ -59,7 +59,7 @@ def test_a_hosted_model_names_its_provider():
 
 
 def test_remedies_are_the_servers_own():
-    slots = known.server_named("ollama").remedies(Lever.SLOTS, 4)
+    slots = known.server_named("ollama").remedies(Lever.SLOTS, 4, model="llama3.2")
     assert in_words(slots) == "Start Ollama with OLLAMA_NUM_PARALLEL=4."
     gateway = known.gateway_named("openresty/1.25")
     assert "proxy_buffering off" in in_words(gateway.remedies(Lever.STREAM_THROUGH))

@@ -71,6 +71,7 @@ async def detect(client: Client) -> Detected:
         version=version,
         server_header=_text(client, page.headers.get("server")),
         context_tokens=next(filter(None, context_sizes), None),
+        model_context_tokens=_trained_context_tokens(entry),
     )
     if server.loaded_models_page:
         facts.was_loaded = any(server.is_same_model(name, model) for name in loaded)
@@ -150,6 +151,11 @@ def _name(entry: Body) -> str:
     name = str(entry.get("id") or entry.get("name") or entry.get("model") or "")
     name = name.encode(errors="replace").decode()
     return name if "id" in entry else name.removeprefix("models/")
+
+
+def _trained_context_tokens(entry: Body) -> int | None:
+    meta = entry.get("meta")  # llama-server's
+    return positive_count(meta.get("n_ctx_train")) if isinstance(meta, dict) else None
 
 
 def _is_loaded(entry: Body) -> bool:

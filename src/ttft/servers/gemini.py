@@ -5,21 +5,34 @@ import re
 from ttft.apis import gemini
 from ttft.apis.request import Body
 from ttft.servers.caching import CacheRules
-from ttft.servers.remedy import Advice, Lever, RequestField
-from ttft.servers.server import Levers, Server
+from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
+from ttft.servers.server import Levers, Server, Situation
 
 _EXPLICIT_CACHE = Advice("Put the shared prefix in an explicit cache (cachedContent).")
-_LEVERS: Levers = {
-    Lever.THINKING_OFF: [
-        RequestField(
-            "generationConfig",
-            {"thinkingConfig": {"thinkingBudget": 0}},
-            note="If the model takes no budget, send the lowest thinkingLevel.",
-        )
-    ],
-    Lever.PREFIX_CACHE: [_EXPLICIT_CACHE],
-    Lever.CACHE_AFFINITY: [_EXPLICIT_CACHE],
-}
+_LEAST_PRO_BUDGET_TOKENS = 128
+
+
+def _levers(situation: Situation) -> Levers:
+    return {
+        Lever.THINKING_OFF: [_least_thinking(situation.model)],
+        Lever.PREFIX_CACHE: [_EXPLICIT_CACHE],
+        Lever.CACHE_AFFINITY: [_EXPLICIT_CACHE],
+        Lever.CACHE_CAPACITY: [_EXPLICIT_CACHE],
+    }
+
+
+def _least_thinking(model: str) -> Remedy:
+    """From the guide to thinking: 2.5 takes a budget, which Pro keeps above 0; 3 takes a level."""
+    config: dict[str, object] = {"thinkingBudget": 0}
+    note = ""
+    if re.search(r"gemini-[3-9]", model):
+        config = {"thinkingLevel": "low"}
+        note = 'Some Flash models also take "minimal".'
+    elif "gemini-2.5-pro" in model:
+        config = {"thinkingBudget": _LEAST_PRO_BUDGET_TOKENS}
+    elif "gemini-2.5" not in model:
+        note = "If the model takes no budget, send the lowest thinkingLevel."
+    return RequestField("generationConfig", {"thinkingConfig": config}, note=note)
 
 
 def _cache_rules(model: str, body: Body) -> CacheRules:
@@ -35,5 +48,5 @@ GEMINI = Server(
     own_api=gemini.GEMINI,
     key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
     cache_rules=_cache_rules,
-    levers=lambda amount: _LEVERS,
+    levers=_levers,
 )

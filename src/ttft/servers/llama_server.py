@@ -1,20 +1,23 @@
-"""llama.cpp's llama-server, checked against b9222."""
+"""llama.cpp's llama-server, checked against b9222: `--help` and `tools/server/`."""
 
 from datetime import datetime
 
 from ttft.apis.request import Body
 from ttft.record.run import ServerFacts
 from ttft.schedule.policy import Policy
-from ttft.servers.remedy import Advice, Flags, Lever
+from ttft.servers.remedy import Advice, Flags, Lever, Remedy
 from ttft.servers.runtime import Device, Runtime, Setup, desktop_variations
-from ttft.servers.server import Levers, Server, positive_count
+from ttft.servers.server import Levers, Server, Situation, positive_count
+from ttft.servers.thinking import less_thinking
 
 _NAME = "llama-server"
 _CACHE_RAM_BYTES = 8 << 30
 _MICRO_BATCH_TOKENS = 512
+_DEFAULT_SLOTS = 4
+_DEFAULT_MODELS = 4  # That a router keeps loaded.
 
 
-def _levers(amount: str) -> Levers:
+def _levers(situation: Situation) -> Levers:
     return {
         Lever.KEEP_LOADED: [
             Flags(
@@ -25,29 +28,97 @@ def _levers(amount: str) -> Levers:
                 "loaded.",
             )
         ],
-        Lever.THINKING_OFF: [Flags(_NAME, add=("--reasoning", "off"))],
-        Lever.SLOTS: [Flags(_NAME, add=("-np", amount, "-kvu"))],
+        Lever.THINKING_OFF: less_thinking(
+            situation.model,
+            switch=Flags(_NAME, add=("--reasoning", "off")),
+            low_effort=Flags(
+                _NAME,
+                add=("--chat-template-kwargs", '{"reasoning_effort": "low"}'),
+                note="This model can't stop thinking.",
+            ),
+        ),
+        Lever.SLOTS: [_more_slots(situation)],
         Lever.SHORT_PROMPTS_FIRST: [
             Advice(
                 "llama-server has no flag for this. Send long prompts to a replica of their own, "
                 "or run the same GGUF with ttft serve, which lets short ones overtake."
             )
         ],
-        Lever.FASTER_PREFILL: [
-            Advice(
-                "Run on a GPU with -ngl all, give -tb every physical core, or use a smaller model."
-            )
-        ],
-        Lever.CONTEXT: [Flags(_NAME, add=("-c", amount))],
+        Lever.FASTER_PREFILL: [_faster_prefill(situation.facts)],
+        Lever.CONTEXT: [_more_context(situation)],
         Lever.PREFIX_CACHE: [
             Flags(
                 _NAME,
                 add=("--cache-prompt",),
                 drop=("--no-cache-prompt",),
-                note="A sliding-window model also needs --swa-full.",
+                note='It caches by default, so look also for "cache_prompt": false in requests.',
+            )
+        ],
+        Lever.CACHE_CAPACITY: [_more_cache(situation)],
+        Lever.CHECKPOINTS: [
+            Flags(
+                _NAME,
+                # A checkpoint can only be made between two batches.
+                add=("--ctx-checkpoints", "64", "--checkpoint-every-n-tokens", "512", "-b", "512"),
+                note="That keeps context checkpoints inside a prompt, to resume from. Later "
+                "builds call the second flag --checkpoint-min-step.",
+            )
+        ],
+        Lever.SEVERAL_MODELS: [
+            Flags(
+                _NAME,
+                add=("--models-max", situation.at_least(_DEFAULT_MODELS)),
+                note="The models must fit in memory together. If another program swaps them, run "
+                "one llama-server for each.",
+            )
+        ],
+        Lever.STRUCTURED_OUTPUT: [
+            Advice(
+                "llama-server builds the grammar for each request. Simplify the schema: large "
+                "enums, maxLength and maxItems, and many optional fields cost most."
             )
         ],
     }
+
+
+def _more_slots(situation: Situation) -> Remedy:
+    slots = situation.facts.slots
+    if slots and situation.wanted and slots >= situation.wanted:
+        return Advice(f"llama-server has {slots} slots already. Add a replica, or send it less.")
+    return Flags(_NAME, add=("-np", situation.amount, "-kvu"))
+
+
+def _faster_prefill(facts: ServerFacts) -> Remedy:
+    if facts.gpu_share == 0:
+        return Advice("Use a smaller model, or give -tb every physical core if it has fewer.")
+    return Advice(
+        "Use a smaller model. If the machine has a GPU, see in llama-server's log that all layers "
+        "are on it; if not, that its threads (-tb) have every physical core."
+    )
+
+
+def _more_context(situation: Situation) -> Remedy:
+    if (situation.facts.slots or 1) > 1:  # Without -kvu, the slots divide the context.
+        return Flags(_NAME, add=("-c", situation.amount, "-kvu"))
+    return Flags(_NAME, add=("-c", situation.amount))
+
+
+def _more_cache(situation: Situation) -> Remedy:
+    """Each slot holds a prompt, and those that leave a slot go to RAM."""
+    slots = situation.facts.slots
+    if slots is None or slots >= (situation.wanted or _DEFAULT_SLOTS):
+        return Advice(
+            "Raise llama-server's --cache-ram, which keeps the prompts that leave a slot: it is "
+            "8192 MiB by default, and 0 turns it off. With fewer slots than conversations, raise "
+            "-np and -c too."
+        )
+    return Flags(
+        _NAME,
+        add=("-np", situation.at_least(slots + 1), "-kvu"),
+        drop=("--cache-ram",),
+        note="Each slot keeps one prompt, within -c for them all. By default 8192 MiB of RAM "
+        "keeps more: if --cache-ram was that or higher, raise it instead.",
+    )
 
 
 def _read_props(props: Body, model: str, now: datetime, facts: ServerFacts) -> None:
@@ -61,7 +132,7 @@ def _read_props(props: Body, model: str, now: datetime, facts: ServerFacts) -> N
 def _defaults(device: Device) -> Setup:
     return Setup(
         policy=Policy.DECODE_FIRST,
-        slots=4,
+        slots=_DEFAULT_SLOTS,
         batch_tokens=2048,
         shares_running=False,
         shelf_tokens=int(_CACHE_RAM_BYTES / device.kv_bytes_per_token),
@@ -97,6 +168,7 @@ LLAMA_SERVER = Server(
         "prefilling_s": "llamacpp:prompt_seconds_total",
     },
     shares_in_flight=False,
+    caches_by_slot=True,
     levers=_levers,
     runtime=RUNTIME,
 )

@@ -1,5 +1,6 @@
-"""Ollama, checked against 0.24."""
+"""Ollama, checked against 0.24: `server/sched.go`, `server/routes.go` and `envconfig/`."""
 
+import re
 from datetime import datetime, timedelta
 
 from ttft.apis import ollama
@@ -7,57 +8,115 @@ from ttft.apis.request import Body
 from ttft.record.run import ServerFacts
 from ttft.schedule.policy import Policy
 from ttft.servers.caching import CacheRules
-from ttft.servers.remedy import Advice, Lever, RequestField, Variable
+from ttft.servers.remedy import Advice, Lever, Remedy, RequestField, Variable
 from ttft.servers.runtime import Runtime, Setup, desktop_variations
-from ttft.servers.server import Levers, Server, positive_count
+from ttft.servers.server import Levers, Server, Situation, positive_count
+from ttft.servers.thinking import less_thinking
 
 _NAME = "Ollama"
 # It reloads a model when one of these changes.
 _RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap")
 _NEVER = timedelta(days=365)  # It writes "never" as centuries.
 _KEEP_ALIVE = Variable(_NAME, "OLLAMA_KEEP_ALIVE", "-1")
+# `load` in server/sched.go gives these one slot, from 0.24 to 0.40 at least.
+_ONE_SLOT_ARCHITECTURES = re.compile(r"mllama|qwen3vl|qwen35|qwen3next|lfm2|nemotron_h")
+# The library's names for such models, for when the server has not named the architecture.
+_ONE_SLOT_MODELS = re.compile(
+    r"llama3\.2-vision|qwen3-vl|qwen3\.[5-9]|qwen3-(coder-)?next|lfm2|nemotron-3", re.IGNORECASE
+)
+_DEFAULT_MODELS = 3  # That it keeps loaded, for each GPU.
 
 
-def _levers(amount: str) -> Levers:
+def _levers(situation: Situation) -> Levers:
     return {
-        Lever.KEEP_LOADED: [
-            _KEEP_ALIVE,
-            Advice("Load the model at start-up with an empty request."),
-        ],
-        Lever.THINKING_OFF: [
-            RequestField("think", False, note='On /v1, send "reasoning_effort": "none".')
-        ],
-        Lever.SLOTS: [Variable(_NAME, "OLLAMA_NUM_PARALLEL", amount)],
+        Lever.KEEP_LOADED: _keep_loaded(situation.facts),
+        Lever.THINKING_OFF: less_thinking(
+            situation.model,
+            switch=RequestField("think", False, note='On /v1, send "reasoning_effort": "none".'),
+            low_effort=RequestField(
+                "think",
+                "low",
+                note='On /v1, send "reasoning_effort": "low". This model can\'t stop thinking.',
+            ),
+        ),
+        Lever.SLOTS: [_more_slots(situation, situation.amount)],
         Lever.SHORT_PROMPTS_FIRST: [
             Advice(
                 "Ollama has no setting for this. Send long prompts to a replica of their own, "
                 "or run the same GGUF with ttft serve, which lets short ones overtake."
             )
         ],
-        Lever.FASTER_PREFILL: [
-            Advice("Run on a GPU (`ollama ps` should say 100% GPU), or use a smaller model.")
-        ],
+        Lever.FASTER_PREFILL: [_faster_prefill(situation.facts)],
         Lever.FIT_ON_GPU: [
             Advice(
                 "Make the model fit the GPU: a smaller quantisation, a lower "
                 "OLLAMA_CONTEXT_LENGTH, or OLLAMA_KV_CACHE_TYPE=q8_0."
             )
         ],
-        Lever.CONTEXT: [
-            Variable(
-                _NAME,
-                "OLLAMA_CONTEXT_LENGTH",
-                amount,
-                note="If the Modelfile sets num_ctx, raise it there.",
+        Lever.CONTEXT: [_more_context(situation)],
+        Lever.PREFIX_CACHE: [
+            Advice("Ollama's cache is always on, so this model can't use it. Choose another.")
+        ],
+        Lever.CACHE_CAPACITY: [_more_slots(situation, situation.at_least(2))],
+        Lever.CHECKPOINTS: [
+            Advice(
+                "Ollama has no setting for context checkpoints. Run the model with llama-server, "
+                "which has, or choose one that is not hybrid, recurrent or sliding-window."
             )
         ],
-        Lever.PREFIX_CACHE: [
+        Lever.SEVERAL_MODELS: [
+            Variable(
+                _NAME,
+                "OLLAMA_MAX_LOADED_MODELS",
+                situation.at_least(_DEFAULT_MODELS),
+                note="If it already allows that many, as it does by default, they do not fit in "
+                "memory together: make one smaller, or give it an Ollama of its own.",
+            )
+        ],
+        Lever.STRUCTURED_OUTPUT: [
             Advice(
-                "Ollama's cache is always on, so this model can't use it, or other requests evict "
-                "it: raise OLLAMA_NUM_PARALLEL, or try a model without a sliding window."
+                'Ollama builds a grammar from "format" for each request. Simplify the schema, or '
+                'send "format": "json" and check the answer yourself.'
             )
         ],
     }
+
+
+def _keep_loaded(facts: ServerFacts) -> list[Remedy]:
+    preload = Advice("Load the model at start-up with an empty request.")
+    return [preload] if facts.stays_loaded else [_KEEP_ALIVE, preload]
+
+
+def _more_slots(situation: Situation, slots: str) -> Remedy:
+    architecture = situation.facts.architecture
+    if architecture:
+        has_one_slot = _ONE_SLOT_ARCHITECTURES.match(architecture)
+    else:
+        has_one_slot = _ONE_SLOT_MODELS.search(situation.model)
+    if has_one_slot:
+        return Advice(
+            f"Ollama gives {architecture or has_one_slot[0]} models one slot, whatever it is told. "
+            f"Run the model with llama-server -np {slots} -kvu, or send the other requests to a "
+            "second Ollama."
+        )
+    is_known = architecture or situation.model
+    note = "" if is_known else "It ignores that for some models, such as qwen3.5 and lfm2."
+    return Variable(_NAME, "OLLAMA_NUM_PARALLEL", slots, note=note)
+
+
+def _faster_prefill(facts: ServerFacts) -> Remedy:
+    if facts.gpu_share == 0:
+        return Advice("Use a smaller model, or faster hardware: it runs on the CPU.")
+    if facts.gpu_share == 1:
+        return Advice("Use a smaller model, or faster hardware: it is all on the GPU already.")
+    return Advice("Use a smaller model. If the machine has a GPU, `ollama ps` should say 100% GPU.")
+
+
+def _more_context(situation: Situation) -> Remedy:
+    note = "If the Modelfile or the request sets num_ctx, raise it there."
+    if situation.facts.model_context_tokens is None:
+        note += " Ollama gives no more than the context length that `ollama show` prints."
+    return Variable(_NAME, "OLLAMA_CONTEXT_LENGTH", situation.amount, note=note)
 
 
 def _cache_rules(model: str, body: Body) -> CacheRules:
@@ -86,13 +145,18 @@ def _read_loaded(page: Body, model: str, now: datetime, facts: ServerFacts) -> N
 
 def _read_entry(entry: Body, now: datetime, facts: ServerFacts) -> None:
     facts.context_tokens = positive_count(entry.get("context_length"))
+    details = entry.get("details")
+    family = details.get("family") if isinstance(details, dict) else None
+    if isinstance(family, str) and re.fullmatch(r"[\w.-]{1,40}", family):
+        facts.architecture = family
     if size := positive_count(entry.get("size")):
         facts.gpu_share = min((positive_count(entry.get("size_vram")) or 0) / size, 1.0)
     try:
         left = datetime.fromisoformat(entry["expires_at"]) - now
     except (KeyError, TypeError, ValueError):
         return
-    if left < _NEVER:
+    facts.stays_loaded = left >= _NEVER
+    if not facts.stays_loaded:
         facts.unloads_after_s = max(round(left.total_seconds()), 0)
 
 
@@ -109,6 +173,7 @@ OLLAMA = Server(
     read_settings=_read_loaded,
     cache_rules=_cache_rules,
     shares_in_flight=False,
+    caches_by_slot=True,
     truncates_silently=True,
     levers=_levers,
     runtime=Runtime(

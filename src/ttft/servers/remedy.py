@@ -20,9 +20,9 @@ class Lever(Enum):
     CONTEXT = auto()  # Takes the number of tokens.
     PREFIX_CACHE = auto()
     CACHE_AFFINITY = auto()
-    CACHE_CAPACITY = auto()  # Keep more prompts cached at once.
+    CACHE_CAPACITY = auto()  # Takes the number of prompts to keep cached at once.
     CHECKPOINTS = auto()  # For a model whose state can't be wound back.
-    SEVERAL_MODELS = auto()  # Keep them loaded side by side.
+    SEVERAL_MODELS = auto()  # Takes the number to keep loaded side by side.
     STRUCTURED_OUTPUT = auto()  # Compile a schema's grammar sooner.
     LESS_OVERHEAD = auto()  # Of a server's front end, or of a gateway.
     REPORT_MORE = auto()  # Its cached tokens and its timings, with each answer.

@@ -5,24 +5,29 @@ from dataclasses import replace
 from itertools import product
 
 from ttft.schedule.policy import Policy
-from ttft.servers.remedy import Advice, Flags, Lever, RequestField
+from ttft.servers.remedy import Advice, Flags, Lever
 from ttft.servers.runtime import Device, Runtime, Setup
-from ttft.servers.server import Levers, Server
+from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.thinking import less_thinking, template_switch
 
 _NAME = "ttft serve"
 _SHELF_BYTES = 1 << 30
 _SHARES_OF_THE_ITL_LIMIT = (0.4, 0.7, 0.85, 3.0, 12.0)
 
 
-def _levers(amount: str) -> Levers:
+def _levers(situation: Situation) -> Levers:
     return {
-        Lever.THINKING_OFF: [RequestField("chat_template_kwargs", {"enable_thinking": False})],
-        Lever.SLOTS: [Flags(_NAME, add=("--slots", amount))],
+        Lever.THINKING_OFF: less_thinking(situation.model, template_switch(situation.model)),
+        Lever.SLOTS: [Flags(_NAME, add=("--slots", situation.amount))],
         Lever.FASTER_PREFILL: [
             Advice(
-                "Run on a GPU with --gpu-layers, give --threads every physical core, or use a "
-                "smaller model."
+                "Use a smaller model. If the machine has a GPU, use it with --gpu-layers; if not, "
+                "see that --threads has every physical core."
             )
+        ],
+        Lever.CONTEXT: [Flags(_NAME, add=("--context", situation.amount))],
+        Lever.CACHE_CAPACITY: [
+            Advice("Raise ttft serve's --cache-ram, or give it a --cache-dir to spill to.")
         ],
     }
 

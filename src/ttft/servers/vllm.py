@@ -1,4 +1,4 @@
-"""vLLM, checked against 0.35."""
+"""vLLM, checked against 0.32 and 0.35: `config/`, `engine/arg_utils.py` and `cli_args.py`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,15 +8,20 @@ from ttft.apis.request import Body
 from ttft.record.run import ServerFacts
 from ttft.schedule.policy import Policy
 from ttft.servers.caching import CacheRules
-from ttft.servers.remedy import Advice, Flags, Lever, RequestField
+from ttft.servers.remedy import Advice, Flags, Lever, Remedy, RequestField
 from ttft.servers.runtime import Device, Runtime, Setup, datacentre_variations
-from ttft.servers.server import Levers, Server
+from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.thinking import less_thinking, template_switch
 
 _NAME = "vLLM"
 _LEAST_TOKENS_TO_HALVE = 512
+# Its own --max-num-seqs on a CPU. On a GPU it is 256 or 1,024.
+_LEAST_DEFAULT_SLOTS = 128
 
 
-def _levers(amount: str) -> Levers:
+def _levers(situation: Situation) -> Levers:
+    model = situation.model
+    is_on_cpu = situation.facts.gpu_share == 0
     return {
         Lever.KEEP_LOADED: [
             Advice(
@@ -24,22 +29,93 @@ def _levers(amount: str) -> Levers:
                 "running."
             )
         ],
-        Lever.THINKING_OFF: [RequestField("chat_template_kwargs", {"enable_thinking": False})],
-        Lever.SLOTS: [Flags(_NAME, add=("--max-num-seqs", amount), note="More will do as well.")],
+        Lever.THINKING_OFF: less_thinking(model, template_switch(model)),
+        Lever.SLOTS: [_more_slots(situation)],
         Lever.SHORT_PROMPTS_FIRST: [Flags(_NAME, add=("--long-prefill-token-threshold", "512"))],
         Lever.FASTER_PREFILL: [
-            Advice("Use a smaller or FP8 model, or more GPUs with --tensor-parallel-size.")
+            Advice("Use a smaller model, or give vLLM more cores.")
+            if is_on_cpu
+            else Advice(
+                "Use a smaller or quantised model. If the machine has idle GPUs, add them with "
+                "--tensor-parallel-size."
+            )
         ],
         Lever.CONTEXT: [
-            Flags(_NAME, add=("--max-model-len", amount)),
+            Flags(
+                _NAME,
+                add=("--max-model-len", situation.amount),
+                note="It refuses more than the model was trained for.",
+            ),
             RequestField("truncate_prompt_tokens", None),
         ],
-        Lever.PREFIX_CACHE: [Flags(_NAME, add=("--enable-prefix-caching",))],
+        Lever.PREFIX_CACHE: [
+            Flags(
+                _NAME,
+                drop=("--no-enable-prefix-caching",),
+                note="It caches by default. If its log still says enable_prefix_caching=False, "
+                "add --enable-prefix-caching.",
+            )
+        ],
+        Lever.CACHE_CAPACITY: [
+            Advice("Give the cache more memory: raise VLLM_CPU_KVCACHE_SPACE, which is in GiB.")
+            if is_on_cpu
+            else Advice(
+                "Give the cache more memory. On a GPU, --kv-offloading-size GIB keeps evicted "
+                "prefixes in RAM, and --kv-cache-dtype fp8 doubles the room. On a CPU, raise "
+                "VLLM_CPU_KVCACHE_SPACE."
+            )
+        ],
+        Lever.CHECKPOINTS: [
+            Flags(
+                _NAME,
+                add=("--enable-prefix-caching", "--mamba-cache-mode", "align"),
+                note="If those are set, as they are by default in 0.32, lower "
+                "--max-num-batched-tokens: a hybrid model's state is kept where a step ends.",
+            )
+        ],
+        Lever.SEVERAL_MODELS: [Advice("Run one vLLM for each model, and keep each running.")],
+        Lever.STRUCTURED_OUTPUT: [
+            Flags(
+                _NAME,
+                add=("--structured-outputs-config.backend", "guidance"),
+                note="That backend builds its grammar as it goes. The default one compiles each "
+                "new schema first, so it also helps to send the same schema each time.",
+            )
+        ],
+        Lever.LESS_OVERHEAD: [
+            Advice(
+                "If vLLM's front end fills a core, as tokenising and images make it, raise "
+                "--api-server-count. If it shares its cores with the engine, leave it one."
+            )
+        ],
+        Lever.REPORT_MORE: [
+            Flags(_NAME, add=("--enable-prompt-tokens-details", "--enable-per-request-metrics"))
+        ],
     }
+
+
+def _more_slots(situation: Situation) -> Remedy:
+    wanted, slots = situation.wanted or 0, situation.facts.slots
+    if slots and slots < wanted:
+        note = "More will do as well. If it already allows that many, its KV cache is full."
+        return Flags(_NAME, add=("--max-num-seqs", situation.amount), note=note)
+    if wanted > _LEAST_DEFAULT_SLOTS:
+        return Advice(
+            f"If --max-num-seqs is under {wanted}, raise it: by default it is 128 on a CPU, and "
+            "256 or 1,024 on a GPU. If not, the KV cache is full, and needs more memory."
+        )
+    return Flags(
+        _NAME,
+        drop=("--max-num-seqs",),
+        note=f"By default it runs {_LEAST_DEFAULT_SLOTS} or more at once. If that flag is not "
+        "set, the KV cache is full, and needs more memory.",
+    )
 
 
 def _read_version(page: Body, model: str, now: datetime, facts: ServerFacts) -> None:
     facts.version = page.get("version")
+    if str(facts.version).endswith("+cpu"):
+        facts.gpu_share = 0.0
 
 
 def _defaults(device: Device) -> Setup:
