@@ -1,5 +1,6 @@
 """Real servers on loopback. llama-server, ollama and nginx are looked for on PATH."""
 
+import json
 import os
 import socket
 import subprocess
@@ -15,6 +16,8 @@ from tests.support.processes import TTFT, ttft
 from ttft.engine.settings import DEMO_MODEL
 
 THREADS = str(len(os.sched_getaffinity(0)))
+LITELLM_KEY = "sk-benchmark-on-loopback"
+_START_TIMEOUT_S = 600  # vLLM takes minutes on a CPU.
 
 
 def demo_gguf(quantization="q8_0"):
@@ -43,7 +46,8 @@ def serving(command, port, ready_path, environment=None):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(list(map(str, command)), env=environment, **quiet) as process:
         try:
-            for _ in range(1200):
+            deadline_s = time.monotonic() + _START_TIMEOUT_S
+            while time.monotonic() < deadline_s:
                 try:
                     urllib.request.urlopen(url + ready_path, timeout=5).close()
                     break
@@ -70,8 +74,8 @@ def ttft_serve(gguf, flags=""):
 
 
 @contextmanager
-def ollama(gguf, **settings):
-    """With the model `demo` created and not yet loaded."""
+def ollama(gguf, other_models=(), **settings):
+    """With the model `demo`, and any others as (name, GGUF), created and not yet loaded."""
     port = free_port()
     with tempfile.TemporaryDirectory() as home:
         environment = os.environ | {
@@ -82,14 +86,65 @@ def ollama(gguf, **settings):
         }
         with serving(["ollama", "serve"], port, "/api/version", environment) as url:
             modelfile = Path(home) / "Modelfile"
-            modelfile.write_text(f"FROM {gguf}\nPARAMETER num_thread {THREADS}\n")
-            create = ["ollama", "create", "demo", "-f", modelfile]
-            subprocess.run(create, env=environment, check=True, capture_output=True)
+            for name, path in [("demo", gguf), *other_models]:
+                modelfile.write_text(f"FROM {path}\nPARAMETER num_thread {THREADS}\n")
+                create = ["ollama", "create", name, "-f", modelfile]
+                subprocess.run(create, env=environment, check=True, capture_output=True)
             yield url
 
 
 @contextmanager
-def nginx(upstream, directives, launcher=()):
+def vllm(program, flags=""):
+    """A CPU build, serving the model `demo`."""
+    port = free_port()
+    command = [program, "serve", demo_folder(), "--served-model-name", "demo"]
+    command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", 2048]
+    command += ["--dtype", "float32", "--enforce-eager", *flags.split()]
+    with tempfile.TemporaryDirectory() as home:
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": home,
+            "HF_HUB_OFFLINE": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_CPU_KVCACHE_SPACE": "2",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "OMP_NUM_THREADS": "1",  # Its front end needs a core too.
+        }
+        with serving(command, port, "/v1/models", environment) as url:
+            yield url
+
+
+@contextmanager
+def litellm(program, upstream, deployment=None, router=None, hook_source=None):
+    """It demands LITELLM_KEY. `hook_source` is a Python module that defines a callback, `hook`."""
+    port = free_port()
+    route = {"model": "openai/demo", "api_base": f"{upstream}/v1", "api_key": "none"}
+    config = {
+        "model_list": [{"model_name": "demo", "litellm_params": route | (deployment or {})}],
+        "router_settings": router or {},
+    }
+    with tempfile.TemporaryDirectory() as home:
+        if hook_source:
+            (Path(home) / "hooks.py").write_text(hook_source)
+            config["litellm_settings"] = {"callbacks": ["hooks.hook"]}
+        config_path = Path(home) / "config.yaml"
+        config_path.write_text(json.dumps(config))
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": home,
+            "LITELLM_MASTER_KEY": LITELLM_KEY,
+            "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+        }
+        command = [program, "--config", config_path, "--host", "127.0.0.1", "--port", port]
+        with serving(command, port, "/health/liveliness", environment) as url:
+            yield url
+
+
+@contextmanager
+def nginx(upstream, directives, launcher=(), http_directives=""):
+    """`directives` go in the location, and `http_directives` beside the server."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         temp_paths = "".join(
@@ -100,7 +155,8 @@ def nginx(upstream, directives, launcher=()):
         config.write_text(
             f"daemon off; master_process off; pid {folder}/pid; error_log {folder}/log; "
             "events { worker_connections 4096; }"
-            f"http {{ access_log off; {temp_paths} server {{ listen 127.0.0.1:{port};"
+            f"http {{ access_log off; {temp_paths} {http_directives}"
+            f"server {{ listen 127.0.0.1:{port};"
             f"location / {{ proxy_pass {upstream}; {directives} }} }} }}"
         )
         with serving(
