@@ -1,5 +1,7 @@
 """What one streamed answer has shown so far, in terms that all APIs share."""
 
+from bisect import bisect_left
+
 from ttft.record.record import ServerTimings
 
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
@@ -7,6 +9,7 @@ _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 # This many token events in one instant can't have been generated live.
 BUFFERED_EVENTS = 12
 INSTANT_NS = 1_000_000
+_CLUMP_TOKENS = 8  # Speculative decoding and a busy reader both give fewer at once.
 
 
 class Reading:
@@ -106,3 +109,15 @@ class Reading:
     def buffered(self) -> bool:
         times = self.token_times_ns
         return len(times) >= BUFFERED_EVENTS and times[BUFFERED_EVENTS - 1] - times[0] < INSTANT_NS
+
+    @property
+    def tokens_with_first(self) -> int | None:
+        """If many came together. Where events hold several, usage gives their mean size."""
+        times = self.token_times_ns
+        if not times:
+            return None
+        events = bisect_left(times, times[0] + INSTANT_NS)
+        hidden_tokens = 0 if self.reasoning_events else self.reasoning_tokens or 0
+        tokens_an_event = max(((self.output_tokens or 0) - hidden_tokens) / len(times), 1)
+        tokens = round(events * tokens_an_event)
+        return tokens if tokens >= _CLUMP_TOKENS else None

@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from ttft.apis.api import Api
-from ttft.apis.events import read_error
+from ttft.apis.events import Event, read_error
 from ttft.apis.framing import EventTooLargeError, JsonLines, ServerSentEvents
 from ttft.apis.reading import Reading
 
@@ -35,6 +35,9 @@ class StreamParser:
         self.reading = Reading()
         self.event_count = 0
         self.malformed: str | None = None
+        # Of those that were decoded, which always include these two.
+        self.first_event: Event = {}
+        self.last_event: Event = {}
         self._api = api
         self._read = api.read_event
         self._framing = JsonLines() if api.is_json_lines else ServerSentEvents()
@@ -96,6 +99,8 @@ class StreamParser:
                 self.malformed = "an event is not a JSON object"
             return
         self.event_count += 1
+        self.first_event = self.first_event or event
+        self.last_event = event
         if error := event.get("error"):
             read_error(error, reading)
             return

@@ -10,13 +10,13 @@ import msgspec
 
 from ttft.errors import InputError
 from ttft.inputs.text import line_blocks
-from ttft.record.record import FORMAT_VERSION, Paint, Record
+from ttft.record.record import FORMAT_VERSION, Paint, Record, SideCall
 from ttft.record.run import Run, RunInfo
 
 _LINE_OPENING = '{"type":"'
 
 _version = attrgetter("version")
-_AnyLine = Record | RunInfo | Paint
+_AnyLine = Record | RunInfo | Paint | SideCall
 _decoder: msgspec.json.Decoder[_AnyLine] = msgspec.json.Decoder(_AnyLine)
 
 
@@ -44,6 +44,8 @@ def stream_records(path: Path, run: Run, blocks: slice = slice(None)) -> Iterato
                 yield line
             elif isinstance(line, Paint):
                 run.painted_ms.setdefault(line.id, line.ms)
+            elif isinstance(line, SideCall):
+                run.side_calls.append(line)
             else:
                 run.info = line
                 run_ids.add(line.id)

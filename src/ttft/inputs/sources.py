@@ -13,6 +13,7 @@ from ttft.inputs.formats import aiperf, guidellm, otlp, own, table, vllm_bench
 from ttft.inputs.formats.file import Format, InputFile
 from ttft.inputs.tables import is_parquet
 from ttft.inputs.text import text_blocks
+from ttft.record.record import SideCall
 from ttft.record.run import Run, RunInfo
 from ttft.record.table import Columns, Table, joined
 
@@ -32,6 +33,7 @@ class Loaded:
     info: RunInfo | None  # Only of a single file.
     warnings: list[str]
     skipped: Counter[str] = field(default_factory=Counter)
+    side_calls: list[SideCall] = field(default_factory=list)  # In the order sent.
 
 
 def load(
@@ -54,6 +56,8 @@ def load(
     for path, run in runs:
         warnings += (f"{path.name}: {text}" if runs[1:] else text for text in run.warnings)
     loaded = Loaded(Table.of(joined(parts)), None if runs[1:] else runs[0][1].info, warnings)
+    side_calls = (call for _, run in runs for call in run.side_calls)
+    loaded.side_calls = sorted(side_calls, key=lambda call: call.due_at)
     _add_paints(loaded.table.columns, {k: v for _, run in runs for k, v in run.painted_ms.items()})
     _drop_impossible(loaded)
     if loaded.table.flag("simulated").any():

@@ -1,36 +1,25 @@
 """What a request asks of a model, as far as routing and recording need to know."""
 
-import hashlib
-import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote
 
 import msgspec
-import numpy as np
 
 from ttft.apis.api import Api
 from ttft.apis.known import model_of_path
 from ttft.apis.request import Body
-from ttft.apis.segments import Segment, segments_of
+from ttft.apis.segments import Segment
 from ttft.apis.stream import decode_json
 from ttft.apis.tokens import BYTES_PER_TOKEN, size_bytes
 from ttft.errors import InputError
 from ttft.proxy.messages import PRIORITY_HEADER, Incoming
-from ttft.record.record import DIGEST_CHARS, Fingerprint
 from ttft.schedule.replica import Outline
+from ttft.servers.describing import readable_segments
 
 _BLOCK_CHARS = 256
 _BLOCK_GROWTH = 64
 _NAMED_PRIORITIES = {b"": 0, b"interactive": -1, b"batch": 1}
-
-_PIECE_BYTES = (128, 384)
-_FINE_PIECES = 256  # Later segments get one digest each.
-_MAX_FINGERPRINTS = 256
-# Never stored, so that nobody can test a guess at a prompt against a record.
-_KEY = os.urandom(16)
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,26 +36,12 @@ class Asked:
         body = decode_json(b"".join(request.parts)) if request.is_kept else None
         body = body if isinstance(body, dict) else {}
         path = unquote(request.path)
-        try:
-            segments = segments_of(body)
-        except (RecursionError, ValueError, OverflowError):
-            segments = []
+        segments = readable_segments(body)
         model = body.get("model") or model_of_path(path)
         model = storable(model) if isinstance(model, str) else None
         salt = body.get("cache_salt")
         outline = _outline(f"{model} {isinstance(salt, str) and salt}", segments)
         return cls(body, model, api.asks_for_stream(path, body.get("stream")), segments, outline)
-
-    def fingerprints(self) -> list[Fingerprint]:
-        found, left = [], _FINE_PIECES
-        for segment in self.segments[:_MAX_FINGERPRINTS]:
-            data = segment.text.encode(errors="replace")
-            pieces = list(_pieces(data[: left * _BLOCK_CHARS]))
-            rest, left = data[left * _BLOCK_CHARS :], max(left - len(pieces), 0)
-            for group in (pieces, [rest]):
-                if size := sum(map(len, group)):
-                    found.append(Fingerprint(segment.where, size, "".join(map(_digest, group))))
-        return found
 
 
 def storable(text: str) -> str:
@@ -107,20 +82,3 @@ def _outline(scope: str, segments: list[Segment]) -> Outline:
             outline.ends.append(before + end * per_char)
             start = end
     return outline
-
-
-def _digest(piece: bytes) -> str:
-    return hashlib.blake2b(piece, digest_size=DIGEST_CHARS // 2, key=_KEY).hexdigest()
-
-
-def _pieces(data: bytes) -> Iterator[bytes]:
-    """Cut where the text itself says, so that the pieces behind an edit come out as before."""
-    least, most = _PIECE_BYTES
-    start = 0
-    if len(data) > most + 8:
-        windows = np.ndarray(len(data) - 7, np.uint64, data, strides=(1,)) * _MIXER
-        while start + most < len(windows):
-            end = start + least + int(windows[start + least : start + most].argmin())
-            yield data[start:end]
-            start = end
-    yield data[start:]

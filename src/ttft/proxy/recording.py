@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from ttft.apis.fingerprinting import Fingerprinter
 from ttft.apis.request import Body
 from ttft.proxy.asked import Asked, storable
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.messages import Incoming
 from ttft.proxy.metrics import Metrics
+from ttft.proxy.side_calls import side_call_of
 from ttft.record.file import MAX_LINE_CHARS
-from ttft.record.record import Failure, Record
+from ttft.record.record import Failure, Line, Record, SideCall
+from ttft.servers.describing import describe
 
 RECENT_RECORDS = 2000
 # Where request bodies carry credentials: for MCP servers, and as some gateways take them.
@@ -32,11 +35,14 @@ class Passage:
     failure: Failure | None = None  # If the proxy answered in the upstream's place.
     is_hedged: bool = False
 
+    def since_ms(self, at_ns: int) -> float:
+        return max(at_ns - self.arrived_ns, 1000) // 1000 / 1000
+
 
 class Recorder:
     def __init__(
         self,
-        write: Callable[[Record], None],
+        write: Callable[[Line], None],
         metrics: Metrics,
         keeps_prompts: bool,
         loaded_model: str | None,
@@ -46,11 +52,19 @@ class Recorder:
         self.runner_options: Body = {}  # As clients last gave them for the model kept loaded.
         self._write, self._metrics, self._keeps_prompts = write, metrics, keeps_prompts
         self._loaded_model = loaded_model and loaded_model.removesuffix(":latest")
+        self._fingerprinter = Fingerprinter()
 
     def keep(self, passage: Passage) -> None:
-        asked = passage.asked
-        assert asked
+        request, asked = passage.request, passage.asked
+        if not (asked and request.api):
+            if side_call := _side_call_of(passage):
+                self._write(side_call)
+            return
         record = _record_of(passage, asked)
+        headers = {
+            name.decode("latin-1"): value.decode("latin-1") for name, value in request.named.items()
+        }
+        describe(record, request.api, asked.body, headers, self._fingerprinter, asked.segments)
         self.requests += 1
         self.failed += not record.ok
         self.second_tries += len(passage.attempts) > 1
@@ -65,17 +79,31 @@ class Recorder:
             self.runner_options = options if isinstance(options, dict) else {}
 
 
-def _record_of(passage: Passage, asked: Asked) -> Record:
-    def since_ms(at_ns: int) -> float:
-        return max(at_ns - passage.arrived_ns, 1000) // 1000 / 1000
+def _side_call_of(passage: Passage) -> SideCall | None:
+    last = passage.chosen or next(reversed(passage.attempts), None)
+    was_taken = last and (last.status or last.sent_ns) and last.status < 400
+    if not (last and was_taken and (named := side_call_of(passage.request))):
+        return None
+    kind, model = named
+    e2e_ms = passage.since_ms(time.monotonic_ns())
+    return SideCall(
+        due_at=round(time.time() - e2e_ms / 1000, 6),
+        e2e_ms=e2e_ms,
+        kind=kind,
+        host=last.upstream.name,
+        model=model,
+    )
 
+
+def _record_of(passage: Passage, asked: Asked) -> Record:
+    since_ms = passage.since_ms
+    elapsed_ms = since_ms(time.monotonic_ns())
     given_id = passage.request.named.get(b"x-request-id", b"").decode(errors="replace")
     record = Record(
         id=storable(given_id) or os.urandom(8).hex(),
-        due_at=round(time.time() - since_ms(time.monotonic_ns()) / 1000, 6),
+        due_at=round(time.time() - elapsed_ms / 1000, 6),
         model=asked.model,
         queue_depth=passage.queue_depth,
-        fingerprints=asked.fingerprints(),
     )
     attempts = passage.attempts
     if (last := passage.chosen or (attempts[-1] if attempts else None)) and last.tap:
@@ -95,6 +123,8 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
             record.send_ms = round(max(sending_ms, 0), 3)
     record.failure = passage.failure or record.failure
     record.hung_up = record.ok and (record.hung_up or last is None)
+    if record.hung_up and record.ttft_ms is None:
+        record.waited_ms = elapsed_ms
     if record.input_tokens is None:
         record.planned_input_tokens = round(asked.outline.tokens) or None
     # An upstream that refused the request charged nothing for it.

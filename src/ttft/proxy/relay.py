@@ -307,5 +307,4 @@ class Relay:
 
     def _end(self) -> None:
         self._is_over = True
-        if self._asked:
-            self._keep(self._passage)
+        self._keep(self._passage)

@@ -18,7 +18,7 @@ from ttft.proxy.metrics import Metrics
 from ttft.proxy.pages import Pages, PageVisit, is_own
 from ttft.proxy.recording import Recorder
 from ttft.proxy.relay import Relay
-from ttft.record.record import Record
+from ttft.record.record import Line
 
 IDLE_CLIENT_S = 600.0
 _BACKLOG = 4096
@@ -27,7 +27,7 @@ _IDLE_WHILE_DRAINING_S = 0.05
 
 class Proxy:
     def __init__(
-        self, dispatch: Dispatch, listener: socket.socket, write: Callable[[Record], None]
+        self, dispatch: Dispatch, listener: socket.socket, write: Callable[[Line], None]
     ) -> None:
         settings, metrics = dispatch.settings, Metrics(dispatch)
         self.recorder = Recorder(write, metrics, settings.keeps_prompts, settings.loaded_model)

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from ttft.errors import InputError
-from ttft.record.record import Line, Record
+from ttft.record.record import Line
 
 Item = TypeVar("Item")
 
@@ -125,7 +125,7 @@ def _append_rotating(path: Path, rotation: Rotation, records: Sequence[Line]) ->
 @contextmanager
 def appending(
     path: Path | None, warn: Callable[[str], None], rotation: Rotation | None = None
-) -> Iterator[Callable[[Record], None]]:
+) -> Iterator[Callable[[Line], None]]:
     """For a server's --out, which is checked at once."""
     if path is None:
         yield lambda record: None
@@ -135,7 +135,7 @@ def appending(
         write([])
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}.") from None
-    outbox: Outbox[Record] = Outbox(write, lambda error: warn(f"Can't write {path}: {error}."))
+    outbox: Outbox[Line] = Outbox(write, lambda error: warn(f"Can't write {path}: {error}."))
     try:
         yield outbox.put
     finally:

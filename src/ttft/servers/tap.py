@@ -6,11 +6,17 @@ import zlib
 from collections.abc import Callable, Mapping
 
 from ttft.apis.api import Api
+from ttft.apis.events import Event
 from ttft.apis.framing import MAX_EVENT_BYTES
 from ttft.apis.refusal import kind_of_status
 from ttft.apis.stream import StreamParser, decode_json
 from ttft.record.record import Failure, FailureKind, Record
+from ttft.servers.gateways import read_headers
 from ttft.servers.known import server_of_answer
+from ttft.servers.llama_server import LLAMA_SERVER
+from ttft.servers.server import Server
+from ttft.servers.sglang import SGLANG
+from ttft.servers.vllm import VLLM
 
 _MAX_WHOLE_BYTES = 1 << 20
 
@@ -22,7 +28,7 @@ class Tap:
         self.api, self.is_stream = api, is_stream
         self.parser = StreamParser(api)
         self.status = 0
-        self.server_header = ""
+        self.response_headers: Mapping[str, str] = {}
         self.headers_ns: int | None = None
         self.end_ns: int | None = None
         self.failure: FailureKind | None = None  # Of the connection.
@@ -38,7 +44,8 @@ class Tap:
 
     def on_headers(self, status: int, headers: Mapping[str, str], at_ns: int) -> None:
         self.headers_ns, self.status = at_ns, status
-        self.server_header, encoding = headers.get("server", ""), headers.get("content-encoding")
+        self.response_headers = headers
+        encoding = headers.get("content-encoding")
         if encoding in ("gzip", "deflate"):
             self._inflate = zlib.decompressobj(32 + zlib.MAX_WBITS)
         kind = headers.get("content-type", "")
@@ -70,6 +77,7 @@ class Tap:
             self.parser.finish()
         if self._whole and isinstance(answer := decode_json(bytes(self._whole)), dict):
             with contextlib.suppress(AttributeError, TypeError):
+                self.parser.last_event = answer
                 self.api.read_event(self.api.as_last_event(answer), reading)
         times_ns, visible_ns = reading.token_times_ns, reading.first_visible_ns
         unread_ns = self._unread_ns if self.is_stream else self.is_complete and self.end_ns
@@ -88,6 +96,8 @@ class Tap:
         record.reasoning_tokens = reading.reasoning_tokens
         record.reasoning_events, record.server = reading.reasoning_events, reading.server
         record.buffered = bool(times_ns) and (reading.buffered or not self.is_stream)
+        record.tokens_with_first = reading.tokens_with_first
+        read_headers(record, self.response_headers)
         if keeps_gaps:
             record.token_gaps_ms = [(b - a) // 1000 / 1000 for a, b in itertools.pairwise(times_ns)]
         elif len(times_ns) > 1:
@@ -111,5 +121,24 @@ class Tap:
 
     def server_kind(self, host: str) -> str | None:
         """The name of the server, as far as this one answer gives it away."""
-        server = server_of_answer(host, self.api, self.server_header, self.parser.reading.server)
+        parser, server_header = self.parser, self.response_headers.get("server")
+        server = (
+            server_of_answer(host, self.api, server_header, parser.reading.server)
+            or _server_of_event(parser.first_event)
+            or _server_of_event(parser.last_event)
+        )
         return server.name if server else None
+
+
+def _server_of_event(event: Event) -> Server | None:
+    """By the fields that each adds to OpenAI's."""
+    choices, timings = event.get("choices"), event.get("timings")
+    choice = choices[0] if isinstance(choices, list) and choices else None
+    choice = choice if isinstance(choice, dict) else {}
+    if isinstance(timings, dict) and "prompt_ms" in timings:
+        return LLAMA_SERVER
+    if "matched_stop" in choice:
+        return SGLANG
+    if str(event.get("system_fingerprint")).startswith("vllm-") or "prompt_token_ids" in event:
+        return VLLM
+    return None

@@ -1,0 +1,91 @@
+"""Keyed digests of a prompt, which show what it shares with another and nothing of its text."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator, Sequence
+
+from ttft.apis.segments import Segment
+from ttft.apis.tokens import size_bytes
+from ttft.record.record import DIGEST_CHARS, Fingerprint
+
+# Within these limits, a part's digests depend on its own text alone.
+FINE_CHARS = 1 << 20  # Of the prompt. Past it, a part has one digest.
+MAX_PARTS = 4096  # The last stands for all that follow.
+
+_LEAST_PIECE_BYTES = 128
+_MOST_PIECE_BYTES = 384
+_REMEMBERED_CHARS = 4 << 20  # Of digests, for about 128 MiB of prompts.
+_MIXER = 0x9E3779B97F4A7C15
+_MIXER_BYTES = 8
+_LIKELY_LOWEST = range(8)  # Of 256 random bytes, in all but 1 case of 3,000.
+
+
+class Fingerprinter:
+    """Only digests under one key can be compared.
+
+    The key is never stored, so that nobody can test a guess at a prompt against a record.
+    """
+
+    def __init__(self, key: bytes | None = None) -> None:
+        self._keyed = hashlib.blake2b(
+            digest_size=DIGEST_CHARS // 2, key=key or secrets.token_bytes(16)
+        )
+        # By the hash of a part, as a conversation sends its parts again on every turn.
+        self._remembered: dict[int, str] = {}
+        self._remembered_chars = 0
+
+    def digest(self, data: bytes) -> str:
+        hasher = self._keyed.copy()
+        hasher.update(data)
+        return hasher.hexdigest()
+
+    def fingerprints(self, segments: Sequence[Segment]) -> list[Fingerprint]:
+        """Their sizes sum to that of the whole prompt."""
+        if len(segments) > MAX_PARTS:
+            *kept, last = segments[:MAX_PARTS]
+            text = "".join(each.text for each in segments[len(kept) :])
+            segments = [*kept, last._replace(text=text)]
+        found = []
+        left_chars = FINE_CHARS
+        for where, role, text, _ in segments:
+            fine, rest = text[:left_chars], text[left_chars:]
+            left_chars -= len(fine)
+            if fine:
+                found.append(Fingerprint(where, size_bytes(fine), self._digests(fine), role))
+            if data := rest.encode(errors="replace"):
+                found.append(Fingerprint(where, len(data), self.digest(data), role))
+        return found
+
+    def _digests(self, text: str) -> str:
+        if len(text) <= _LEAST_PIECE_BYTES // 2:
+            return self.digest(text.encode(errors="replace"))
+        if digests := self._remembered.get(hash(text)):
+            return digests
+        digests = "".join(map(self.digest, _pieces(text.encode(errors="replace"))))
+        if self._remembered_chars > _REMEMBERED_CHARS:
+            self._remembered = {}
+            self._remembered_chars = 0
+        self._remembered[hash(text)] = digests
+        self._remembered_chars += max(len(digests), _LEAST_PIECE_BYTES)  # An entry has a cost too.
+        return digests
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """Cut where the text itself says, so that the pieces behind an edit come out as before."""
+    start = 0
+    if len(data) > _MOST_PIECE_BYTES:
+        # One long multiplication makes each byte a hash of the few before it.
+        product = int.from_bytes(data, "little") * _MIXER
+        hashes = product.to_bytes(len(data) + _MIXER_BYTES, "little")
+        while start + _MOST_PIECE_BYTES < len(data):
+            end = _lowest_at(hashes, start + _LEAST_PIECE_BYTES, start + _MOST_PIECE_BYTES)
+            yield data[start:end]
+            start = end
+    yield data[start:]
+
+
+def _lowest_at(values: bytes, start: int, end: int) -> int:
+    for value in _LIKELY_LOWEST:  # Far quicker than `min`.
+        if (index := values.find(value, start, end)) >= 0:
+            return index
+    return values.find(min(values[start:end]), start, end)

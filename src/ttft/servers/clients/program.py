@@ -1,0 +1,21 @@
+"""All that can be known of a client. Each one's file gives what applies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ttft.servers.remedy import Remedy
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ClientProgram:
+    name: str  # As records store it and reports print it.
+
+    # How to know it.
+    agents: tuple[str, ...] = ()  # How it starts its name in a header, in lower case.
+    headers: tuple[str, ...] = ()  # Names that only it sends.
+    openings: tuple[str, ...] = ()  # How one of the first parts of its prompts starts.
+
+    # Its own switches. The first is given the part that changes, as a fingerprint names it.
+    prefix_remedies: Callable[[str], list[Remedy]] = lambda where: []
+    side_request_remedies: list[Remedy] = field(default_factory=list)
+    shorter_prompt_remedies: list[Remedy] = field(default_factory=list)
