@@ -49,6 +49,10 @@ def _forces_tool(value: object) -> bool:
     return value == "required" or _has_type("function", "custom", "tool", "any")(value)
 
 
+def _is_mode_any(value: object) -> bool:
+    return isinstance(value, dict) and value.get("mode") == "ANY"
+
+
 def _is_short_duration(value: object) -> bool:
     """Seconds, or text such as 1m30s. A negative one is for ever."""
     parts = _DURATION.findall(str(value)[:40])
@@ -61,9 +65,7 @@ _FIELDS = {
     "forced-tool": [
         _Field("tool_choice", _forces_tool),
         _Field("function_call", _is_object),
-        _Field(
-            "toolConfig.functionCallingConfig", lambda c: _is_object(c) and c.get("mode") == "ANY"
-        ),
+        _Field("toolConfig.functionCallingConfig", _is_mode_any),
     ],
     "schema": [
         _Field("response_format", _has_schema),

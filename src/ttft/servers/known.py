@@ -9,6 +9,8 @@ from ttft.servers import (
     anthropic,
     gemini,
     hosted,
+    kong,
+    litellm,
     llama_server,
     nginx,
     ollama,
@@ -35,6 +37,8 @@ SERVERS = [
     sglang.SGLANG,
     tensorrt_llm.TENSORRT_LLM,
     tensorrt_llm.NIM,
+    litellm.LITELLM,
+    kong.KONG,
     nginx.NGINX,
 ]
 

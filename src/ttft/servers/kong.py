@@ -12,5 +12,5 @@ KONG = Server(
     name="Kong",
     is_gateway=True,
     headers=("kong/",),
-    levers=lambda amount: {Lever.LESS_OVERHEAD: [_LESS_OVERHEAD]},
+    levers=lambda situation: {Lever.LESS_OVERHEAD: [_LESS_OVERHEAD]},
 )

@@ -23,7 +23,7 @@ _STREAM_THROUGH = Advice(
 LITELLM = Server(
     name=_NAME,
     is_gateway=True,
-    levers=lambda amount: {
+    levers=lambda situation: {
         Lever.LESS_OVERHEAD: _LESS_OVERHEAD,
         Lever.STREAM_THROUGH: [_STREAM_THROUGH],
     },
