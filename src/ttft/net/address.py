@@ -8,6 +8,8 @@ from urllib.parse import quote, unquote, urlsplit
 from ttft.apis.api import Api
 from ttft.apis.known import APIS
 from ttft.errors import InputError
+from ttft.servers.hosted import AZURE_API_VERSION, AZURE_DEPLOYMENT
+from ttft.servers.known import server_at
 
 API_VERSION = re.compile(r"/v\d+(?:(?:alpha|beta)\d*)?(?=/|$)")
 _URL_SAFE = "%/:=&?~+!$,;'@()*[]"
@@ -45,9 +47,14 @@ class Address:
         local = is_loopback(host) or port not in (None, 443)
         scheme = parts.scheme or ("http" if local else "https")
         path, api, model = _split_path(quote(parts.path, _URL_SAFE).rstrip("/"))
+        query = quote(parts.query, _URL_SAFE)
+        if deployment := AZURE_DEPLOYMENT.search(path):
+            model = unquote(deployment[1])
+            if server_at(host) and "api-version=" not in query:
+                query = "&".join(filter(None, (query, AZURE_API_VERSION)))
         user_info = unquote(parts.netloc.rpartition("@")[0]) or None
         port = port or (443 if scheme == "https" else 80)
-        return cls(scheme, host, port, path, quote(parts.query, _URL_SAFE), user_info, api, model)
+        return cls(scheme, host, port, path, query, user_info, api, model)
 
     @property
     def host_and_port(self) -> str:
@@ -73,7 +80,11 @@ class Address:
     def api_path(self, api: Api, path: str) -> str:
         if api.version is None:
             return self.root_path(path)
-        is_complete = self.is_versioned or (self.api and self.api.version)
+        provider = server_at(self.host)
+        if provider and self.base_path in ("", api.version) and provider.base_path(api):
+            return self._with_query(provider.base_path(api) + api.version + path)
+        names_api = self.api is not None and self.api.version is not None
+        is_complete = self.is_versioned or names_api or AZURE_DEPLOYMENT.search(self.base_path)
         return self._with_query(self.base_path + ("" if is_complete else api.version) + path)
 
     def generation_path(self, api: Api, model: str) -> str:

@@ -174,6 +174,8 @@ def _proxy_for(address: Address, environ: Mapping[str, str]) -> Address | None:
         return environ.get(name) or environ.get(name.upper()) or ""
 
     variable = f"{address.scheme}_proxy"
+    if not setting(variable):
+        variable = "all_proxy"
     url = setting(variable)
     local_server = address.scheme == "http" and is_loopback(address.host)
     if not url or local_server or _is_exempt(address, setting("no_proxy")):
@@ -184,7 +186,10 @@ def _proxy_for(address: Address, environ: Mapping[str, str]) -> Address | None:
             return proxy
     except InputError:
         pass
-    raise InputError(f"{variable.upper()} must be of the form http://[user:password@]host:port.")
+    raise InputError(
+        f"{variable.upper()} must be of the form http://[user:password@]host:port. "
+        "To go direct, name this host in NO_PROXY."
+    )
 
 
 def _is_exempt(address: Address, no_proxy: str) -> bool:

@@ -174,6 +174,7 @@ OLLAMA = Server(
     cache_rules=_cache_rules,
     shares_in_flight=False,
     caches_by_slot=True,
+    reload_options=_RUNNER_OPTIONS,
     truncates_silently=True,
     levers=_levers,
     runtime=Runtime(

@@ -109,6 +109,7 @@ SGLANG = Server(
         "prompt_tokens": "sglang:prompt_tokens_total",
     },
     histograms={"ttft": "sglang:time_to_first_token_seconds", "queue": "sglang:queue_time_seconds"},
+    total_label='priority=""',  # With priority scheduling: observability/metrics_collector.py.
     shares_in_flight=True,
     levers=_levers,
     runtime=Runtime(
