@@ -1,11 +1,13 @@
 import gzip
 import os
+import random
 import threading
+from itertools import pairwise
 
 import pytest
 
 from ttft.errors import InputError
-from ttft.inputs.text import line_blocks, read_text
+from ttft.inputs.text import WHOLE_FILE, line_blocks, read_text
 
 WESTERN = ["Zürich", "São Paulo", "café", "España", "Århus", "Tromsø", "€5", "it\u2019s"]
 CYRILLIC = ["Москва", "Почему небо голубое?"]
@@ -59,3 +61,31 @@ def test_a_damaged_gzip_gets_one_message(tmp_path, damage):
     (path := tmp_path / "a.gz").write_bytes(damage(data))
     with pytest.raises(InputError, match="is damaged"):
         read_text(path)
+
+
+@pytest.mark.parametrize("ascii_lines", [0, 30_000])
+@pytest.mark.parametrize("after_tear", [b"\n", b""])
+def test_records_stay_utf_8_around_a_torn_character(tmp_path, ascii_lines, after_tear):
+    line = '{"type":"request","region":"Zürich 東京"}\n'
+    torn = line.encode()[:-4] + after_tear
+    start = b'{"type":"request"}\n' * ascii_lines
+    (path := tmp_path / "a.jsonl").write_bytes(start + line.encode() + torn + line.encode() * 2)
+    assert read_text(path).count(line) == 3
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_stretches_share_out_a_files_lines_in_order(tmp_path, pack):
+    text = random.Random(0).randbytes(1 << 20).hex("\n", 50)
+    (path := tmp_path / "a").write_bytes(pack(text.encode()))
+    size = path.stat().st_size
+    edges = (0, size // 3, 2 * size // 3, WHOLE_FILE.stop)
+    shares = [list(line_blocks(path, range(start, stop))) for start, stop in pairwise(edges)]
+    assert all(shares)
+    assert [block for share in shares for block in share] == list(line_blocks(path))
+
+
+@pytest.mark.parametrize("ascii_chars", range((1 << 19) - 3, 1 << 19))
+def test_a_long_line_whose_first_accent_lies_across_two_blocks(tmp_path, ascii_chars):
+    text = "a" * ascii_chars + "🙂 é\n"
+    (path := tmp_path / "a.json").write_bytes(text.encode())
+    assert read_text(path) == text
