@@ -16,7 +16,7 @@ from ttft.record.tabulate import tabulate
 
 BYTES_A_PROCESS = 64 << 20
 _MAX_PROCESSES = 4
-_OUR_LINE = re.compile(r'(?=.*"type": ?"(request|run|paint)")\{.*"version": ?\d')
+_OUR_LINE = re.compile(r'(?=.*"type": ?"(request|run|paint|side)")\{.*"version": ?\d')
 
 
 def recognises(file: InputFile) -> bool:
@@ -37,6 +37,7 @@ def read(file: InputFile) -> Columns:
     run.warnings += dict.fromkeys(text for _, own in shares for text in own.warnings)
     for _, own in shares:
         run.painted_ms |= own.painted_ms
+        run.side_calls += own.side_calls
     columns = joined([part for part, _ in shares])
     if run.info and "server_kind" not in columns.labels:
         kinds: list[str | None] = [run.info.server.kind]
