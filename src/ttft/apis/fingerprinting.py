@@ -20,6 +20,10 @@ _MIXER_BYTES = 8
 _LIKELY_LOWEST = range(8)  # Of 256 random bytes, in all but 1 case of 3,000.
 
 
+def new_key() -> bytes:
+    return secrets.token_bytes(16)
+
+
 class Fingerprinter:
     """Only digests under one key can be compared.
 
@@ -27,9 +31,7 @@ class Fingerprinter:
     """
 
     def __init__(self, key: bytes | None = None) -> None:
-        self._keyed = hashlib.blake2b(
-            digest_size=DIGEST_CHARS // 2, key=key or secrets.token_bytes(16)
-        )
+        self._keyed = hashlib.blake2b(digest_size=DIGEST_CHARS // 2, key=key or new_key())
         # By the hash of a part, as a conversation sends its parts again on every turn.
         self._remembered: dict[int, str] = {}
         self._remembered_chars = 0

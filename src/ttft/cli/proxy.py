@@ -28,6 +28,9 @@ def proxy(
     keep_prompts: Annotated[
         bool, typer.Option("--keep-prompts", help="Record request bodies, for lint and replay.")
     ] = False,
+    ask_usage: Annotated[
+        bool, typer.Option("--ask-usage", help="Ask for token counts where a client does not.")
+    ] = False,
     page_key: Annotated[
         str | None, options.key_option("TTFT_PAGE_KEY", "Demand this key for /_ttft/.")
     ] = None,
@@ -87,6 +90,7 @@ def proxy(
         keeps_warm=keep_warm,
         loaded_model=keep_loaded,
         keeps_prompts=keep_prompts,
+        asks_usage=ask_usage,
         page_key=page_key,
     )
     out = out or default_path("proxy", ".jsonl")

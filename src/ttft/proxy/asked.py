@@ -57,17 +57,28 @@ def priority_of(request: Incoming) -> int:
     return _NAMED_PRIORITIES[text]
 
 
-def with_model(request: Incoming, asked: Asked, model: str) -> Incoming:
+def with_model(request: Incoming, body: Body, model: str) -> Incoming:
     path = unquote(request.path)
     match = request.api.find_path(path) if request.api else None
     if match and "model" in match.groupdict():
         path = quote(path[: match.start("model")] + model + path[match.end("model") :], safe="/:")
         return replace(request, target=path.encode() + request.target[len(request.path) :])
+    return _with_body(request, {**body, "model": model}) or request
+
+
+def with_usage_asked(request: Incoming, body: Body) -> Incoming | None:
+    """The answer is asked for uncompressed, so that the added event can be taken out again."""
+    headers = [pair for pair in request.headers if pair[0].lower() != b"accept-encoding"]
+    headers.append((b"accept-encoding", b"identity"))
+    return _with_body(replace(request, headers=headers), body)
+
+
+def _with_body(request: Incoming, body: Body) -> Incoming | None:
     try:
-        body = msgspec.json.encode({**asked.body, "model": model})
+        data = msgspec.json.encode(body)
     except (ValueError, RecursionError, OverflowError):
-        return request
-    return replace(request, parts=[body], size_bytes=len(body))
+        return None
+    return replace(request, parts=[data], size_bytes=len(data))
 
 
 def _outline(scope: str, segments: list[Segment]) -> Outline:

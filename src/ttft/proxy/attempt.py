@@ -35,6 +35,7 @@ class Attempt(ResponseReader):
         self.handshake: Handshake | None = None
         self.parts: list[bytes] = []  # Of the body, not yet passed on.
         self.tapped_parts = 0
+        self.asks_usage = False  # Though the client did not.
         self.is_closed = False
         self.failure: Failure | None = None
 
@@ -87,7 +88,8 @@ class Attempt(ResponseReader):
         self.is_closed = True
         self.release()
         self.upstream.in_flight -= 1
-        self.upstream.used_s = time.monotonic()
+        if self._request.method == b"POST":  # A client that polls a page keeps no model loaded.
+            self.upstream.used_s = time.monotonic()
         if self._dialing:
             self._dialing.cancel()
         connection, self._connection = self._connection, None

@@ -4,6 +4,7 @@ from ttft.net.wire import as_chunks, encode_head
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.front import Front
 from ttft.proxy.messages import Incoming, end_to_end
+from ttft.proxy.usage import UsageFilter
 
 
 class Delivery:
@@ -11,6 +12,10 @@ class Delivery:
         self.attempt, self._front = attempt, front
         headers, is_tunnel = end_to_end(attempt.headers), attempt.is_tunnel
         has_length = "content-length" in attempt.named or not attempt.has_body
+        self._filter = UsageFilter() if attempt.asks_usage and _is_plain_stream(attempt) else None
+        if self._filter:
+            headers = end_to_end(headers, also_without=frozenset([b"content-length"]))
+            has_length = False
         self._is_chunked = not (has_length or request.is_http10 or is_tunnel)
         self._is_framed = has_length or self._is_chunked
         self._keeps_alive = request.keeps_alive and self._is_framed
@@ -24,7 +29,11 @@ class Delivery:
 
     def pass_on(self) -> None:
         attempt = self.attempt
-        body = as_chunks(attempt.parts) if self._is_chunked else b"".join(attempt.parts)
+        parts = attempt.parts
+        if self._filter:
+            kept = self._filter.feed(b"".join(parts), is_last=attempt.is_over)
+            parts = [kept] if kept else []
+        body = as_chunks(parts) if self._is_chunked else b"".join(parts)
         data = self._head + body
         if attempt.is_complete and self._is_chunked:
             data += encode_head(b"0", attempt.trailers)
@@ -36,3 +45,9 @@ class Delivery:
             self._front.finish(self._keeps_alive)
         else:
             self._front.cut(self._is_framed)
+
+
+def _is_plain_stream(attempt: Attempt) -> bool:
+    is_plain = attempt.named.get("content-encoding", "identity") == "identity"
+    is_events = "event-stream" in attempt.named.get("content-type", "")
+    return attempt.status == 200 and is_plain and is_events

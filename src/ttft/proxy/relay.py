@@ -7,8 +7,9 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from ttft.apis.request import Body
 from ttft.errors import InputError
-from ttft.proxy.asked import Asked, priority_of, with_model
+from ttft.proxy.asked import Asked, priority_of, with_model, with_usage_asked
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.delivery import Delivery
 from ttft.proxy.dispatch import Dispatch
@@ -16,11 +17,13 @@ from ttft.proxy.front import Front
 from ttft.proxy.messages import Incoming, error_reply
 from ttft.proxy.recording import Passage
 from ttft.proxy.upstream import Upstream
+from ttft.proxy.usage import asking_for_usage
 from ttft.record.record import Failure, FailureKind
 from ttft.schedule.replica import Ticket
 from ttft.servers.tap import Tap
 
 _WORTH_ANOTHER_TRY = (408, 429, 500, 502, 503, 504, 529)
+_MAY_BE_OUR_FIELD = (400, 422)
 _MAX_REFUSALS = 3  # A request that every server refuses is not taken round them all.
 _MAX_HELD_BYTES = 1 << 16
 _MAX_HOLD_S = 30.0  # Without a deadline. Any longer, and clients would miss their keep-alives.
@@ -41,6 +44,7 @@ class Relay:
         self._delivery: Delivery | None = None
         self._refusals: list[Attempt] = []  # The first is passed on if no other does better.
         self._late: Attempt | None = None  # To be dropped once its successor has been accepted.
+        self._refused_usage: Upstream | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._may_hold, self._is_over = True, False
 
@@ -96,16 +100,40 @@ class Relay:
 
     def _launch(self, upstream: Upstream, ticket: Ticket | None) -> None:
         request, asked, settings = self._request, self._asked, self._dispatch.settings
-        if asked and asked.body and upstream.is_fallback and settings.fallback_model:
-            request = with_model(request, asked, settings.fallback_model)
+        body = asked.body if asked else {}
+        asks_usage = False
+        if (fuller := self._body_asking_usage(upstream)) and (
+            changed := with_usage_asked(request, fuller)
+        ):
+            request = changed
+            body = fuller
+            asks_usage = True
+        if body and upstream.is_fallback and settings.fallback_model:
+            request = with_model(request, body, settings.fallback_model)
         tap = Tap(request.api, asked.is_stream) if asked and request.api else None
         self._attempts.append(attempt := Attempt(self, upstream, request, tap))
         attempt.ticket = ticket
+        attempt.asks_usage = asks_usage
         attempt.start()
         if asked and asked.is_stream and settings.deadline_ms:
             self._set_timer(settings.deadline_ms / 1000, partial(self._on_deadline, asked, attempt))
         elif asked and not self._dispatch.is_alone:
             self._set_timer(_MAX_HOLD_S, self._stop_holding)
+
+    def _body_asking_usage(self, upstream: Upstream) -> Body | None:
+        may_ask = upstream.takes_usage_option and upstream is not self._refused_usage
+        if self._dispatch.settings.asks_usage and may_ask and self._asked and self._request.api:
+            return asking_for_usage(self._request.api, self._asked.body)
+        return None
+
+    def _repeat_as_sent(self, attempt: Attempt) -> None:
+        """What the proxy added may be why it was refused, so that try does not count."""
+        attempt.close()
+        self._attempts.remove(attempt)
+        self._refused_usage = attempt.upstream
+        if attempt is self._late:
+            self._late = None
+        self._launch(attempt.upstream, attempt.ticket)
 
     def _on_deadline(self, asked: Asked, late: Attempt) -> None:
         """The last upstream is always waited for: a late answer is better than none."""
@@ -153,6 +181,8 @@ class Relay:
     def on_progress(self, attempt: Attempt) -> None:
         if self._delivery:
             return self._deliver(self._delivery)
+        if attempt.asks_usage and attempt.status in _MAY_BE_OUR_FIELD:
+            return self._repeat_as_sent(attempt)
         self._read(attempt)
         held_bytes = sum(map(len, attempt.parts))
         if attempt in self._refusals:
@@ -204,6 +234,8 @@ class Relay:
         self._cancel(but=attempt)
         if attempt not in self._refusals:
             self._judge_upstreams(attempt)
+        if attempt.upstream is self._refused_usage and attempt.status == 200:
+            attempt.upstream.takes_usage_option = False
         self._passage.chosen = attempt
         self._delivery = Delivery(attempt, self._request, self._front)
         if attempt.is_tunnel:

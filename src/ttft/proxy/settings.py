@@ -24,4 +24,5 @@ class ProxySettings:
     keeps_warm: bool = False
     loaded_model: str | None = None
     keeps_prompts: bool = False
+    asks_usage: bool = False
     page_key: str | None = None

@@ -10,12 +10,13 @@ from ttft.apis.api import Dialect
 from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.apis.request import Body, TextPrompt
 from ttft.errors import TtftError
-from ttft.net.client import Client
+from ttft.net.client import Client, Page
 from ttft.net.detect import detect
 from ttft.net.dial import FailureError, connect
 from ttft.net.endpoint import Endpoint, Timeouts
 from ttft.proxy.upstream import Upstream
-from ttft.servers.known import server_of_answer
+from ttft.servers.gateways import gateway_of_answer
+from ttft.servers.known import server_of_answer, server_owning
 from ttft.servers.server import Server
 
 CHECK_EVERY_S = 1.0
@@ -42,17 +43,28 @@ async def identify(upstream: Upstream) -> None:
 
 
 async def check_health(upstream: Upstream, needs_kind: bool) -> None:
-    """A hosted API or a fallback is asked only while it is down."""
-    misses, path = 0, upstream.endpoint.address.root_path("/health")
+    """A hosted API or a fallback is asked only while it is down.
+
+    On some servers /health runs the model, so the list of models is asked until it shows one
+    whose health page is known not to.
+    """
+    address = upstream.endpoint.address
+    listing_path = path = address.api_path(OPENAI_CHAT, OPENAI_CHAT.models_path)
+    misses = 0
     is_ours = not (upstream.endpoint.provider or upstream.is_fallback)
     async with _client(upstream) as client:
         while True:
             was_up = upstream.replica.is_up
             if is_ours or not was_up:
                 try:
-                    status = (await client.get(path)).status
-                    why = f"Its /health says {status}." if status in _UNHEALTHY else None
+                    page = await client.get(path)
+                    if path == listing_path and (server := _server_of_listing(page)):
+                        path = address.root_path(server.health_page) if server.health_page else path
+                        if not server.is_gateway:
+                            upstream.recognise(server.name)
+                    why = f"A check got HTTP {page.status}." if page.status in _UNHEALTHY else None
                 except FailureError:
+                    path = listing_path  # Another kind of server may take its port.
                     why = "It does not answer."
                 misses = misses + 1 if why else 0
                 if why is None:
@@ -62,6 +74,16 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
                 elif misses >= _MISSES_TO_EJECT:
                     upstream.eject(why)
             await asyncio.sleep(CHECK_EVERY_S)
+
+
+def _server_of_listing(page: Page) -> Server | None:
+    gateway = gateway_of_answer(page.headers)
+    if gateway and gateway.health_page:
+        return gateway
+    entries = page.json_object().get("data")
+    entry = entries[0] if isinstance(entries, list) and entries else None
+    owner = server_owning(entry.get("owned_by")) if isinstance(entry, dict) else None
+    return owner or server_of_answer(host="", server_header=page.headers.get("server"))
 
 
 async def keep_connected(upstream: Upstream) -> None:

@@ -41,6 +41,7 @@ class Upstream:
         self.name = endpoint.address.authority
         self.replica = Replica()
         self.server: Server | None = None
+        self.takes_usage_option = True
         self.in_flight = 0
         self.used_s = float("-inf")
         self.on_health: Callable[[Upstream], None] = lambda upstream: None

@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ttft.apis.fingerprinting import Fingerprinter
 from ttft.apis.known import model_of_path
 from ttft.apis.stream import decode_json
 from ttft.record.critical_path import Span, charge, retrieval_window
 from ttft.record.record import MARKS, Failure, FailureKind, Marks, Record, ServerTimings
 from ttft.sdk.trace import ModelCall, Scope, Trace
+from ttft.servers.describing import describe
 
 FORWARDED = "first_token_forwarded_at"
 _TEXTS = ("id", "model", "region", "request_type")
@@ -18,6 +20,8 @@ _MAX_TEXT_CHARS = 200
 _MAX_COUNT = 1 << 40  # So that sums of them fit 64 bits.
 
 Clock = Callable[[int], float]
+
+_fingerprinter = Fingerprinter()
 
 
 def to_record(trace: Trace) -> Record:
@@ -84,7 +88,10 @@ def _read_call(record: Record, attempts: list[ModelCall], since_ms: Clock) -> di
     tools = (tool.function or tool for tool in call.asked.tools or ())
     record.tools = [tool.name[:_MAX_TEXT_CHARS] for tool in tools if tool.name]
     if call.body and isinstance(body := decode_json(call.body), dict):
-        record.body = body
+        describe(record, call.api, body, dict(call.request_headers.items()), _fingerprinter)
+        record.body = body if call.keeps_prompt else None
+    if record.hung_up and record.ttft_ms is None and call.end_ns:
+        record.waited_ms = since_ms(call.end_ns)
 
     marks_ms = {"prompt_ready_at": since_ms(attempts[0].started_ns)}
     if attempts[1:]:

@@ -14,6 +14,7 @@ from ttft.record.outbox import Outbox, append
 from ttft.record.record import Line, Record
 
 DEFAULT_PATH = "ttft-runs/traces.jsonl"
+_BEHIND_RECORDS = 256
 
 Pending = Callable[[], Line]  # Built by the sink's thread.
 
@@ -85,6 +86,10 @@ def dropped_records() -> int:
 def send(pending: Pending) -> None:
     for outbox in _current().outboxes:
         outbox.put(pending)
+
+
+def is_behind() -> bool:
+    return any(outbox.waiting > _BEHIND_RECORDS for outbox in _current().outboxes)
 
 
 def keeps_prompts() -> bool:

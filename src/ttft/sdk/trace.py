@@ -1,7 +1,7 @@
 """One of an application's requests while it is traced: its stages and its model calls."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ from ttft.sdk import sinks
 from ttft.servers.tap import Tap
 
 _OPENING_CHARS = 48
+_CALLS_WITH_BODIES = 16  # The latest of a trace, among which its answer nearly always is.
 
 
 class _ToolName(msgspec.Struct):
@@ -70,6 +71,13 @@ class Trace:
         self._to_record = to_record
         self._record: Record | None = None
 
+    def add_call(self, call: "ModelCall") -> None:
+        self.calls.append(call)
+        if len(self.calls) > _CALLS_WITH_BODIES:
+            old = self.calls[-_CALLS_WITH_BODIES - 1]
+            if not (self.forwarded and self.forwarded[1] is old):
+                old.drop_body()
+
     def hold(self, holder: object) -> None:
         self._holders.add(holder)
 
@@ -80,6 +88,9 @@ class Trace:
                 self._unsent.pop()  # Atomic, where two threads finish together.
             except IndexError:
                 return
+            if sinks.is_behind():
+                for call in self.calls:
+                    call.drop_body()
             sinks.send(self.record)
 
     def record(self) -> Record:
@@ -92,7 +103,9 @@ class Trace:
 class ModelCall(Tap):
     """One attempt at a model call, read from the bytes that pass through an HTTP client."""
 
-    def __init__(self, scope: Scope, api: Api, host: str, path: str, body: bytes) -> None:
+    def __init__(
+        self, scope: Scope, api: Api, host: str, path: str, body: bytes, headers: Mapping[str, str]
+    ) -> None:
         self.started_ns = time.monotonic_ns()
         self.scope = scope
         self.host = host
@@ -102,13 +115,16 @@ class ModelCall(Tap):
         except (ValueError, RecursionError):
             self.asked = _CallFields()
         super().__init__(api, api.asks_for_stream(path, self.asked.stream))
-        self.body = body if sinks.keeps_prompts() else None
+        # Both are read off the request's path, and go with the trace.
+        self.body = body
+        self.request_headers = headers
+        self.keeps_prompt = sinks.keeps_prompts()
         self.instants_ns: dict[str, int] = {}  # Of the connection's steps, by httpcore's names.
         self.opening = ""  # Of the visible answer, for the middleware to know it by.
         if scope.trace.is_served:
             self.parser.reading.texts = []
         scope.trace.is_wanted = True
-        scope.trace.calls.append(self)
+        scope.trace.add_call(self)
         scope.trace.hold(self)
 
     @property
@@ -116,6 +132,11 @@ class ModelCall(Tap):
         return bool(
             self.parser.reading.first_visible_ns or (self.is_complete and not self.has_failed)
         )
+
+    def drop_body(self) -> None:
+        """To bound memory. Its record then has no fingerprints."""
+        if not self.keeps_prompt:
+            self.body = b""
 
     def on_bytes(self, data: bytes) -> None:
         self.feed(data, time.monotonic_ns())

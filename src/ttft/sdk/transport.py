@@ -211,11 +211,11 @@ def _begin(request: Any) -> ModelCall | None:
         body = b""
     host = url.netloc.decode()
     if scope := scopes.current():
-        return ModelCall(scope, api, host, path, body)
+        return ModelCall(scope, api, host, path, body, request.headers)
     earlier = _retrying.get()
     is_retry = request.headers.get(_RETRY_HEADER, "0") != "0"
     trace = earlier.trace if earlier and is_retry else Trace(None, {}, to_record)
-    call = ModelCall(trace.root, api, host, path, body)
+    call = ModelCall(trace.root, api, host, path, body, request.headers)
     trace.root.end_ns = call.started_ns
     trace.release(trace.root)
     if earlier:

@@ -6,11 +6,14 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ttft.apis.fingerprinting import Fingerprinter, new_key
+from ttft.apis.request import merged
 from ttft.net.client import Client
 from ttft.record.record import Record
 from ttft.record.run import ClientHealth
+from ttft.servers.describing import describe
 from ttft.workload.compose import Composed, Composer, Conversation, Wording
 from ttft.workload.load import Load
 from ttft.workload.turns import Job, Turn
@@ -38,6 +41,8 @@ class Assignment:
     label: str
     worker: int = 0
     workers: int = 1
+    # One for all workers, so that their fingerprints can be compared.
+    digest_key: bytes = field(default_factory=new_key, repr=False)
 
     @property
     def users(self) -> range:
@@ -53,6 +58,7 @@ class Driver:
         self._load = load = assignment.load
         self._on_record = on_record
         self._composer = Composer(assignment.wording)
+        self._fingerprinter = Fingerprinter(assignment.digest_key)
         jobs = enumerate(load.jobs())
         if load.most_users:  # In proportion to this process's users, so that all finish together.
             self._jobs = (pair for pair in jobs if pair[0] % load.most_users in assignment.users)
@@ -162,6 +168,9 @@ class Driver:
             record = await self._client.stream(
                 self._composer.wording.dialect, composed.body, due_ns=due_ns, answer=answer
             )
+            # What a lone synthetic prompt shares with others is in its planned counts.
+            if len(turns) > 1 or turn.text is not None or turn.body is not None:
+                self._describe(record, composed)
             self._keep(record, turn, composed)
             due_ns = time.monotonic_ns() + round(self._load.think_time_s * 1e9)
             is_over = (
@@ -177,6 +186,11 @@ class Driver:
             composed = self._composer.compose(conversation, following)
             await sleep_until(due_ns)
         return record.ok
+
+    def _describe(self, record: Record, composed: Composed) -> None:
+        """After its answer has ended, and before the user's next request falls due."""
+        body = merged(composed.body, self._client.endpoint.options.extra_body)
+        describe(record, self._composer.wording.dialect.api, body, {}, self._fingerprinter)
 
     def _keep(self, record: Record, turn: Turn, composed: Composed) -> None:
         record.step = self._assignment.label

@@ -13,7 +13,7 @@ def _prefix_remedies(where: str) -> list[Remedy]:
         note = "That leaves out the line of its own that opens the system prompt."
         return [Variable(_NAME, "CLAUDE_CODE_ATTRIBUTION_HEADER", "0", note=note)]
     if where.startswith("system"):
-        note = "That leaves the repository's status out of the system prompt."
+        note = "That leaves its section on git out of the system prompt."
         return [Variable(_NAME, "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS", "1", note=note)]
     if where == "tools":
         return [Advice("Connect MCP servers before a session starts, and not during it.")]
