@@ -17,12 +17,23 @@ from ttft.net.endpoint import Endpoint, Timeouts
 from ttft.proxy.upstream import Upstream
 from ttft.servers.gateways import gateway_of_answer
 from ttft.servers.known import server_of_answer, server_owning
+from ttft.servers.litellm import LITELLM
+from ttft.servers.llama_server import LLAMA_SERVER
 from ttft.servers.server import Server
+from ttft.servers.ttft_serve import TTFT_SERVE
+from ttft.servers.vllm import VLLM
 
 CHECK_EVERY_S = 1.0
 CHECK_TIMEOUT_S = 5.0
 _MISSES_TO_EJECT = 2
 _UNHEALTHY = (500, 502, 503, 504)  # Any other status shows a server, if not one with that page.
+# Those that run no model. SGLang's /health generates a token, and LiteLLM's calls every model.
+_HEALTH_PAGES = {
+    LLAMA_SERVER: "/health",
+    VLLM: "/health",
+    TTFT_SERVE: "/health",
+    LITELLM: "/health/liveliness",
+}
 _SPARE_CONNECTIONS = 2
 _IDLE_BEFORE_PING_S = 30.0
 
@@ -59,7 +70,8 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
                 try:
                     page = await client.get(path)
                     if path == listing_path and (server := _server_of_listing(page)):
-                        path = address.root_path(server.health_page) if server.health_page else path
+                        if server in _HEALTH_PAGES:
+                            path = address.root_path(_HEALTH_PAGES[server])
                         if not server.is_gateway:
                             upstream.recognise(server.name)
                     why = f"A check got HTTP {page.status}." if page.status in _UNHEALTHY else None
@@ -78,7 +90,7 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
 
 def _server_of_listing(page: Page) -> Server | None:
     gateway = gateway_of_answer(page.headers)
-    if gateway and gateway.health_page:
+    if gateway in _HEALTH_PAGES:
         return gateway
     entries = page.json_object().get("data")
     entry = entries[0] if isinstance(entries, list) and entries else None

@@ -49,6 +49,10 @@ class Outbox(Generic[Item]):
     def dropped(self) -> int:
         return self._overflowed + self._refused
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def put(self, record: Item) -> None:
         if len(self._waiting) < MAX_WAITING_RECORDS:
             self._waiting.append(record)

@@ -64,9 +64,9 @@ def _reload_options(api: Api, body: Body) -> dict[str, str]:
     return {
         name: str(value).lower()[:_MAX_OPTION_CHARS]
         for server in SERVERS
-        if server.own_api == api and server.keep_loaded_body
-        for name, value in server.keep_loaded_body("", options).get("options", {}).items()  # SHIM
-        if isinstance(value, int | float)
+        if server.own_api == api
+        for name in server.reload_options
+        if isinstance(value := options.get(name), int | float)
     }
 
 
