@@ -1,6 +1,9 @@
 """Request bodies of any API, from a log of any size, with any times and counts that it has."""
 
+import contextlib
+import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +14,15 @@ from ttft.errors import InputError
 from ttft.inputs import cells, times
 from ttft.inputs.documents import values_in
 from ttft.inputs.names import first_of
-from ttft.inputs.text import text_blocks
+from ttft.inputs.text import line_blocks, text_blocks
 from ttft.workload.lengths import MAX_TOKENS
 
-_WRAPPERS = ("body", "params", "request")  # Of a batch file's entry, or of a record.
+# Of a batch file's entry, of a record, or of LiteLLM's spend log.
+_WRAPPERS = ("body", "params", "request", "proxy_server_request")
 _TIMES = ("due_at", "timestamp", "request_received_at", "created_at", "time", "ts")
+_OUR_LINES = ("request", "run", "paint", "side")
+_OUR_OPENING = re.compile(rf'\{{"type": ?"({"|".join(_OUR_LINES)})", ?"version"')
+_NOT_STORED = ("{}", {})  # What LiteLLM's spend log has for messages, by default.
 
 
 class Logged(NamedTuple):
@@ -25,12 +32,22 @@ class Logged(NamedTuple):
     at_s: float | None
     tokens: int | None  # As the server counted them.
     body: Body
+    cached_tokens: int | None = None  # As the server counted them.
+    client: str | None = None
+
+
+class NoBodiesError(InputError):
+    """The file tells of requests, but holds none of their prompts."""
+
+
+def _wrapped(entry: Body) -> Body | None:
+    return next((entry[name] for name in _WRAPPERS if isinstance(entry.get(name), dict)), None)
 
 
 def logged_body(value: object, path: Path, line: int) -> Logged:
     """Checks that it holds a prompt. Its time is left unknown."""
     entry = value if isinstance(value, dict) else {}
-    body = next((entry[name] for name in _WRAPPERS if isinstance(entry.get(name), dict)), entry)
+    body = _wrapped(entry) or entry
     try:
         segments = segments_of(body)
     except (RecursionError, ValueError) as error:
@@ -41,16 +58,50 @@ def logged_body(value: object, path: Path, line: int) -> Logged:
         )
     tokens = entry.get("input_tokens")
     tokens = tokens if isinstance(tokens, int) and 0 < tokens <= MAX_TOKENS else None
-    return Logged(line, str(body.get("model", "")), segments, None, tokens, body)
+    logged = Logged(line, str(body.get("model", "")), segments, None, tokens, body)
+    if entry.get("type") != "request":  # Others may count cached tokens apart from the input.
+        return logged
+    cached_tokens, traits = entry.get("cached_tokens"), entry.get("traits")
+    client = traits.get("client") if isinstance(traits, dict) else None
+    return logged._replace(
+        cached_tokens=max(cached_tokens, 0) if isinstance(cached_tokens, int) else None,
+        client=client if isinstance(client, str) else None,
+    )
+
+
+def holds_records(path: Path) -> bool:
+    """Whether it is ttft's own file, and no pipe, so that it can be read twice."""
+    return path.is_file() and bool(_OUR_OPENING.match(next(text_blocks(path), "")))
+
+
+def _entries(path: Path) -> Iterator[tuple[int, object]]:
+    if not holds_records(path):
+        yield from values_in(text_blocks(path), path)
+        return
+    for first, block in line_blocks(path):
+        for line, text in enumerate(block.split("\n"), first):
+            # The reader of records tells a torn line from a bad file, and warns of it.
+            with contextlib.suppress(ValueError, RecursionError):
+                yield line, json.loads(text)
 
 
 def read_logged(path: Path, with_times: bool = True) -> Iterator[Logged]:
-    has_records = has_bodies = False
+    has_bodies = False
+    how_to_keep = None
     spelled_s: dict[str, float] | None = None
-    for line, value in values_in(text_blocks(path), path):
+    for line, value in _entries(path):
         entry = value if isinstance(value, dict) else {}
-        if entry.get("type") in ("request", "run", "paint") and "body" not in entry:
-            has_records = True
+        if entry.get("type") in _OUR_LINES and "body" not in entry:
+            how_to_keep = (
+                "Its records keep no prompts: use ttft.configure(keep_prompts=True), or "
+                "ttft proxy --keep-prompts."
+            )
+            continue
+        if entry.get("messages") in _NOT_STORED and not _wrapped(entry):
+            how_to_keep = (
+                "The prompts were not stored: in LiteLLM's general_settings, set "
+                "store_prompts_in_spend_logs."
+            )
             continue
         has_bodies = True
         time = first_of(entry, _TIMES) if with_times else None
@@ -60,11 +111,8 @@ def read_logged(path: Path, with_times: bool = True) -> Iterator[Logged]:
             spelled_s = _spelled_times_s(path) if spelled_s is None else spelled_s
             at_s = spelled_s.get(time, math.nan)
         yield logged_body(value, path, line)._replace(at_s=at_s if math.isfinite(at_s) else None)
-    if has_records and not has_bodies:
-        raise InputError(
-            f"{path} holds no request bodies. Its records keep no prompts: use "
-            "ttft.configure(keep_prompts=True), or ttft proxy --keep-prompts."
-        )
+    if how_to_keep and not has_bodies:
+        raise NoBodiesError(f"{path} holds no request bodies. {how_to_keep}")
     if not has_bodies:
         raise InputError(f"{path} holds no request bodies.")
 

@@ -4,15 +4,21 @@ import json
 import re
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import chain
 from typing import NamedTuple
 
 from ttft.schedule.prefix_index import common_length
 
 SMALL_CHARS = 160
-_WINDOW = 40
+_WINDOW_CHARS = 40  # So much alike is a match.
+_NEAR_PROBES_CHARS = (16, 48)  # After a difference, as most changes are short.
+_FAR_PROBES_FROM_CHARS = 120
+_LEAST_STRIDE_CHARS = 200
 _MAX_PROBES = 24
 _MAX_MATCHES = 8
-_CONTEXT = 40
+_CONTEXT_CHARS = 40
+_AFTER_A_NAME_CHARS = 20
+_DEEPEST_JSON = 8
 
 _TIMESTAMP = re.compile(
     r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.,]*)?|\d\d?:\d\d(?::\d\d[.,\d]*)?"
@@ -22,7 +28,9 @@ _TIMESTAMP = re.compile(
 )
 _ID = re.compile(
     r"(?=[\w-]*\d)[A-Za-z0-9_-]{8,}|[0-9a-f]{8,}|(?i:id|nonce|session|trace)\W{1,4}[\w-]+"
+    r"|(?<==)[0-9a-f]{5,}\b"
 )
+_VALUE_START = re.compile(r"[\w:.,/-]*$")
 _NAME = re.compile(r"[\w.+-]+@[\w.-]+|[^\W\d_][\w'-]*")
 _OF_A_USER = re.compile(r"(?i)user|name|customer|talking|speaking|helping|assisting|hello|dear|@")
 _OF_A_TENANT = re.compile(r"(?i)tenant|company|organi[sz]ation|workspace|account|brand")
@@ -39,6 +47,7 @@ class Why(StrEnum):
     EVIDENCE_FIRST = "evidence-first"
     SLIDING = "sliding-history"
     REWRITTEN = "rewritten-history"
+    REWRITTEN_RESULTS = "rewritten-results"
     TOO_SHORT = "under-minimum"
     EXPIRED = "expired"
     NO_BREAKPOINT = "no-breakpoint"
@@ -50,6 +59,10 @@ class Why(StrEnum):
     MUCH_EVIDENCE = "much-evidence"
     MANY_TOOLS = "many-tools"
     LONG_INSTRUCTIONS = "long-instructions"
+
+
+OF_A_VALUE = (Why.TIMESTAMP, Why.RANDOM_ID, Why.USER_NAME, Why.VALUE)
+OF_HISTORY = (Why.SLIDING, Why.REWRITTEN, Why.REWRITTEN_RESULTS)
 
 
 class Match(NamedTuple):
@@ -83,14 +96,17 @@ def matches(ours: str, theirs: str) -> Iterator[Match]:
 
 
 def _next_match(ours: str, theirs: str, at: int, their_at: int) -> tuple[int, int] | None:
-    stride = max((len(ours) - at) // _MAX_PROBES, 200)
-    for probe in (at + 16, at + 48, *range(at + 120, len(ours), stride)):
-        if probe + _WINDOW > len(ours):
+    stride = max((len(ours) - at) // _MAX_PROBES, _LEAST_STRIDE_CHARS)
+    near = [at + chars for chars in _NEAR_PROBES_CHARS]
+    for probe in chain(near, range(at + _FAR_PROBES_FROM_CHARS, len(ours), stride)):
+        if probe + _WINDOW_CHARS > len(ours):
             break
-        if (found := theirs.find(ours[probe : probe + _WINDOW], their_at)) >= 0:
+        if (found := theirs.find(ours[probe : probe + _WINDOW_CHARS], their_at)) >= 0:
             # In text that repeats itself, the place as far from the end is the true one.
             aligned = len(theirs) - len(ours) + probe
-            if aligned >= their_at and theirs.startswith(ours[probe : probe + _WINDOW], aligned):
+            if aligned >= their_at and theirs.startswith(
+                ours[probe : probe + _WINDOW_CHARS], aligned
+            ):
                 found = aligned
             back = common_length(ours[at:probe][::-1], theirs[their_at:found][::-1])
             return probe - back, found - back
@@ -98,7 +114,7 @@ def _next_match(ours: str, theirs: str, at: int, their_at: int) -> tuple[int, in
 
 
 def _covers(pattern: re.Pattern[str], text: str, at: int) -> bool:
-    found = pattern.finditer(text, max(at - _CONTEXT, 0), at + _CONTEXT)
+    found = pattern.finditer(text, max(at - _CONTEXT_CHARS, 0), at + _CONTEXT_CHARS)
     return any(match.start() <= at <= match.end() for match in found)
 
 
@@ -112,28 +128,34 @@ def why_text_differs(ours: str, theirs: str, match: Match) -> Why:
     at = match.changed
     if match.follows_much:
         return Why.EVIDENCE_FIRST
-    before = ours[max(at - _CONTEXT, 0) : at]
+    before = ours[max(at - _CONTEXT_CHARS, 0) : at]
     if is_timestamp(ours, theirs, match):
         return Why.TIMESTAMP
     if _OF_A_TENANT.search(before):
         return Why.VALUE
     if _covers(_ID, ours, at) and _covers(_ID, theirs, match.their_changed):
         return Why.RANDOM_ID
-    is_name = _covers(_NAME, ours, at) and _OF_A_USER.search(before + ours[at : match.start + 20])
+    around = before + ours[at : match.start + _AFTER_A_NAME_CHARS]
+    is_name = _covers(_NAME, ours, at) and _OF_A_USER.search(around)
     return Why.USER_NAME if is_name else Why.VALUE
+
+
+def label_before(text: str, at: int) -> str:
+    """The fixed words ahead of a value that changes at this place."""
+    before = _VALUE_START.sub("", text[max(at - 2 * _CONTEXT_CHARS, 0) : at], count=1)
+    return before[-_CONTEXT_CHARS // 2 :]
 
 
 def are_keys_reordered(ours: str, theirs: str) -> bool:
     """Whether JSON at the first difference holds the same, in another order."""
     at = common_length(ours, theirs)
     opening = ours.rfind("{", 0, at)
-    for _ in range(8):  # Outward, until the object that holds the difference.
+    for _ in range(_DEEPEST_JSON):  # Outward, until the object that holds the difference.
         if opening < 0:
             break
         try:
-            (first, end), (second, _) = (
-                json.JSONDecoder().raw_decode(t, opening) for t in (ours, theirs)
-            )
+            first, end = json.JSONDecoder().raw_decode(ours, opening)
+            second, _ = json.JSONDecoder().raw_decode(theirs, opening)
         except (ValueError, RecursionError):
             break
         if end > at:
@@ -142,12 +164,18 @@ def are_keys_reordered(ours: str, theirs: str) -> bool:
     return False
 
 
+def _functions(tools: list[object]) -> list[object]:
+    """Gemini lists them inside one tool."""
+    match tools:
+        case [dict() as only] if len(only) == 1:
+            (inner,) = only.values()
+            return inner if isinstance(inner, list) else tools
+    return tools
+
+
 def why_tools_differ(ours: str, theirs: str) -> Why:
-    first, second = json.loads(ours), json.loads(theirs)
+    first, second = _functions(json.loads(ours)), _functions(json.loads(theirs))
     if first == second:
         return Why.KEY_ORDER
-    for tools in (first, second):  # Gemini lists its functions inside one tool.
-        if len(tools) == 1 and isinstance(tools[0], dict) and len(tools[0]) == 1:
-            tools[:] = next((v for v in tools[0].values() if isinstance(v, list)), tools)
     is_same_set = len(first) == len(second) and all(tool in second for tool in first)
     return Why.TOOL_ORDER if is_same_set else Why.TOOL_SET

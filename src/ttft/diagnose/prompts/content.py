@@ -15,6 +15,9 @@ _PASSAGE_CHARS = 100
 _DUMP_CHARS = 2000
 _DUMP_LINES = 20
 _SAMPLE_LINES = 24
+_SAMPLE_CHARS = 60
+_MOST_REPEATED_LINES = 240  # Each takes a search of the prompt.
+_CHARS_A_JSON_KEY = 80  # At most, in a dump.
 _KEPT_SHARE = 0.25  # Of a log or a dump, once it is filtered.
 _LOG_LINE = re.compile(
     r"\W{0,2}(\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d|[A-Z][a-z]{2} +\d+ \d\d:|\d+\.\d+\.\d+\.\d+ )"
@@ -37,16 +40,11 @@ def parts_of(seen: Sent, repeats: list[tuple[int, int]]) -> Iterator[tuple[str, 
         old = sum(max(min(end, until) - max(end - size, since), 0) for since, until in repeats)
         if segment.role == TOOLS:
             yield "tools", segment, size, size - old
+        elif segment.role == SYSTEM and old and size - old > _QUESTION_CHARS:
+            yield "instructions", segment, old, 0
+            yield "evidence", segment, size - old, size - old
         elif segment.role == SYSTEM:
-            is_evidence = size - old > _QUESTION_CHARS and old > 0
-            yield (
-                "instructions",
-                segment,
-                old if is_evidence else size,
-                0 if is_evidence else size - old,
-            )
-            if is_evidence:
-                yield "evidence", segment, size - old, size - old
+            yield "instructions", segment, size, size - old
         elif number <= answered:
             yield "history", segment, size, size - old
         elif number != asked:
@@ -75,7 +73,12 @@ def dead_weight(
         lines = text.split("\n")
         if len(text) >= _DUMP_CHARS and (why := _kind_of_dump(text, lines)):
             middle = len(text) // 2
-            yield why, segment, round(len(text) * (1 - _KEPT_SHARE)), text[middle : middle + 60]
+            yield (
+                why,
+                segment,
+                round(len(text) * (1 - _KEPT_SHARE)),
+                text[middle : middle + _SAMPLE_CHARS],
+            )
             continue
         if passages is None:
             earlier = seen.text[:start].replace("\0", "\n").split("\n")
@@ -89,14 +92,14 @@ def dead_weight(
                     and seen.text.count(line[len(line) // 4 :]) > 1
                 ):
                     repeated.append(line)
-                if len(repeated) > _SAMPLE_LINES * 10:
+                if len(repeated) > _MOST_REPEATED_LINES:
                     break
         if repeated:
-            yield Why.REPEATS, segment, sum(map(len, repeated)), repeated[0][:60]
+            yield Why.REPEATS, segment, sum(map(len, repeated)), repeated[0][:_SAMPLE_CHARS]
 
 
 def _kind_of_dump(text: str, lines: list[str]) -> Why | None:
-    if text.count('":') * 80 > len(text):
+    if text.count('":') * _CHARS_A_JSON_KEY > len(text):
         return Why.JSON_DUMP
     sample = lines[:: max(len(lines) // _SAMPLE_LINES, 1)]
     is_log = (

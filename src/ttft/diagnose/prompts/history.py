@@ -15,9 +15,13 @@ Value = TypeVar("Value")
 
 # As much text as 12 million tokens, which is more than a real cache keeps.
 REMEMBERED_CHARS = 48_000_000
-_BOOKS_CHARS, _BOOKS_CHARS_A_SEGMENT = 2000, 200  # What remembering takes beside the text.
+# What remembering takes beside the text.
+_BOOKS_CHARS = 2000
+_BOOKS_CHARS_A_SEGMENT = 200
 _ANCHOR_CHARS = 48
 _KIN = 4
+_ANCHORED_ANSWERS = 3
+_HEAD_SEGMENTS = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +64,9 @@ class History:
     def __init__(self) -> None:
         self._indexes: dict[str, PrefixIndex[Sent]] = {}
         self._order: deque[Sent] = deque()
-        self._chars = self._chars_since_ageing = 0
+        self._chars = 0
+        self._chars_since_ageing = 0
+        self._by_last_chain: _Recent[bool] = _Recent()
         self._by_anchor: _Recent[Sent] = _Recent()
         self._kin: _Recent[tuple[str, ...]] = _Recent()
         self._used_at: _Recent[float] = _Recent()
@@ -70,11 +76,19 @@ class History:
         index = self._indexes.get(seen.logged.model)
         return (index and index.longest(seen.text)) or (0, None)
 
+    def is_next_turn(self, seen: Sent) -> bool:
+        """Whether it is an earlier request, whole, then the answer to that, and then more."""
+        roles = [segment.role for segment in seen.logged.segments]
+        for number in range(len(roles) - 1, 0, -1):
+            if roles[number] == ASSISTANT and roles[number - 1] != ASSISTANT:
+                return bool(self._by_last_chain.get(seen.chains[number - 1]))
+        return False
+
     def look_alikes(self, seen: Sent, nearest: Sent | None) -> list[Sent]:
         """The previous turn of its conversation, if that can be told; else any look-alikes."""
         for anchor in _turn_anchors(seen):
             if earlier := self._by_anchor.get(anchor):
-                return [earlier, *filter(None, [nearest])] if nearest is not earlier else [earlier]
+                return [earlier] if nearest is None or nearest is earlier else [earlier, nearest]
         others = (self._by_anchor.get(anchor) for anchor in _head_anchors(seen))
         return list(dict.fromkeys(filter(None, (*others, nearest))))
 
@@ -87,7 +101,8 @@ class History:
         """How much of the shared prefix was last used recently enough."""
         if rules.retention_s is None or seen.logged.at_s is None:
             return shared
-        since_s, fresh = seen.logged.at_s - rules.retention_s, 0
+        since_s = seen.logged.at_s - rules.retention_s
+        fresh = 0
         for end, chain in ((0, seen.logged.model), *zip(seen.ends, seen.chains, strict=True)):
             if end > shared:
                 break
@@ -111,6 +126,7 @@ class History:
         model, at_s = seen.logged.model, seen.logged.at_s
         self._indexes.setdefault(model, PrefixIndex()).extend(seen, seen.text)
         self._order.append(seen)
+        self._by_last_chain.new[seen.chains[-1]] = True
         self._by_anchor.new.update(
             dict.fromkeys((*_turn_anchors(seen), *_head_anchors(seen)), seen)
         )
@@ -129,8 +145,11 @@ class History:
             self._chars -= old.held_chars
         if self._chars_since_ageing > REMEMBERED_CHARS:
             self._chars_since_ageing = 0
-            for recent in (self._by_anchor, self._kin, self._used_at, self._written_at):
-                recent.age()
+            self._by_last_chain.age()
+            self._by_anchor.age()
+            self._kin.age()
+            self._used_at.age()
+            self._written_at.age()
 
 
 def _breakpoints(seen: Sent, rules: CacheRules) -> list[int]:
@@ -144,7 +163,7 @@ def _turn_anchors(seen: Sent) -> Iterator[Hashable]:
     """Its last few answers, each with what led to it, and then its last question."""
     segments = seen.logged.segments
     answers = [n for n in range(len(segments) - 1, 0, -1) if segments[n].role == ASSISTANT]
-    for number in answers[:3]:
+    for number in answers[:_ANCHORED_ANSWERS]:
         yield hash((seen.logged.model, segments[number - 1].text, segments[number].text))
     if answers:
         yield hash((seen.logged.model, segments[answers[0] - 1].text))
@@ -155,10 +174,8 @@ def _turn_anchors(seen: Sent) -> Iterator[Hashable]:
 def _head_anchors(seen: Sent) -> Iterator[Hashable]:
     """Places in its instructions that a change at their start leaves alone."""
     segments, model = seen.logged.segments, seen.logged.model
-    heads = [each.text for each in segments[:4] if each.role in (SYSTEM, TOOLS)] or [
-        segments[0].text
-    ]
-    longest = max(heads, key=len)
+    heads = [each.text for each in segments[:_HEAD_SEGMENTS] if each.role in (SYSTEM, TOOLS)]
+    longest = max(heads, key=len, default=segments[0].text)
     middle = longest.find("\n", len(longest) // 8) + 1
     yield hash((model, longest[-_ANCHOR_CHARS:]))
     yield hash((model, longest[middle : middle + _ANCHOR_CHARS]))

@@ -9,7 +9,8 @@ from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Ledger, Origin
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.content import PARTS
-from ttft.diagnose.prompts.replay import Replay, Terms, replay
+from ttft.diagnose.prompts.replay import Replay, Terms
+from ttft.diagnose.prompts.visit import replay
 from ttft.inputs.logged import Logged
 from ttft.servers.known import UNKNOWN, server_of_model
 from ttft.units import counted
