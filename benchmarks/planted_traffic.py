@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support import traffic
-from ttft.diagnose.traffic.books import Assumptions
+from ttft.diagnose.traffic.keeping import Assumptions
 from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.inputs.sources import load
 

@@ -136,31 +136,32 @@ def test_a_load_run_on_real_sockets(cli, fault, load, cause):
     assert causes(cli("diagnose", "run.jsonl", "--json").json)[0] == cause
 
 
-def test_prompts_of_one_length_give_only_a_bound(cli, tmp_path):
+def test_prompts_of_one_length_show_no_long_prompt(cli, tmp_path):
     tokens = np.random.default_rng(0).integers(1000, 3000, 100)
-    for lengths, is_bound in ((tokens, False), (np.full(100, 2000), True)):
+    for lengths, cause in ((tokens, "long-prompt"), (np.full(100, 2000), "unexplained")):
         columns = {"input_tokens": lengths.tolist(), "ttft_ms": (0.4 * lengths).tolist()}
         path = tmp_path / "waits.json"
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         path.write_text("\n".join(map(json.dumps, rows)))
         first = cli("diagnose", path, "--json").json["findings"][0]
-        assert (first["cause"], "at most" in first["evidence"]) == ("long-prompt", is_bound)
+        assert first["cause"] == cause
+    assert "prompts of one length" in first["evidence"] and "ttft doctor" in first["fix"]
 
 
 def test_a_new_cause_needs_only_its_file_and_its_line(cli, tmp_path, monkeypatch):
     """The example of docs/architecture.md."""
 
     def in_traffic(traffic):
-        if met := traffic.affected_by(traffic.ledger.spent_ms("tokenise")):
-            evidence = f"{met.who} wait for the tokeniser, typically {met.usual}."
-            yield met.claim(evidence, [Advice("Use the model's fast tokeniser.")])
+        if met := traffic.affected_by(traffic.ledger.spent_ms("send")):
+            evidence = f"{met.who} wait for their upload, typically {met.usual}."
+            yield met.claim(evidence, [Advice("Send smaller images.")])
 
-    monkeypatch.setattr(diagnosis, "CAUSES", [*CAUSES, Cause("tokenising", in_traffic=in_traffic)])
-    rows = {"ttft_ms": [500] * 50, "tokenize_ms": [400] * 50}
+    monkeypatch.setattr(diagnosis, "CAUSES", [*CAUSES, Cause("upload", in_traffic=in_traffic)])
+    rows = {"ttft_ms": [500] * 50, "send_ms": [400] * 50}
     first = diagnose(cli, tmp_path, rows)["findings"][0]
-    assert (first["cause"], first["gain_ms"]) == ("tokenising", 400)
-    assert first["remedies"] == [{"kind": "advice", "text": "Use the model's fast tokeniser."}]
-    assert "tokenising: saves 400 ms" in cli("diagnose", "marks.jsonl").words
+    assert (first["cause"], first["gain_ms"]) == ("upload", 400)
+    assert first["remedies"] == [{"kind": "advice", "text": "Send smaller images."}]
+    assert "upload: saves 400 ms" in cli("diagnose", "marks.jsonl").words
 
 
 def vllm_page(queue_s, prefill_s, hit_share=0.8):

@@ -66,7 +66,7 @@ def diagnose(
         raise InputError("For a URL, add --server-metrics, or run `ttft doctor` on it.")
 
     from ttft.cli.report import show_examination
-    from ttft.diagnose.traffic.books import Assumptions
+    from ttft.diagnose.traffic.keeping import Assumptions
     from ttft.diagnose.verdicts.traffic import diagnose_traffic
     from ttft.inputs.profile import read_profile
     from ttft.render.traffic import traffic_report

@@ -13,12 +13,15 @@ from ttft.record.table import Column, Table
 _SLOWER_BY = 2.0
 _SLOWER_BY_MS = 100.0
 _LEAST_OTHERS = 3
+_LOAD_FACTOR = 2.5
 
 
 def reported_loading_ms(table: Table) -> Column:
     """The time for which the server says that it really loaded the model; 0 if it was warm."""
     loads_ms = table.known("load_ms")
-    return np.where(loads_ms > WARM_LOAD_MS, loads_ms, 0)
+    # A small model loads in less than a large one's warm overhead, so the quickest set the bar too.
+    least_ms = _LOAD_FACTOR * loads_ms.min(initial=np.inf) + _SLOWER_BY_MS
+    return np.where(loads_ms > min(WARM_LOAD_MS, least_ms), loads_ms, 0)
 
 
 def mark_cold(loaded: Loaded) -> None:
@@ -27,7 +30,7 @@ def mark_cold(loaded: Loaded) -> None:
     answered = table.where(table.ok & ~np.isnan(table["ttft_ms"]))
     was_loading = reported_loading_ms(answered) > 0
     if len(answered) == 1 or not was_loading.all():  # A load on every request is the usual wait.
-        answered.set_cold(was_loading)
+        answered.where(was_loading).set("cold", 1)
     if loaded.info is not None:  # Only a run's first request began anything.
         _mark_slow_start(answered)
 
@@ -50,4 +53,4 @@ def _mark_slow_start(answered: Table) -> None:
     length_factor = np.maximum(uncached / max(float(np.median(uncached[others])), 1.0), 1)
     is_slow = waits_ms > usual_ms * length_factor + _SLOWER_BY_MS
     if is_slow[0]:
-        answered.set_cold(is_slow & overlaps_first)
+        answered.where(is_slow & overlaps_first).set("cold", 1)

@@ -1,12 +1,12 @@
 """The one diagnosis: every cause looks at the evidence, and the claims that stand are ranked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from ttft.diagnose.causes import CAUSES
 from ttft.diagnose.causes.cause import Cause, Seen
-from ttft.diagnose.finding import Claim, Finding, ranked
+from ttft.diagnose.finding import Claim, Finding
 from ttft.diagnose.ledger import Phase
 from ttft.diagnose.thresholds import is_significant
 from ttft.servers.remedy import in_words
@@ -57,6 +57,12 @@ def finding_of(cause: Cause, claim: Claim) -> Finding:
         where=claim.where,
         why=claim.why,
     )
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """Largest gain first; those whose gain can't be known come last."""
+    gravest = {cause.name for cause in CAUSES if cause.is_gravest}
+    return sorted(findings, key=lambda each: (each.cause not in gravest, -(each.gain_ms or 0.0)))
 
 
 def findings_of(claims: Claims) -> list[Finding]:

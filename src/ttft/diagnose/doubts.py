@@ -13,6 +13,7 @@ from ttft.units import counted, duration
 
 _LAG_MS = 5.0
 _BUSY_CPU_SHARE = 0.9
+_IMPLAUSIBLE_TOKENS_PER_S = 150_000  # Three times what an H100 does for a model of 8B.
 _CLIENT_REMEDY = "Add --workers, give ttft a core of its own, or lower the load."
 
 
@@ -21,7 +22,13 @@ def doubts(table: Table, figures: Figures, clients: list[ClientHealth]) -> list[
     found = list(_failures(table, figures))
     if len(done):
         found += filter(
-            None, [client_limit(done, clients), *_sample(done, figures), *_workload(done)]
+            None,
+            [
+                client_limit(done, clients),
+                *_sample(done, figures),
+                *_workload(done),
+                warm_cache_doubt(done),
+            ],
         )
     return found
 
@@ -92,6 +99,22 @@ def _sample(done: Table, figures: Figures) -> Iterator[str]:
             f"For {counted(clumped, 'request')} the first read held several tokens, "
             "so TTFT is an upper bound."
         )
+
+
+def warm_cache_doubt(done: Table) -> str | None:
+    """Where nothing tells what was cached, a prefill that no hardware could manage does."""
+    is_untold = np.isnan(np.fmax(done["cached_tokens"], done["shared_share"]))
+    is_untold &= ~done.flag("planned_cached_tokens") & done.flag("input_tokens")
+    if 2 * is_untold.sum() <= len(done):
+        return None
+    done = done.where(is_untold)
+    tokens_per_s = float(np.median(1000 * done["input_tokens"] / done["ttft_ms"]))
+    if not tokens_per_s > _IMPLAUSIBLE_TOKENS_PER_S:
+        return None
+    return (
+        f"That is a prefill of {float(f'{tokens_per_s:.2g}'):,.0f} tokens a second, which suggests a "
+        "warm prefix cache: were these prompts sent before? Fresh ones may be far slower."
+    )
 
 
 def _workload(done: Table) -> Iterator[str]:

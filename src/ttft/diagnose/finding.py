@@ -1,6 +1,6 @@
 """A finding is a prediction: evidence, one change, and the milliseconds that it should save."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -41,8 +41,3 @@ class Finding(Struct, kw_only=True):
     group: str | None = None
     where: str | None = None
     why: str | None = None
-
-
-def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """Largest gain first; those whose gain can't be known come last."""
-    return sorted(findings, key=lambda finding: -(finding.gain_ms or 0.0))

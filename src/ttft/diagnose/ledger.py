@@ -106,6 +106,7 @@ def recorded_ledger(table: Table) -> Ledger:
     ledger = Ledger.of(table["ttft_ms"])
     for name, claimed_ms in phases_before_the_server(table):
         ledger.claim(name, Origin.MEASURED, claimed_ms)
+    ledger.claim("gateway", Origin.REPORTED, table["gateway_ms"])
     ledger.claim("model load", Origin.REPORTED, table["load_ms"])
     ledger.claim("tokenise", Origin.REPORTED, table["tokenize_ms"])
     ledger.claim("queue", Origin.REPORTED, table["queue_ms"])

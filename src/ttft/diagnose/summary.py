@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ttft.diagnose.calls import as_calls
 from ttft.diagnose.cold import mark_cold
 from ttft.diagnose.doubts import client_limit, doubts
 from ttft.diagnose.figures import Figures, figures_of, finite, warm
@@ -84,6 +85,7 @@ class Summary:
 
 def summarise(loaded: Loaded, slo: Slo | None = None) -> Summary:
     """Judged by the SLO that the run was made with, unless another is given."""
+    as_calls(loaded)
     everything, info = loaded.table, loaded.info
     mark_cold(loaded)
     table = everything.where(~everything.flag("warmup"))

@@ -34,6 +34,9 @@ _IF_KNOWN = {
     "admission_ms": "DOUBLE",
     "duplicated_tokens": "BIGINT",
     "broke_at": "VARCHAR",
+    **dict.fromkeys(["waited_ms", "gateway_ms"], "DOUBLE"),
+    **dict.fromkeys(["conversation", "turn", "attempt"], "BIGINT"),
+    **dict.fromkeys(["api", "client", "gateway", "features", "options"], "VARCHAR"),
     "simulated": "BOOLEAN",
     **dict.fromkeys(["host", "server_kind", "region", "request_type", "tools"], "VARCHAR"),
 }

@@ -1,74 +1,288 @@
-"""What prompts' fingerprints tell: how much of each a cache could serve, and where it broke."""
+"""What prompts' fingerprints tell: their conversations, what was sent before, and what changed."""
 
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+import heapq
+from collections import Counter
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import count
 from typing import NamedTuple
 
-from ttft.record.record import DIGEST_CHARS, Fingerprint
+from ttft.record.record import DIGEST_CHARS, Fingerprint, Record
 
-_REMEMBERED = 1 << 20
+_REMEMBERED_KEYS = 1 << 19
+_DISTINCT_BYTES = 40  # A shorter message may well recur by chance.
 # Text behind a change counts as stable if one run of it, of so many bytes and such a share, was
 # sent before. Passages that two searches both happened to find make shorter runs.
 _STABLE_RUNS = ((1000, 0.4), (500, 0.7))
+# Within a conversation, a message is an edit of the last turn's, rather than new text, if this
+# share of its pieces is as it was. Scattered small edits spoil most pieces.
+_EDITED_SHARE = 0.15
+_MOVED_SHARE = 0.6  # Of the pieces of tools that were only shuffled, fewer than this may survive.
+# A change matters if this much behind it was sent before. Between strangers, also this share.
+_LEAST_STRANDED_BYTES, _LEAST_STRANDED_SHARE = 256, 0.25
+_PROBED_PIECES = 4
+_KEY_VALUES = 1 << 24  # As many as a compact column tells apart.
+
+
+class Edit(StrEnum):
+    """What happened to the part of a prompt at which its prefix broke."""
+
+    REORDERED = "reordered"
+    DROPPED = "dropped"
+    REWRITTEN = "rewritten"  # An old message was cut short or replaced.
+    CHANGED = "changed"
 
 
 class Reuse(NamedTuple):
-    """Shares of one prompt."""
+    """Shares are of one prompt."""
 
-    shared: float  # From its start, with an earlier prompt.
-    stranded: float = 0.0  # Sent before too, but behind a change.
+    conversation: float
+    turn: float
+    prompt_bytes: float = float("nan")
+    prompt_key: float = float("nan")  # The same for the same prompt.
+    extends: float = 0  # 1 if it begins with the whole of its conversation's last prompt.
+    shared_share: float = 0  # From its start, with an earlier prompt.
+    shared_age_s: float = float("nan")  # Since that was last sent.
+    shared_elsewhere: float = 0  # 1 if it went to another host then.
+    stranded_share: float = 0  # Sent before too, but behind a change.
     broke_at: str | None = None
+    broke_role: str | None = None
+    broke_how: Edit | None = None
 
 
-class _Memory:
-    """Holds at least the latest half of what fits."""
+@dataclass(slots=True, eq=False)
+class _Sent:
+    at: float
+    host: str | None
+    parts: list[Fingerprint]
+    chains: list[int]  # Before the first part, and after each: a hash of all up to there.
+    known_parts: int = 0  # Those that an earlier prompt began with.
+    conversation: int = 0
+    turn: int = 1
+
+
+class _Latest:
+    """The last prompt to have each key. It holds at least the latest half of what fits."""
 
     def __init__(self) -> None:
-        self._new: set[int] = set()
-        self._old: set[int] = set()
+        self.new: dict[int, _Sent] = {}
+        self._old: dict[int, _Sent] = {}
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._new or key in self._old
+    def get(self, key: int) -> _Sent | None:
+        return self.new.get(key) or self._old.get(key)
 
-    def add(self, keys: Iterable[int]) -> None:
-        if len(self._new) > _REMEMBERED // 2:
-            self._new, self._old = set(), self._new
-        self._new.update(keys)
+    def age(self) -> None:
+        self.new, self._old = {}, self.new
 
 
 class ReuseFinder:
-    """Give it prompts in the order in which they were sent, or near it."""
+    """Give it requests in the order in which they were sent, or near it."""
 
     def __init__(self) -> None:
-        self._prefixes, self._pairs = _Memory(), _Memory()
+        self._prefixes, self._endings, self._texts = _Latest(), _Latest(), _Latest()
+        self._keys = 0
+        self._conversations, self._arrivals = count(1), count()
+        self._prefilling: list[tuple[float, int, _Sent]] = []
 
-    def add(self, model: str | None, fingerprints: list[Fingerprint]) -> Reuse:
-        if not (pieces := list(_pieces(fingerprints))):
-            return Reuse(0.0)
-        digests, sizes, places = zip(*pieces, strict=True)
-        chain = hash(model)
-        chains = [chain := hash((chain, digest)) for digest in digests]
-        pairs = list(map(hash, pairwise(digests)))
-        first = next((n for n, key in enumerate(chains) if key not in self._prefixes), len(chains))
-        longest = run = 0.0
-        for number in range(first, len(pairs)):
-            is_known = pairs[number] in self._pairs
-            run = (run or sizes[number]) + sizes[number + 1] if is_known else 0.0
-            longest = max(longest, run)
-        self._prefixes.add(chains)
-        self._pairs.add(pairs)
-        total, shared = sum(sizes), sum(sizes[:first])
-        if longest < min(max(size, share * (total - shared)) for size, share in _STABLE_RUNS):
-            return Reuse(shared / total)
-        return Reuse(shared / total, longest / total, places[first])
+    def add(self, record: Record) -> Reuse:
+        # No cache need hold a prompt before its first token.
+        while self._prefilling and self._prefilling[0][0] <= record.due_at:
+            self._remember(heapq.heappop(self._prefilling)[2])
+        parts = record.fingerprints
+        chains = [hash((record.model, record.traits and record.traits.cache_scope))]
+        for part in parts:
+            chains.append(hash((chains[-1], part.digests)))
+        sent = _Sent(record.due_at, record.host, parts, chains)
+        reuse = self._reuse_of(sent)
+        if record.ttft_ms is not None:
+            cached_at = record.due_at + record.ttft_ms / 1000
+            heapq.heappush(self._prefilling, (cached_at, next(self._arrivals), sent))
+        return reuse
+
+    def _reuse_of(self, sent: _Sent) -> Reuse:
+        parts = sent.parts
+        sent.known_parts, pieces, holder = self._longest_prefix(sent)
+        first, previous = sent.known_parts, self._previous_turn(sent)
+        if previous:
+            sent.conversation, sent.turn = previous.conversation, previous.turn + 1
+        else:
+            sent.conversation = next(self._conversations)
+        earlier = previous or (self._look_alike(parts[first:]) if first < len(parts) else None)
+        common = _common_parts(sent, earlier) if earlier else 0
+        has_broken = earlier is not None and _has_broken(sent, earlier, common)
+        if previous and has_broken and holder and holder.conversation == sent.conversation:
+            # A change back to what an older turn had is a change all the same.
+            first, holder = common, previous
+            pieces = _common_pieces(parts[first], previous.parts[first])
+
+        total_bytes = sum(part.size_bytes for part in parts) or 1
+        inside_bytes = pieces * _piece_bytes(parts[first]) if pieces else 0.0
+        shared_bytes = sum(part.size_bytes for part in parts[:first]) + inside_bytes
+        reuse = Reuse(
+            conversation=sent.conversation,
+            turn=sent.turn,
+            prompt_bytes=total_bytes,
+            prompt_key=sent.chains[-1] % _KEY_VALUES,
+            extends=previous is not None and common == len(previous.parts),
+            shared_share=shared_bytes / total_bytes,
+            shared_age_s=sent.at - holder.at if holder else float("nan"),
+            shared_elsewhere=holder is not None and holder.host != sent.host,
+        )
+        if not (earlier and has_broken and first < len(parts)):
+            return reuse
+        ours, theirs = parts[first:], earlier.parts[common:]
+        stranded_bytes = _stranded_bytes(ours, theirs, pieces, is_conversation=bool(previous))
+        behind_bytes = total_bytes - shared_bytes
+        least_bytes = 0.0 if previous else _LEAST_STRANDED_SHARE * behind_bytes
+        if stranded_bytes < max(_LEAST_STRANDED_BYTES, least_bytes):
+            return reuse
+        return reuse._replace(
+            stranded_share=min(stranded_bytes, behind_bytes) / total_bytes,
+            broke_at=ours[0].where,
+            broke_role=ours[0].role or None,
+            broke_how=_edit_of(ours, theirs, is_conversation=bool(previous)),
+        )
+
+    def _longest_prefix(self, sent: _Sent) -> tuple[int, int, _Sent | None]:
+        """In whole parts and then pieces, with the last prompt that began so."""
+        whole, holder = len(sent.parts), None
+        while whole and not (holder := self._prefixes.get(sent.chains[whole])):
+            whole -= 1
+        digests = sent.parts[whole].digests if whole < len(sent.parts) else ""
+        pieces = 0
+        for end in range(DIGEST_CHARS, len(digests), DIGEST_CHARS):
+            if not (longer := self._prefixes.get(hash((sent.chains[whole], digests[:end])))):
+                break
+            pieces, holder = pieces + 1, longer
+        return whole, pieces, holder
+
+    def _previous_turn(self, sent: _Sent) -> _Sent | None:
+        """The prompt that ended with messages which this one has, and goes on from."""
+        parts = sent.parts
+        for last in range(len(parts) - 2, max(sent.known_parts - 2, -1), -1):
+            if found := self._endings.get(_pair_key(parts, last)):
+                return found
+            if parts[last].size_bytes >= _DISTINCT_BYTES and (
+                found := self._endings.get(hash(parts[last].digests))
+            ):
+                return found
+            # Some clients add a reminder to the last message, and take it out on the next turn.
+            if last + 3 < len(parts) and (found := self._endings.get(~_pair_key(parts, last))):
+                return found
+        return None
+
+    def _look_alike(self, parts: list[Fingerprint]) -> _Sent | None:
+        """The prompt that had the most of a sample of the largest part."""
+        pieces = _pieces(max(parts, key=lambda part: part.size_bytes))
+        sample = pieces[:: -(len(pieces) // _PROBED_PIECES + 1)]
+        votes = Counter(filter(None, (self._texts.get(hash(piece)) for piece in sample)))
+        return max(votes, key=lambda sent: (votes[sent], sent.at), default=None)
+
+    def _remember(self, sent: _Sent) -> None:
+        parts, last = sent.parts, len(sent.parts) - 1
+        self._prefixes.new.update(dict.fromkeys(sent.chains[1:], sent))
+        self._endings.new[_pair_key(parts, last)] = sent
+        self._endings.new[hash(parts[last].digests)] = sent
+        if last:
+            self._endings.new[~_pair_key(parts, last - 1)] = sent
+        for number in range(sent.known_parts, len(parts)):
+            digests, before = parts[number].digests, sent.chains[number]
+            for end in range(DIGEST_CHARS, len(digests) + 1, DIGEST_CHARS):
+                self._prefixes.new[hash((before, digests[:end]))] = sent
+                self._texts.new[hash(digests[end - DIGEST_CHARS : end])] = sent
+            self._keys += len(digests) // DIGEST_CHARS
+        self._keys += len(parts)
+        if self._keys > _REMEMBERED_KEYS:
+            self._keys = 0
+            for latest in (self._prefixes, self._endings, self._texts):
+                latest.age()
 
 
-def _pieces(fingerprints: list[Fingerprint]) -> Iterator[tuple[str, float, str]]:
-    for each in fingerprints:
-        starts = range(0, len(each.digests), DIGEST_CHARS)
-        for start in starts if each.size_bytes > 0 else ():
-            yield (
-                each.digests[start : start + DIGEST_CHARS],
-                each.size_bytes / len(starts),
-                each.where,
-            )
+def _pair_key(parts: list[Fingerprint], last: int) -> int:
+    return hash((parts[last - 1].digests if last else "", parts[last].digests))
+
+
+def _pieces(part: Fingerprint) -> list[str]:
+    starts = range(0, len(part.digests), DIGEST_CHARS)
+    return [part.digests[start : start + DIGEST_CHARS] for start in starts]
+
+
+def _piece_bytes(part: Fingerprint) -> float:
+    return part.size_bytes / max(len(part.digests) // DIGEST_CHARS, 1)
+
+
+def _common_parts(sent: _Sent, earlier: _Sent) -> int:
+    common = min(len(sent.parts), len(earlier.parts))
+    while common and sent.chains[common] != earlier.chains[common]:
+        common -= 1
+    return common
+
+
+def _common_pieces(ours: Fingerprint, theirs: Fingerprint) -> int:
+    pairs = enumerate(zip(_pieces(ours), _pieces(theirs), strict=False))
+    return next((number for number, (one, other) in pairs if one != other), 0)
+
+
+def _has_broken(sent: _Sent, earlier: _Sent, common: int) -> bool:
+    """A conversation that grows has not, whatever it reads again, or if only its end was edited."""
+    if sent.chains[0] != earlier.chains[0]:  # Another model's cache would be of no use anyway.
+        return False
+    if len(sent.parts) > len(earlier.parts):
+        return common < len(earlier.parts) - 1
+    return common < len(sent.parts)
+
+
+def _stranded_bytes(
+    ours: list[Fingerprint], theirs: list[Fingerprint], shared_pieces: int, is_conversation: bool
+) -> float:
+    """Of our parts from the break on, what theirs from the break on had too."""
+    whole = {part.digests for part in theirs}
+    by_place = {part.where: part for part in reversed(theirs)}
+    stranded_bytes = 0.0
+    for part in ours:
+        other = by_place.get(part.where)
+        if part.digests in whole or (other and _is_reordered(part, other)):
+            stranded_bytes += part.size_bytes - shared_pieces * _piece_bytes(part)
+        elif other:
+            stranded_bytes += _kept_bytes(part, other, shared_pieces, is_conversation)
+        shared_pieces = 0
+    return stranded_bytes
+
+
+def _kept_bytes(
+    part: Fingerprint, other: Fingerprint, skipped: int, is_conversation: bool
+) -> float:
+    pieces, known, piece_bytes = _pieces(part)[skipped:], set(_pieces(other)), _piece_bytes(part)
+    kept = longest = run = 0
+    for piece in pieces:
+        run = run + 1 if piece in known else 0
+        kept += piece in known
+        longest = max(longest, run)
+    old_bytes = max(min(part.size_bytes, other.size_bytes) - skipped * piece_bytes, 0.0)
+    if is_conversation and kept and kept * piece_bytes >= _EDITED_SHARE * old_bytes:
+        return old_bytes
+    least_bytes = min(max(size, share * len(pieces) * piece_bytes) for size, share in _STABLE_RUNS)
+    return longest * piece_bytes if longest * piece_bytes >= least_bytes else 0.0
+
+
+def _is_reordered(part: Fingerprint, other: Fingerprint) -> bool:
+    """Tools of the very same size, with pieces that have moved. An edit leaves them in order."""
+    if part.where != "tools" or part.size_bytes != other.size_bytes:
+        return False
+    places = {piece: place for place, piece in enumerate(_pieces(other))}
+    found = [places[piece] for piece in _pieces(part) if piece in places]
+    return found != sorted(found) or len(found) < _MOVED_SHARE * len(places)
+
+
+def _edit_of(ours: list[Fingerprint], theirs: list[Fingerprint], is_conversation: bool) -> Edit:
+    part, other = ours[0], theirs[0]
+    if _is_reordered(part, other):
+        return Edit.REORDERED
+    if not is_conversation or part.where == "tools":
+        return Edit.CHANGED
+    # A short answer may recur by chance, so it takes two parts in a row to show a shift.
+    opening, later = [each.digests for each in ours[:2]], [each.digests for each in theirs[1:]]
+    if any(later[start : start + 2] == opening for start in range(len(later))):
+        return Edit.DROPPED
+    is_history = part.role in ("assistant", "result") or part.size_bytes < other.size_bytes / 2
+    return Edit.REWRITTEN if is_history and part.role != "system" else Edit.CHANGED

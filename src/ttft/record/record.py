@@ -9,6 +9,9 @@ from msgspec import Struct, field
 
 FORMAT_VERSION = 1
 DIGEST_CHARS = 8
+# Speculative decoding yields a few tokens a step. So many at once were held back.
+CLUMP_TOKENS = 8
+_TOGETHER_MS = 0.5
 # For Prometheus histograms of a record's times.
 LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 
@@ -223,6 +226,21 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     def hidden_reasoning_tokens(self) -> int:
         """Thinking that the usage counts but the stream did not show."""
         return 0 if self.reasoning_events else self.reasoning_tokens or 0
+
+    def first_clump(self) -> tuple[float, float | None] | None:
+        """The tokens that came with the first, if many did, and the mean gap of the others."""
+        gaps_ms = self.token_gaps_ms
+        if not gaps_ms and self.mean_gap_ms is not None and not self.tokens_with_first:
+            return None
+        tokens = max((self.output_tokens or 0) - self.hidden_reasoning_tokens, len(gaps_ms) + 1)
+        events = 1 + next((n for n, ms in enumerate(gaps_ms) if ms > _TOGETHER_MS), len(gaps_ms))
+        together = self.tokens_with_first or events * tokens / (len(gaps_ms) + 1)
+        if together < CLUMP_TOKENS or self.ttft_ms is None:
+            return None
+        if not (gaps_ms or self.tokens_with_first or self.headers_ms):  # Another tool's figures.
+            return None
+        span_ms = sum(gaps_ms) or (self.mean_gap_ms or 0) * (tokens - 1)
+        return together, span_ms / (tokens - together) if tokens >= together + 1 else None
 
     @property
     def itl_ms(self) -> float | None:

@@ -32,6 +32,14 @@ class Labels(NamedTuple):
         wanted = set(names)
         return np.array([name in wanted for name in self.names], np.bool_)[self.codes]
 
+    def where(self, chosen: Mask | NDArray[np.intp]) -> "Labels":
+        return Labels(self.codes[chosen], self.names)
+
+    def extended(self, values: Sequence[str | None]) -> "Labels":
+        numbers = {name: number for number, name in enumerate(self.names)}
+        codes = [numbers.setdefault(value, len(numbers)) for value in values]
+        return Labels(np.append(self.codes, np.array(codes, np.int32)), [*numbers])
+
     def commonest(self) -> str | None:
         return self.names[int(np.bincount(self.codes).argmax())]
 
@@ -118,13 +126,27 @@ class Table:
             return Labels(np.zeros(len(self), np.int32), [None])
         return Labels(found.codes[self.rows], found.names)
 
+    def has_feature(self, feature: str) -> Mask:
+        labels = self.labels("features")
+        return labels.among(name for name in labels.names if feature in (name or "").split(","))
+
     def names_after(self, prefix: str) -> list[str]:
         names = (*self.columns.numbers, *self.columns.labels)
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
-    def set_cold(self, mask: Mask) -> None:
-        cold = self.columns.numbers.setdefault("cold", np.zeros(len(self.columns.ids), np.float32))
-        cold[self.rows[mask]] = 1
+    def set(self, name: str, values: NDArray[Any] | float) -> None:
+        """For these rows, in the columns that every selection shares."""
+        if name not in self.columns.numbers:
+            self.columns.numbers[name] = np.full(len(self.columns.ids), np.nan, np.float32)
+        self.columns.numbers[name][self.rows] = values
+
+    def set_label(self, name: str, text: str) -> None:
+        if name not in self.columns.labels:
+            self.columns.labels[name] = Labels(np.zeros(len(self.columns.ids), np.int32), [None])
+        codes, names = self.columns.labels[name]
+        if text not in names:
+            names.append(text)
+        codes[self.rows] = names.index(text)
 
     def where(self, chosen: Mask | NDArray[np.intp]) -> "Table":
         return replace(self, rows=self.rows[chosen])

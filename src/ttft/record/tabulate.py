@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ttft.record.fingerprints import Reuse, ReuseFinder
-from ttft.record.record import MARKS, Marks, Record, ServerTimings
+from ttft.record.record import MARKS, Marks, Record, ServerTimings, Traits
 from ttft.record.table import SHADOWED, STAGE, TAG, TEXT, Columns, Labels, joined
 
 # Past this, the gaps of only every second request are kept, then every fourth, and so on.
@@ -17,14 +17,13 @@ MAX_GAPS = 1 << 18
 MAX_OWN_NAMES = 32
 _BATCH_RECORDS = 1024
 
-_NUMBERS = (
-    *("due_at", "ttft_ms", "ttfv_ms", "e2e_ms", "itl_ms", "send_lag_ms", "headers_ms"),
-    *("dns_ms", "connect_ms", "tls_ms", "send_ms"),
-    *("application_ms", "retry_ms", "network_ms", "held_ms", "queue_depth"),
-    *("admission_ms", "duplicated_tokens"),
-    *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "retrieved_tokens"),
-    *("planned_input_tokens", "planned_cached_tokens", "planned_output_tokens"),
-)
+_NUMBERS = [
+    "due_at", "ttft_ms", "ttfv_ms", "e2e_ms", "itl_ms", "send_lag_ms", "headers_ms", "waited_ms",
+    "dns_ms", "connect_ms", "tls_ms", "send_ms", "admission_ms", "gateway_ms",
+    "application_ms", "retry_ms", "network_ms", "held_ms", "queue_depth", "duplicated_tokens",
+    "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "retrieved_tokens",
+    "planned_input_tokens", "planned_cached_tokens", "planned_output_tokens",
+]  # fmt: skip
 COUNTS = ("retries", "reasoning_events")  # Absent is 0.
 # Absent is false.
 FLAGS = ("warmup", "cold", "buffered", "ttft_is_upper_bound", "hung_up", "simulated")
@@ -39,6 +38,8 @@ def tabulate(records: Iterable[Record], is_wide: bool = False) -> Columns:
     kept_gaps, finder = 0, ReuseFinder()
     while batch := list(islice(records, _BATCH_RECORDS)):
         part = _columns(batch, own_names, is_wide)
+        _add_traits(part, batch)
+        _add_clumps(part, batch)
         _add_reuse(part, batch, finder)
         if stride <= _BATCH_RECORDS or len(parts) % (stride // _BATCH_RECORDS) == 0:
             kept_gaps += _add_gaps(part, batch, stride)
@@ -101,16 +102,38 @@ def _add_stages(columns: Columns, batch: list[Record], names: set[str]) -> None:
             columns.numbers[name] = sums_ms + columns.numbers.get(name, 0.0)
 
 
+def _add_traits(columns: Columns, batch: list[Record]) -> None:
+    if not any(map(attrgetter("traits"), batch)):
+        return
+    traits = [record.traits or Traits() for record in batch]
+    _add_numbers(columns, traits, ["attempt", "marks_cache"])
+    texts = {name: list(map(attrgetter(name), traits)) for name in ("api", "client", "gateway")}
+    texts["features"] = [",".join(each.features) or None for each in traits]
+    texts["options"] = [
+        ",".join(f"{name}={value}" for name, value in sorted(each.options.items())) or None
+        for each in traits
+    ]
+    columns.labels |= {name: Labels.of(values) for name, values in texts.items() if any(values)}
+
+
+def _add_clumps(columns: Columns, batch: list[Record]) -> None:
+    if any(clumps := list(map(Record.first_clump, batch))):
+        tokens, gaps_ms = np.array([clump or (None, None) for clump in clumps], np.float64).T
+        columns.numbers |= {"tokens_with_first": tokens, "later_gap_ms": gaps_ms}
+
+
 def _add_reuse(columns: Columns, batch: list[Record], finder: ReuseFinder) -> None:
     if not any(map(attrgetter("fingerprints"), batch)):
         return
-    found = [Reuse(np.nan, np.nan)] * len(batch)
+    found = [Reuse(np.nan, np.nan, shared_share=np.nan, stranded_share=np.nan)] * len(batch)
     for row, record in sorted(enumerate(batch), key=lambda pair: pair[1].due_at):
-        if record.fingerprints and record.ok:
-            found[row] = finder.add(record.model, record.fingerprints)
-    shared, stranded, places = zip(*found, strict=True)
-    columns.numbers |= {"shared_share": np.array(shared), "stranded_share": np.array(stranded)}
-    columns.labels["broke_at"] = Labels.of(places)
+        if record.fingerprints:
+            found[row] = finder.add(record)
+    for name, values in zip(Reuse._fields, zip(*found, strict=True), strict=True):
+        if name.startswith("broke_"):
+            columns.labels[name] = Labels.of(values)
+        else:
+            columns.numbers[name] = np.array(values, np.float64)
 
 
 def _add_gaps(columns: Columns, batch: list[Record], stride: int) -> int:

@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from ttft.diagnose.figures import figures_of
-from ttft.diagnose.traffic.books import Assumptions
+from ttft.diagnose.traffic.keeping import Assumptions
 from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.errors import TtftError
 from ttft.inputs.sources import Loaded

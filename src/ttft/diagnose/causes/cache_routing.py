@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from ttft.diagnose.causes import unstable_prefix
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Differs, Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.misses import Miss
 from ttft.servers.remedy import Lever, Remedy
 from ttft.servers.server import Server
-from ttft.units import counted
+from ttft.units import counted, percent
 
 
 def _remedies(server: Server) -> list[Remedy]:
@@ -35,10 +38,18 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
-    costs_ms = traffic.gathered(lambda at: at.prompts.missed_ms if at.prompts.hit_share else 0)
-    if met := traffic.affected_by(costs_ms):
-        remedies = [*_remedies(traffic.server), unstable_prefix.KEEP_STABLE]
-        yield met.claim(traffic.describe_misses(met), remedies)
+    if met := traffic.misses(Miss.ELSEWHERE):
+        text = f"{met.sentence} That text had last gone to another host."
+        yield met.claim(text, _remedies(traffic.server), why="another-host")
+    if met := traffic.misses(Miss.SCATTERED):
+        text = (
+            f"{met.sentence} {percent(traffic.busiest.cache.hit_share or 0)} hit the cache, with "
+            "nothing to tell them from the misses: most likely replicas that don't share one."
+        )
+        remedies = _remedies(traffic.server)
+        if np.isnan(traffic.table["shared_share"]).all():  # Then a change can't be ruled out.
+            remedies = [*remedies, unstable_prefix.KEEP_STABLE]
+        yield met.claim(text, remedies, why="scattered")
 
 
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:

@@ -29,6 +29,8 @@ class Cause:
     is_waste: bool = False
     # The doctor's reference request does not meet it, so its meeting the target says nothing.
     is_beside_the_reference: bool = False
+    # It spoils the answers, and so comes before any saving.
+    is_gravest: bool = False
 
     def claims_on(self, seen: Seen) -> Iterable[Claim]:
         match seen:

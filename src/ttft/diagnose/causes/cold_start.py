@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ttft.diagnose.causes import model_reload
 from ttft.diagnose.causes.cause import Cause, remedies_for
-from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.table import Column
-from ttft.servers.remedy import Lever, Remedy
+from ttft.servers.remedy import Lever, Remedy, RequestField
 from ttft.servers.server import Server
 from ttft.units import duration
 
@@ -41,15 +41,26 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 
 
 def costs_ms(traffic: Traffic) -> Column:
-    return reported_loading_ms(traffic.table) + traffic.gathered(lambda at: at.time.cold_ms)
+    loading_ms = np.where(model_reload.is_provoked(traffic), 0, model_reload.loading_ms(traffic))
+    return loading_ms + traffic.gathered(lambda at: at.time.cold_ms)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
-    if met := traffic.affected_by(costs_ms(traffic)):
-        pause_ms = min(at.time.cold_after_ms for at in traffic.servers)
-        after = f" after {duration(pause_ms)} or more of idleness" if np.isfinite(pause_ms) else ""
-        text = f"{met.who} meet a cold server{after}, which typically adds {met.usual}."
-        yield met.claim(text, _remedies(traffic.server))
+    if not (met := traffic.affected_by(costs_ms(traffic))):
+        return
+    pause_ms = min(at.time.cold_after_ms for at in traffic.servers)
+    after = f" after {duration(pause_ms)} or more of idleness" if np.isfinite(pause_ms) else ""
+    text = f"{met.who} meet a cold server{after}, which typically adds {met.usual}."
+    remedies = _remedies(traffic.server)
+    if met.table.has_feature("short-keep-alive").mean() > 0.5:
+        text += " The requests themselves ask for the model to be unloaded soon."
+        remedies = [RequestField("keep_alive", None), *remedies]
+    elif met.median("load_ms") and not met.table.labels("api").commonest():
+        text += (
+            " These records don't tell the requests' options, and a changing num_ctx or a call to "
+            "another model forces a load too: record again with `ttft proxy` to see."
+        )
+    yield met.claim(text, remedies)
 
 
 CAUSE = Cause("cold-start", _in_probes, _in_traffic, is_waste=True, is_beside_the_reference=True)

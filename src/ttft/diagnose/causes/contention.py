@@ -1,4 +1,4 @@
-"""Slowness that neither the prompts nor our own load explain."""
+"""Something else takes the server's time: its own queue, a spell or its profile shows that."""
 
 from collections.abc import Iterator
 
@@ -47,10 +47,13 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
-    costs_ms = traffic.gathered(lambda at: at.time.other_ms if at.visits.shows_others_load else 0)
+    costs_ms = traffic.gathered(lambda at: at.time.contended_ms)
     if not traffic.hides_decoding and (met := traffic.affected_by(costs_ms)):
         own = "" if traffic.busiest.visits.is_shared else " or this traffic's own load"
-        text = f"{met.who} are typically {met.usual} slower than their prompts{own} can explain."
+        text = (
+            f"{met.who} are typically {met.usual} slower than their prompts{own} can explain. "
+            "The same server is quicker at other times, so something else takes its time in spells."
+        )
         yield met.claim(text, _remedies(traffic.server))
 
 

@@ -2,10 +2,17 @@
 
 from collections.abc import Iterator
 
+from ttft.apis.tokens import BYTES_PER_TOKEN
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
-from ttft.servers.remedy import Lever
+from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.misses import Miss
+from ttft.servers.remedy import Advice, Lever, Remedy
+from ttft.servers.server import Server
+
+_LEAST_CUT_REQUESTS = 2  # One odd count may be a template that drops an old message.
+_ROOM_FACTOR = 1.25  # For the answer, and for text that takes more tokens than most.
 
 
 def _in_probes(price: Price) -> Iterator[Claim]:
@@ -27,15 +34,38 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     else:
         return
     text += " The answer ignores the rest, and a cut that moves defeats the prefix cache."
+    yield Claim(text, _remedies(seen.server, needed_tokens))
+
+
+def _remedies(server: Server, needed_tokens: int) -> list[Remedy]:
     power_of_two = 1 << (needed_tokens - 1).bit_length()
-    remedies = remedies_for(
-        seen.server,
+    return remedies_for(
+        server,
         Lever.CONTEXT,
         power_of_two,
         own=f"Raise the server's context length to {power_of_two} tokens.",
         hosted=f"Choose a model with a context of {power_of_two} tokens, or shorten the prompt.",
     )
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    cut = traffic.table.where(traffic.gathered(lambda at: at.was_cut) > 0)
+    if len(cut) < _LEAST_CUT_REQUESTS:
+        return
+    sent_tokens = round(float(cut["prompt_bytes"].max()) / BYTES_PER_TOKEN)
+    text = (
+        f"In {len(cut):,} of {len(traffic.table):,} requests the server read less than was sent, "
+        f"and gave no error: at most {cut['input_tokens'].max():,.0f} tokens, of up to about "
+        f"{sent_tokens:,}. The answer ignores the rest."
+    )
+    if met := traffic.misses(Miss.TRUNCATED):
+        text += f" The cut moves, which defeats the prefix cache and typically costs {met.usual}."
+    remedies = _remedies(traffic.server, round(_ROOM_FACTOR * sent_tokens))
+    if "num_ctx=" in (cut.labels("options").commonest() or ""):
+        remedies = [Advice("The client sets num_ctx, which overrides the server: raise it there.")]
     yield Claim(text, remedies)
 
 
-CAUSE = Cause("context-truncated", _in_probes, is_beside_the_reference=True)
+CAUSE = Cause(
+    "context-truncated", _in_probes, _in_traffic, is_beside_the_reference=True, is_gravest=True
+)

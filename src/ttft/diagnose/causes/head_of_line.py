@@ -40,9 +40,11 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     costs_ms = traffic.gathered(lambda at: np.where(at.time.is_behind_long, at.time.queue_ms, 0))
     if met := traffic.affected_by(costs_ms):
+        at = traffic.busiest
+        longest_tokens = np.quantile(at.visits.tokens - at.visits.cached, 0.99, method="higher")
         text = (
-            f"{met.who} are short but arrive behind a long prompt, and typically wait {met.usual}. "
-            "Short ones that don't, hardly wait."
+            f"{met.who} are short, but waited behind a long prompt of up to {longest_tokens:,.0f} "
+            f"tokens, typically for {met.usual}. Short ones that come at other times hardly wait."
         )
         yield met.claim(text, _remedies(traffic.server))
 

@@ -12,7 +12,8 @@ from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault
 from ttft.diagnose.thresholds import CACHEABLE_TOKENS
-from ttft.diagnose.traffic.books import AtServer, Traffic
+from ttft.diagnose.traffic.at_server import AtServer
+from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
 from ttft.servers.remedy import Advice, Remedy
 from ttft.units import duration
@@ -24,6 +25,10 @@ _LEAST_BUDGET_TOKENS = 256  # Few applications could make do with less.
 FOLD_HISTORY = (
     "Fold old turns in large steps, so that the prefix holds for many turns "
     "(ttft.PromptBudget does)."
+)
+_GIVE_IT_LESS = Advice(
+    "An agent writes these prompts, so give it less to read: fewer tools and MCP servers, fewer "
+    "files at a time, and a limit on the output of its tools."
 )
 _A_QUARTER = "The gain assumes that a quarter is kept."
 _FAULTS = {
@@ -72,27 +77,24 @@ def _budget_tokens(at: AtServer, target_ms: float) -> int:
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
-    def excess_ms(at: AtServer) -> Floats:
-        over_tokens = at.prompts.new - _budget_tokens(at, traffic.target_ms)
-        return at.prompts.token_ms * np.maximum(over_tokens, 0)
+    def excess_ms(at: AtServer) -> Floats | float:
+        over_tokens = np.maximum(at.prompts.new - _budget_tokens(at, traffic.target_ms), 0)
+        return at.prompts.token_ms * over_tokens if at.prompts.is_priced else 0.0
 
     if traffic.hides_decoding or not (met := traffic.affected_by(traffic.gathered(excess_ms))):
         return
-    before_tokens = round(met.median("input_tokens") - met.median("cached_tokens"))
-    before_tokens = before_tokens or round(met.median("planned_input_tokens"))
+    before_tokens = round(met.median_of(traffic.gathered(lambda at: at.prompts.new)))
     after_tokens = _budget_tokens(traffic.busiest, traffic.target_ms)
     text = (
-        f"{met.who} have more than {after_tokens:,} tokens to prefill, typically "
+        f"{met.who} have more than {after_tokens:,} new tokens to prefill, typically "
         f"{before_tokens:,}, and the excess takes {met.usual}."
     )
-    baseline = traffic.busiest.time.baseline
-    if not ((baseline and baseline.has_slope) or traffic.busiest.visits.tells_prefill):
-        text += (
-            " That is at most: the prompts are too alike in length to show how much of the wait "
-            "is fixed. A doctor's --profile would tell."
-        )
-    claim = met.claim(text, _cut(before_tokens, after_tokens))
-    yield replace(claim, contest=CONTEST, weight=_WEIGHT)
+    remedies, weight = _cut(before_tokens, after_tokens), _WEIGHT
+    if traffic.client or traffic.table.has_feature("tools").mean() > 0.5:
+        # An agent's user does not write the prompt, so it is no cheaper to change than the server.
+        switches = traffic.client.shorter_prompt_remedies if traffic.client else []
+        remedies, weight = [*switches, _GIVE_IT_LESS], 1
+    yield replace(met.claim(text, remedies), contest=CONTEST, weight=weight)
 
 
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:

@@ -11,10 +11,20 @@ from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault, Replay
 from ttft.diagnose.traffic.books import Traffic
-from ttft.servers.remedy import Lever, Remedy
+from ttft.diagnose.traffic.effects import Trait
+from ttft.diagnose.traffic.misses import Miss
+from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
 from ttft.servers.server import Server
 from ttft.units import duration
 
+_KEEP_THINKING = Advice(
+    "Use a chat template that keeps old thinking, and have the client send it back; or turn "
+    "thinking off."
+)
+_RULE_OUT_OFF = Advice("`ttft doctor` tells this from a cache that is simply off.")
+_WARM_IT = Advice(
+    "The cache works, so send a prefix once before users need it, and keep it cached."
+)
 _FAULTS = {
     Why.TOO_SHORT: Fault(
         "The shared prefix is under the provider's minimum of {minimum:,} tokens",
@@ -60,10 +70,55 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
-    remedies = _remedies(traffic.server)
-    costs_ms = traffic.gathered(lambda at: 0 if at.prompts.hit_share else at.prompts.missed_ms)
-    if met := traffic.affected_by(costs_ms):
-        yield met.claim(traffic.describe_misses(met), [*remedies, unstable_prefix.KEEP_STABLE])
+    server, remedies = traffic.server, _remedies(traffic.server)
+    rules = server.cache_rules(traffic.table.labels("model").commonest() or "", {})
+    advice = "Have the server keep checkpoints of its state, or use a model with full attention."
+    checkpoints = remedies_for(server, Lever.CHECKPOINTS, own=advice)
+    if not traffic.table.flag("extends").any():  # Nothing shows whether a growing prompt would hit.
+        remedies = [*remedies, *server.remedies(Lever.CHECKPOINTS)]
+    kinds: dict[Miss, tuple[str, str, list[Remedy]]] = {
+        Miss.NO_CACHE: (
+            "off",
+            "None is served from a cache, so the prefix cache is off, or this model can't use it.",
+            remedies,
+        ),
+        Miss.TURNED_OFF: (
+            "off",
+            "The requests themselves turn the cache off.",
+            [RequestField("cache_prompt", None)],
+        ),
+        Miss.NO_REWIND: (
+            "no-rewind",
+            "A prompt that extends an earlier one hits, and one that only shares its opening does "
+            "not: this model's state can't be wound back.",
+            checkpoints,
+        ),
+        Miss.THINKING_DROPPED: (
+            "thinking-dropped",
+            "The prefix is stable, and the answers think. Most likely the template drops old "
+            "thinking, so that no turn extends what was cached, on a model that can't rewind.",
+            [_KEEP_THINKING, *checkpoints, _RULE_OUT_OFF],
+        ),
+        Miss.NO_BREAKPOINT: (
+            Why.NO_BREAKPOINT,
+            f"They set no {rules.marker}, and this provider caches only where asked.",
+            [Advice(f"Put {rules.marker} on the last block that repeats.")],
+        ),
+        Miss.UNDER_MINIMUM: (
+            Why.TOO_SHORT,
+            f"That is under the provider's minimum of {rules.min_tokens:,} tokens.",
+            [Advice(_FAULTS[Why.TOO_SHORT].advice)],
+        ),
+    }
+    for kind, (why, reason, own_remedies) in kinds.items():
+        if met := traffic.misses(kind):
+            yield met.claim(f"{met.sentence} {reason}", own_remedies, why=why)
+    if met_cold := traffic.affected_by(traffic.gathered(lambda at: at.effect_ms(Trait.UNCACHED))):
+        text = (
+            f"{met_cold.who} are uncached, by the file's own column, and typically take "
+            f"{met_cold.usual} longer than cached ones of the same length."
+        )
+        yield met_cold.claim(text, [_WARM_IT, unstable_prefix.KEEP_STABLE], why="uncached")
     if traffic.idle_cache_tokens == 0:
         yield Claim(traffic.describe_idle_cache(), remedies, needs=long_prompt.CAUSE.name)
 

@@ -11,8 +11,7 @@ from ttft.diagnose.ledger import Origin
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.probes.samples import Timing
 from ttft.diagnose.thresholds import MIN_GAIN_MS
-from ttft.diagnose.traffic.books import AtServer, Traffic
-from ttft.record.stats import Floats
+from ttft.diagnose.traffic.books import Traffic
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
 from ttft.units import counted, duration
@@ -21,6 +20,10 @@ _SLOWER_DECODING = 1.5  # A batch whose tokens take this many times as long has 
 _LEAST_WAITING = 0.5
 # Of the mean wait. Within the target, only a queue that makes up half of it is worth telling.
 _LEAST_SHARE, _LEAST_SHARE_WITHIN_TARGET = 0.1, 0.5
+_LIFT_THE_FRONT = Advice(
+    "Raise the limit on requests at once in the gateway, pool or worker before the engine. More "
+    "engine slots or replicas would not help."
+)
 _BALANCE = Advice("Balance by load: send each request to the least busy replica.")
 
 
@@ -83,30 +86,31 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     yield Timing(queue.ms - left_ms, queue.error_ms).claim(text, remedies)
 
 
-def _queued_ms(at: AtServer) -> Floats:
-    queued_ms = np.where(at.time.is_behind_long, 0, at.time.queue_ms)
-    # Without arrival times, others' load can't be told from our own, which is the likelier.
-    if not at.visits.shows_others_load and at.visits.tokens.any():
-        return queued_ms + at.time.other_ms
-    return queued_ms
+def _in_front(traffic: Traffic) -> Iterator[Claim]:
+    if met := traffic.affected_by(traffic.ledger.spent_ms("queue in front")):
+        text = (
+            f"{met.who} wait typically {met.usual} before the engine sees them, and go on just as "
+            "another answer ends. The engine reports no such queue, so it is in front of it."
+        )
+        yield met.claim(text, [_LIFT_THE_FRONT], why="in-front")
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    yield from _in_front(traffic)
     ledger = traffic.ledger
     in_proxy_ms = ledger.spent_ms("proxy queue")
     is_told = any(traffic.table.known(name).any() for name in ("queue_ms", "prefill_ms"))
     if traffic.hides_decoding and not (is_told or in_proxy_ms.any()):
         return
-    if not (met := traffic.affected_by(in_proxy_ms + traffic.gathered(_queued_ms))):
+    queued_ms = traffic.gathered(lambda at: np.where(at.time.is_behind_long, 0, at.time.queue_ms))
+    if not (met := traffic.affected_by(in_proxy_ms + queued_ms)):
         return
     text = f"{met.who} wait their turn at the server, typically {met.usual}"
     reported_ms = ledger.spent_ms("queue", origin=Origin.REPORTED).sum()
-    if ledger.spent_ms("queue", origin=Origin.INFERRED).sum() > reported_ms + in_proxy_ms.sum():
-        text += " (inferred from prompt lengths and from what else was in flight)"
-    elif in_proxy_ms.sum() > reported_ms:
+    if in_proxy_ms.sum() > queued_ms.sum():
         text += " (mostly in the proxy's queue)"
-    elif not reported_ms:
-        text += " (inferred from prompt lengths alone, so the load may be someone else's)"
+    elif reported_ms < queued_ms.sum() / 2:
+        text += " (inferred from prompt lengths and from what else was in flight)"
     remedies, timeline = _more_capacity(traffic.server), traffic.busiest.visits.timeline
     if timeline and (at_once := int(np.quantile(timeline.in_flight(), 0.95))) > 1:
         text += f", with up to {at_once} in flight"

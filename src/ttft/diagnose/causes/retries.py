@@ -5,17 +5,31 @@ from collections.abc import Iterator
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.traffic.books import Traffic
+from ttft.record.record import FailureKind
+from ttft.units import duration
+
+_FIND_WHY = (
+    "Find why the server refuses or drops these calls, and fail over to another replica at once "
+    "rather than back off (the SDKs' max_retries=0)."
+)
+_UNDER_THE_LIMIT = (
+    "Stay under the rate limit or have it raised, and fail over to another region or model at once "
+    "rather than back off (the SDKs' max_retries=0)."
+)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if met := traffic.affected_by(traffic.ledger.spent_ms("retries")):
-        text = f"{met.who} failed at first and were sent again, which typically took {met.usual}."
+        reason = met.table.labels("retried_after").commonest()
+        lost_ms = met.costs_ms[met.rows]
+        text = (
+            f"{met.who} failed at first{f' ({reason})' if reason else ''} and were silently sent "
+            f"again, which added {duration(lost_ms.min())} to {duration(lost_ms.max())}."
+        )
         remedies = remedies_for(
             traffic.server,
-            own="Find why the server refuses or drops these calls, and fail over to another "
-            "replica at once rather than back off (the SDKs' max_retries=0).",
-            hosted="Stay under the rate limit or have it raised, and fail over to another region "
-            "or model at once rather than back off (the SDKs' max_retries=0).",
+            own=_UNDER_THE_LIMIT if reason == FailureKind.RATE_LIMIT else _FIND_WHY,
+            hosted=_UNDER_THE_LIMIT,
         )
         yield met.claim(text, remedies)
 

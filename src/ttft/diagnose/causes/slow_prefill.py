@@ -15,7 +15,8 @@ from ttft.diagnose.thresholds import (
     MIN_GAIN_MS,
     SLOW_TOKENS_PER_S,
 )
-from ttft.diagnose.traffic.books import AtServer, Traffic
+from ttft.diagnose.traffic.at_server import AtServer
+from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
 from ttft.servers.remedy import Lever, Remedy
 from ttft.servers.server import Server
@@ -52,31 +53,40 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     yield replace(price.by_alternatives(text, _remedies(seen.server)), unless=unless)
 
 
+def _is_slow(at: AtServer) -> bool:
+    """By its rate; or, where no tokens are counted, by nothing but its own report."""
+    if not at.visits.tokens.any():
+        return at.visits.tells_prefill
+    return at.prompts.is_priced and at.prompts.usual_token_ms > 1000 / SLOW_TOKENS_PER_S
+
+
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     allowed_ms, remedies = traffic.target_ms / 2, _remedies(traffic.server)
 
     def excess_ms(at: AtServer) -> Floats | float:
         """A faster server speeds all prompts alike, until the typical one is quick enough."""
-        visits, prompts = at.visits, at.prompts
-        is_split = visits.tells_queue and visits.tells_prefill
-        if not (visits.timeline or visits.is_shared or is_split):
-            return 0.0  # Even the quickest may have queued.
-        needed_ms = at.time.prefill_ms - (prompts.missed + prompts.stranded) * prompts.token_ms
+        prompts = at.prompts
+        if at.visits.tells_prefill and prompts.is_priced:
+            needed_ms = at.time.prefill_ms - (prompts.missed + prompts.stranded) * prompts.token_ms
+        elif _is_slow(at):
+            needed_ms = prompts.new * prompts.token_ms
+        else:
+            return 0.0
         return needed_ms * max(1 - allowed_ms / max(float(np.median(needed_ms)), 1e-9), 0)
 
     if traffic.hides_decoding:
         return
+    token_ms = traffic.busiest.prompts.usual_token_ms
+    rate = f"Prefill runs at about {1000 / token_ms:,.0f} tokens a second." if token_ms else ""
     if met := traffic.affected_by(traffic.gathered(excess_ms)):
         typical_ms = float(np.median(met.costs_ms)) + allowed_ms
         text = (
-            f"The server typically takes {duration(typical_ms)} with no queue, and shorter prompts "
-            f"would not cure that. The gain is that of one {typical_ms / allowed_ms:.2g} times as "
-            "fast. `ttft doctor` tells the model's part from the network's."
+            f"{rate} A typical request's new tokens take {duration(typical_ms)}. The gain is that "
+            f"of a server {typical_ms / allowed_ms:.2g} times as fast."
         )
-        yield replace(met.claim(text, remedies), contest=long_prompt.CONTEST)
-    if (token_ms := traffic.busiest.prompts.usual_token_ms) > 1000 / SLOW_TOKENS_PER_S:
-        text = f"Prefill runs at about {1000 / token_ms:,.0f} tokens a second."
-        yield Claim(text, remedies, needs=long_prompt.CAUSE.name)
+        yield replace(met.claim(text.strip(), remedies), contest=long_prompt.CONTEST)
+    if rate and _is_slow(traffic.busiest):
+        yield Claim(rate, remedies, needs=long_prompt.CAUSE.name)
 
 
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:

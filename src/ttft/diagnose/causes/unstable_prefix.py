@@ -1,7 +1,6 @@
 """Something early in the prompt changes, so all that follows it is computed again."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,13 +10,21 @@ from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Fleet
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault
-from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.books import Affected, Traffic
+from ttft.record.fingerprints import Edit
 from ttft.servers.remedy import Advice
-from ttft.units import percent
 
 KEEP_STABLE = Advice(
     "Keep timestamps, ids and retrieved text after all that repeats in a prompt; `ttft lint` shows "
     "where prompts part."
+)
+_HOLD_STILL = (
+    "If you write the prompt, keep that part the same, or move what changes after all that repeats. "
+    "On records with kept prompts, `ttft lint` shows the change."
+)
+_PRUNE_RARELY = (
+    "Prune or summarise less often and in larger steps, or turn the client's pruning off: until the "
+    "context is full, old text that is cached costs far less than a rewrite."
 )
 _MOVE = "Move it after all that repeats, into the last message"
 # Each new tenant or conversation misses once, and that is no fault.
@@ -73,19 +80,50 @@ _FAULTS = {
 }
 
 
+def _why(edit: str | None, place: str) -> Why:
+    if edit == Edit.REORDERED:
+        return Why.TOOL_ORDER
+    if edit == Edit.DROPPED:
+        return Why.SLIDING
+    if edit == Edit.REWRITTEN:
+        return Why.REWRITTEN
+    return Why.TOOL_SET if place == "tools" else Why.VALUE
+
+
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    """One claim for each kind of change, wherever in the prompts it falls."""
     costs_ms = traffic.gathered(lambda at: at.prompts.stranded * at.prompts.token_ms)
-    if met := traffic.affected_by(costs_ms):
-        codes, places = traffic.table.labels("broke_at")
-        place = places[int(np.bincount(codes, traffic.table.known("stranded_share")).argmax())]
-        text = (
-            f"{met.who} part from earlier ones in {place}, ahead of text that repeats. That is "
-            f"{percent(met.median('stranded_share'))} of the prompt, and prefilling it again "
-            f"typically takes {met.usual}."
-        )
-        yield replace(met.claim(text, [KEEP_STABLE]), where=place)
+    edits, places = traffic.table.labels("broke_how"), traffic.table.labels("broke_at")
+    is_tools = places.among(["tools"])
+    for edit in filter(None, edits.names):
+        for rows in (is_tools, ~is_tools):
+            if met := traffic.affected_by(np.where(edits.among([edit]) & rows, costs_ms, 0)):
+                yield _claim(traffic, met, edit)
     if traffic.idle_cache_tokens:
         yield Claim(traffic.describe_idle_cache(), [KEEP_STABLE], needs=long_prompt.CAUSE.name)
+
+
+def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
+    place = met.table.labels("broke_at").commonest() or ""
+    why, is_result = _why(edit, place), met.table.labels("broke_role").commonest() == "result"
+    what, advice = {
+        Why.TOOL_ORDER: ("The tools come in another order", _FAULTS[Why.TOOL_ORDER].advice),
+        Why.TOOL_SET: ("The tools change", _FAULTS[Why.TOOL_SET].advice),
+        Why.SLIDING: ("The oldest turns are dropped", long_prompt.FOLD_HISTORY),
+        Why.REWRITTEN: (
+            f"Old {'tool results' if is_result else 'turns'} are rewritten",
+            _PRUNE_RARELY,
+        ),
+        Why.VALUE: (f"The text of {place} changes", _HOLD_STILL),
+    }[why]
+    tokens = met.median_of(traffic.gathered(lambda at: at.prompts.stranded))
+    bound = "" if traffic.busiest.prompts.is_priced else "at most "
+    text = (
+        f"{what} in {met.who.lower()}, so the server computes about {tokens:,.0f} tokens again that "
+        f"were sent before. That typically takes {bound}{met.usual}."
+    )
+    switches = traffic.client.prefix_remedies(place) if traffic.client else []
+    return met.claim(text, [*switches, Advice(advice)], why=why, where=place)
 
 
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:

@@ -8,13 +8,13 @@ import numpy as np
 from ttft.diagnose.fit import CURVE, FLAT, LINE, fit_lower_edge
 from ttft.diagnose.traffic.timeline import Timeline
 from ttft.record.profile import PrefillFit
-from ttft.record.stats import Floats, evenly
+from ttft.record.stats import Floats, evenly, follows
 from ttft.record.table import Mask
 
 _SAMPLE = 4000
 _ENOUGH_ALONE = 15
 _ENOUGH_FOR_A_SLOPE = 5
-_ENOUGH_FOR_A_CURVE = 100
+_ENOUGH_FOR_A_CURVE, _ENOUGH_AT_DEPTH = 100, 12
 # Lengths show a slope if the longest exceed the shortest by this factor and this many tokens.
 _VARIED_FACTOR, _VARIED_TOKENS = 1.3, 32
 _LOW_SHARE = 0.3  # Up to about two thirds of the requests may be slowed without moving the fit.
@@ -33,8 +33,15 @@ _LEAST_NOISE_FACTOR, _MOST_NOISE_FACTOR = 1.3, 3.0
 @dataclass(frozen=True, slots=True)
 class Baseline:
     fit: PrefillFit
-    has_slope: bool  # False if the prompts were too alike to tell a token's cost from the floor.
+    has_lengths: bool  # False if the prompts were too alike to tell a token's cost from the floor.
+    has_slope: bool  # Longer ones are slower, beyond chance.
     noise_factor: float = 1.5  # Up to this many times the fit is chance.
+
+    def token_share(self, tokens: Floats, cached: Floats) -> Floats:
+        """Of the time that each prompt is due, what goes to its tokens rather than to the floor."""
+        return self.fit.prefill_ms(tokens, cached) / np.maximum(
+            self.fit.ttft_ms(tokens, cached), 1e-9
+        )
 
 
 def learn_baseline(
@@ -73,6 +80,7 @@ def varies(tokens: Floats) -> bool:
     if len(tokens) < _ENOUGH_FOR_A_SLOPE:
         return False
     shortest, longest = np.quantile(tokens[evenly(len(tokens), _SAMPLE)], [0.02, 0.98])
+    shortest = min(shortest, np.partition(tokens, 1)[1])  # Two tiny warm-ups show the floor.
     return bool(longest > _VARIED_FACTOR * shortest + _VARIED_TOKENS)
 
 
@@ -103,14 +111,17 @@ def _fit(
     rows = rows[evenly(len(rows), _SAMPLE)]
     took_ms, tokens, cached = took_ms[rows], tokens[rows], cached[rows]
     terms = FLAT
-    if varies(tokens - cached):
-        terms = CURVE if len(rows) >= _ENOUGH_FOR_A_CURVE else LINE
+    has_lengths = varies(tokens - cached)
+    if has_lengths and follows(took_ms, tokens - cached):
+        # In a conversation few new tokens lie deep, and attention is much of their cost.
+        enough = _ENOUGH_AT_DEPTH if varies(cached) else _ENOUGH_FOR_A_CURVE
+        terms = CURVE if len(rows) >= enough else LINE
     edge = fit_lower_edge(tokens, cached, took_ms, terms, share)
     logs = np.log(np.maximum(took_ms, 0.01) / np.maximum(edge.ttft_ms(tokens, cached), 0.01))
     noise_factor = _noise_factor(logs, share)
     usual = logs[logs < np.log(noise_factor)]
     middle = edge.scaled(float(np.exp(np.median(usual)))) if len(usual) else edge
-    return Baseline(middle, has_slope=terms != FLAT, noise_factor=noise_factor)
+    return Baseline(middle, has_lengths, has_slope=terms != FLAT, noise_factor=noise_factor)
 
 
 def _noise_factor(logs: Floats, share: float) -> float:

@@ -3,60 +3,73 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ttft.diagnose.thresholds import TEMPLATE_TOKENS, is_cache_hit
 from ttft.diagnose.traffic.baseline import Baseline
+from ttft.diagnose.traffic.hits import judge_misses
+from ttft.diagnose.traffic.misses import Miss
 from ttft.record.stats import Floats
-from ttft.record.table import Table
+from ttft.record.table import Mask, Table
 
 _LEAST_HITS = 3  # To tell from them what the misses could have had.
+# Shares of bytes are not quite shares of tokens, and caches work in blocks.
+_ROUGH_SHARE = 0.2
 
 
-@dataclass(slots=True)
-class PromptTokens:
-    """The three counts sum to what was computed."""
+@dataclass(frozen=True, slots=True)
+class Cached:
+    """What a cache was due to serve of each prompt, and what it did."""
 
-    missed: Floats  # A cache could have served them.
-    stranded: Floats  # Sent before, but behind a change.
-    new: Floats
-    token_ms: Floats
-    hit_share: float | None  # None if no cached tokens are reported.
-
-    @property
-    def missed_ms(self) -> Floats:
-        return self.missed * self.token_ms
+    tokens: Floats  # The whole prompt; 0 where unknown.
+    shared: Floats  # Sent before, from its start; 0 where unknown.
+    cached: Floats  # As reported, else as judged by the clock, else as was due.
+    is_known: Mask  # Reported or judged.
+    is_judged: bool
 
     @property
-    def usual_token_ms(self) -> float:
-        return float(np.median(self.token_ms))
+    def is_due(self) -> Mask:
+        return is_cache_hit(self.shared, self.tokens) & self.is_known
+
+    @property
+    def is_assumed(self) -> Mask:
+        return is_cache_hit(self.shared, self.tokens) & ~self.is_known
+
+    @property
+    def missed(self) -> Floats:
+        missed = np.where(self.is_known, self.shared - self.cached, 0)
+        return np.where(missed > TEMPLATE_TOKENS + _ROUGH_SHARE * self.shared, missed, 0)
+
+    @property
+    def hit_share(self) -> float | None:
+        """Of the requests for which that is known."""
+        is_hit = is_cache_hit(self.cached, self.tokens)
+        return float(is_hit[self.is_known].mean()) if self.is_known.any() else None
 
 
-def split_prompts(
-    table: Table, tokens: Floats, prefill_ms: Floats, baseline: Baseline | None
-) -> PromptTokens:
-    reported = np.minimum(table["cached_tokens"], tokens)
-    cached, is_told = np.nan_to_num(reported), ~np.isnan(reported)
-    computed = np.maximum(tokens - cached, 1)
-    # Prompts too alike to show a slope are taken to cost in proportion to their length.
-    by_tokens_ms = np.where(tokens > 0, prefill_ms, 0)
-    if baseline and baseline.has_slope:
-        due_ms = np.maximum(baseline.fit.ttft_ms(tokens, cached), 1e-9)
-        by_tokens_ms = prefill_ms * baseline.fit.prefill_ms(tokens, cached) / due_ms
+def cached_tokens(table: Table, took_ms: Floats, is_alone: Mask, was_cut: Mask) -> Cached:
+    """`took_ms` is the prefill, or as near to it as is known."""
+    tokens = table.prompt_tokens
+    usual_tokens = 0 if np.isnan(tokens).all() else float(np.nanmedian(tokens))
+    whole = np.nan_to_num(tokens, nan=usual_tokens).astype(float)
+    most = np.maximum(whole - 1, 0)
+    reported = np.minimum(table["cached_tokens"], most)
+    is_told, is_hit = ~np.isnan(reported), is_cache_hit(reported, whole)
+    shared = np.fmax(table["planned_cached_tokens"], table["shared_share"] * whole)
+    if np.isnan(shared).all() and is_hit.sum() >= _LEAST_HITS:
+        shared = np.where(is_hit, reported, _like_the_hits(whole, reported[is_hit], whole[is_hit]))
+    shared = np.minimum(np.nan_to_num(shared), most)
 
-    is_hit = is_cache_hit(cached, tokens)
-    could_hit = np.fmax(table["planned_cached_tokens"], table["shared_share"] * tokens)
-    if np.isnan(could_hit).all() and is_hit.sum() >= _LEAST_HITS:
-        could_hit = _like_the_hits(tokens, cached[is_hit], tokens[is_hit])
-    missed = np.where(is_told & ~is_hit, np.nan_to_num(could_hit - cached), 0)
-    missed = np.where(missed > TEMPLATE_TOKENS, np.minimum(missed, computed - 1), 0)
-    stranded = np.minimum(table.known("stranded_share") * tokens, computed - missed - 1)
-    return PromptTokens(
-        missed=missed,
-        stranded=stranded,
-        new=computed - missed - stranded,
-        token_ms=by_tokens_ms / computed,
-        hit_share=float(is_hit[is_told].mean()) if is_told.any() else None,
-    )
+    is_miss = None
+    # Some gateways report 0 whatever happened, but only a plain saving on the clock overrules that.
+    if shared.any() and not is_hit.any():
+        is_miss = judge_misses(took_ms, whole, shared, is_alone)
+    if is_miss is None or (is_told.any() and is_miss[shared > 0].mean() > _ROUGH_SHARE):
+        due = np.where(was_cut, 0, shared)  # A cut moves as the prompt grows.
+        cached = np.where(is_told, reported, due)
+        return Cached(whole, shared, cached, is_told | was_cut, is_judged=False)
+    everyone = np.ones(len(whole), np.bool_)
+    return Cached(whole, shared, np.where(is_miss, 0, shared), everyone, is_judged=True)
 
 
 def _like_the_hits(tokens: Floats, hit_tokens: Floats, hit_lengths: Floats) -> Floats:
@@ -66,3 +79,54 @@ def _like_the_hits(tokens: Floats, hit_tokens: Floats, hit_lengths: Floats) -> F
     if abs(hit_tokens - length).mean() < abs(hit_tokens - share * hit_lengths).mean():
         return np.where(tokens > length, length, 0.0)  # A shorter prompt can't hold that prefix.
     return share * tokens
+
+
+@dataclass(frozen=True, slots=True)
+class PromptTokens:
+    """The three counts sum to what was computed."""
+
+    missed: Floats  # Sent before, unchanged.
+    stranded: Floats  # Sent before, but behind a change.
+    new: Floats
+    why_missed: NDArray[np.int8]  # Of `Miss`.
+    token_ms: Floats
+    # Whether the server or the clock shows that time goes to tokens. If not, `token_ms` is a bound.
+    is_priced: bool
+
+    def missed_ms(self, *kinds: Miss) -> Floats:
+        return np.where(np.isin(self.why_missed, kinds), self.missed * self.token_ms, 0)
+
+    @property
+    def usual_token_ms(self) -> float:
+        """Long prompts count for more, as short ones are mostly floor."""
+        computed = self.missed + self.stranded + self.new
+        return float(np.median(self.token_ms[computed >= np.median(computed)]))
+
+
+def split_prompts(
+    table: Table,
+    cache: Cached,
+    why_missed: NDArray[np.int8],
+    prefill_ms: Floats,
+    baseline: Baseline | None,
+) -> PromptTokens:
+    tokens, cached = cache.tokens, cache.cached
+    computed = np.maximum(tokens - cached, 1)
+    by_tokens_ms = np.where(tokens > 0, prefill_ms, 0)
+    has_slope = baseline is not None and baseline.has_slope
+    if baseline and baseline.has_lengths:
+        by_tokens_ms = prefill_ms * baseline.token_share(tokens, cached)
+    missed = np.minimum(cache.missed, computed - 1)
+    # A server that found more than the prefix did not compute it again.
+    stranded = table.known("stranded_share") * tokens - np.maximum(cached - cache.shared, 0)
+    stranded = np.clip(stranded, 0, computed - missed - 1)
+    # A reported prefill gives a token's cost only if it is known which tokens were computed.
+    is_reported = not np.isnan(table["prefill_ms"]).all() and cache.is_assumed.mean() < 0.5
+    return PromptTokens(
+        missed=missed,
+        stranded=stranded,
+        new=computed - missed - stranded,
+        why_missed=why_missed,
+        token_ms=by_tokens_ms / computed,
+        is_priced=bool(has_slope or is_reported) or cache.is_judged,
+    )

@@ -75,6 +75,9 @@ class Scale:
             return False
         if misses_target(percentile, wait_ms, len(self._waits_ms), self._target_ms):
             return gain.ms >= judged.least_gain_share * wait_ms
+        # A short session has no tail to speak of, but waste that recurs in it shows all the same.
+        if is_waste and percentile == "p95" and wait_ms > judged.allowance * self._target_ms:
+            return gain.ms >= judged.least_gain_share * wait_ms
         is_noticed = percentile == "p50" or wait_ms > self._target_ms
         if is_waste and is_noticed and judged.least_waste_share:
             return gain.ms >= judged.least_waste_share * wait_ms

@@ -59,6 +59,17 @@ class Timeline:
         """Whether one of these was still waiting for its first token when each arrived."""
         return self.arrival_ms < _latest_before(np.where(others, self.first_ms, -np.inf))
 
+    def waits_beside(self, others: Mask) -> Mask:
+        """Whether another of these was in flight while each waited for its first token."""
+        begun = np.searchsorted(self.arrival_ms[others], self.first_ms)
+        ended = np.searchsorted(np.sort(self.end_ms[others]), self.arrival_ms)
+        return np.asarray(begun - ended - others > 0)
+
+    def answering_at(self, at_ms: Floats) -> NDArray[np.intp]:
+        """How many were past their first token, and had not ended."""
+        begun = np.searchsorted(self.first_ms[self.by_first], at_ms)
+        return begun - np.searchsorted(np.sort(self.end_ms), at_ms)
+
     def work_passed_ms(self, work_ms: Floats) -> Floats:
         """The work of the others whose first token came while each request waited for its own."""
         firsts_ms = self.first_ms[self.by_first]
@@ -67,10 +78,11 @@ class Timeline:
         since = np.searchsorted(firsts_ms, self.arrival_ms)
         return np.asarray(np.maximum(done_ms[until] - done_ms[since] - work_ms, 0))
 
-    def starts_at_a_handover(self, work_ms: Floats) -> Mask:
+    def starts_at_a_handover(self, work_ms: Floats, slack_ms: Floats | None = None) -> Mask:
         """Whether each began just as another answer ended, as when it had waited for a slot."""
         start_ms = self.first_ms - work_ms
-        slack_ms = _WORK_ERROR_SHARE * work_ms + _WORK_ERROR_MS
+        if slack_ms is None:
+            slack_ms = _WORK_ERROR_SHARE * work_ms + _WORK_ERROR_MS
         ends_ms = np.sort(self.end_ms)
         low_ms = np.maximum(start_ms - slack_ms, self.arrival_ms)
         high_ms = np.minimum(start_ms + slack_ms, self.first_ms - _TIE_MS)

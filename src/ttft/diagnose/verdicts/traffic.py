@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import asdict
 
-from ttft.diagnose.causes import cold_start
-from ttft.diagnose.diagnosis import Diagnosis, claims_on, finding_of, standing
+from ttft.diagnose.calls import as_calls
+from ttft.diagnose.causes import cold_start, unexplained
+from ttft.diagnose.diagnosis import Diagnosis, claims_on, finding_of, ranked, standing
+from ttft.diagnose.doubts import warm_cache_doubt
 from ttft.diagnose.figures import visible_series
-from ttft.diagnose.finding import Finding, ranked
+from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Origin, Phase
-from ttft.diagnose.traffic.books import Assumptions, Traffic, keep_books
+from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.groups import groups_of
+from ttft.diagnose.traffic.keeping import Assumptions, keep_books
 from ttft.diagnose.traffic.patterns import (
     Shift,
     Slice,
@@ -25,6 +28,7 @@ from ttft.diagnose.traffic.scale import JUDGED, Scale, misses_target
 from ttft.diagnose.traffic.server_time import UNSPLIT
 from ttft.errors import EndpointError, InputError
 from ttft.inputs.sources import Loaded
+from ttft.record.record import FailureKind
 from ttft.record.table import Table
 from ttft.units import counted, duration
 
@@ -74,6 +78,7 @@ class TrafficDiagnosis:
 def diagnose_traffic(
     loaded: Loaded, assumptions: Assumptions, percentile: str | None = None, by: str | None = None
 ) -> TrafficDiagnosis:
+    as_calls(loaded)
     # A warm-up is no user's request, but it did occupy the server, and shows it unloaded.
     everything = loaded.table
     is_counted = ~everything.flag("warmup")
@@ -89,7 +94,7 @@ def diagnose_traffic(
             "No request has a first token. Trace the model's client with ttft.instrument, or call "
             "ttft.mark('first_token_received_at')."
         )
-    traffic = keep_books(everything.where(is_timed), assumptions)
+    traffic = keep_books(everything.where(is_timed), loaded, assumptions)
     warnings, groups, traffics = list(loaded.warnings), [], []
     for name, rows in groups_of(everything, is_counted & is_timed, by, warnings):
         rows = rows & is_counted
@@ -139,7 +144,9 @@ def _diagnose_group(
         change=find_shift(traffic),
         slowest=slowest(traffic, _HIDDEN_SHARE),
     )
-    group.verdict = _verdict(group, int((~table.ok).sum()), traffic.target_ms)
+    group.verdict = _verdict(group, table.failures(), traffic.target_ms)
+    if doubt := warm_cache_doubt(traffic.table):
+        group.verdict += f" {doubt}"
     return group
 
 
@@ -157,7 +164,8 @@ def _weighed(
             if not names:
                 continue
             shown_at |= names
-            if not claim.contest:  # Prefill is a large part of any wait, and so shows no fault.
+            # Prefill and the floor are a large part of any wait, and so show no fault.
+            if not (claim.contest or cause is unexplained.CAUSE):
                 much_at |= {n for n in names if own[n].ms > _RANKING_SHARE * scale.wait_ms[n]}
         claims.append((cause, claim))
     percentile = percentile or min(much_at or shown_at or JUDGED)
@@ -173,26 +181,41 @@ def _weighed(
     return percentile, ranked(findings)
 
 
-def _verdict(group: Group, failed: int, target_ms: float) -> str:
+def _what_first(group: Group) -> str:
+    first = group.findings[0] if group.findings else None
+    if math.isinf(group.wait_ms["p95"]) or (not first and math.isinf(group.wait_ms["p99"])):
+        others = f" Of the answered requests, the first finding is {first.cause}." if first else ""
+        return f"Stop the failures first.{others}"
+    if first is None:
+        return "These records show no one cause for that."
+    cost = f"{duration(first.gain_ms)} at {group.percentile}" if first.gain_ms else None
+    if first.cause == unexplained.CAUSE.name:
+        return f"These records can't tell the cause of {cost}."
+    return f"Fix {first.cause} first: it costs {cost}." if cost else f"Fix {first.cause} first."
+
+
+def _verdict(group: Group, failures: dict[FailureKind, int], target_ms: float) -> str:
     p50_ms, p95_ms = group.wait_ms["p50"], group.wait_ms["p95"]
-    text = f"{failed:,} of {counted(group.requests, 'request')} failed. " if failed else ""
-    text += "The first visible token "
-    text += f"takes {duration(p50_ms)} at p50" if math.isfinite(p50_ms) else "never comes at p50"
-    text += (
-        f" and {duration(p95_ms)} at p95" if math.isfinite(p95_ms) else " and never comes at p95"
-    )
-    if group.findings:
-        first = group.findings[0]
-        gain = (
-            f": it costs {duration(first.gain_ms)} at {group.percentile}" if first.gain_ms else ""
-        )
-        text += f". Fix {first.cause} first{gain}."
-    elif group.meets_target:
-        return f"{text}, within the {duration(target_ms)} target."
-    elif math.isinf(group.wait_ms["p99"]):
-        return f"{text}. Stop the failures first."
+    text = ""
+    if failures:
+        text = f"{sum(failures.values()):,} of {counted(group.requests, 'request')} failed"
+        if abandoned := failures.get(FailureKind.ABANDONED):
+            text += f", {abandoned:,} as their clients gave up waiting"
+        text += ". "
+    if math.isinf(p50_ms):
+        text += "The typical request never gets a first token."
+    elif math.isinf(p95_ms):
+        text += f"The first visible token takes {duration(p50_ms)} at p50, and never comes at p95."
     else:
-        text += ", and these records show no one cause for that."
+        text += (
+            f"The first visible token takes {duration(p50_ms)} at p50 and {duration(p95_ms)} at p95"
+        )
+        if group.meets_target and not group.findings:
+            return f"{text}, within the {duration(target_ms)} target."
+        text += "."
+    text += f" {_what_first(group)}"
+    if math.isinf(p95_ms):
+        return text
     if group.itl_ms is None:
         return text
     if group.itl_ms <= _READING_PACE_MS:

@@ -1,0 +1,41 @@
+"""The cache had the prefix and lost it: to other requests, or to time."""
+
+from collections.abc import Iterator
+
+from ttft.diagnose.causes.cause import Cause, remedies_for
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.misses import Miss
+from ttft.servers.remedy import Advice, Lever
+from ttft.units import counted, duration
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    if met := traffic.misses(Miss.EVICTED):
+        between = round(met.median_of(traffic.neighbours.others_between))
+        text = (
+            f"{met.sentence} Between their turns came typically {counted(between, 'other request')}"
+            ", such as side requests for titles or another conversation, which evicted them."
+        )
+        remedies = remedies_for(
+            traffic.server,
+            Lever.CACHE_CAPACITY,
+            own="Give the server more slots or more memory for its cache, or send side requests to "
+            "another model or server.",
+            hosted="Send a cache key for each conversation, if the API takes one.",
+        )
+        if traffic.client:
+            remedies = [*remedies, *traffic.client.side_request_remedies]
+        yield met.claim(text, remedies, why="evicted")
+    if met := traffic.misses(Miss.EXPIRED):
+        text = (
+            f"{met.sentence} They come after a pause of typically "
+            f"{duration(1000 * met.median('shared_age_s'))}, by when the cache has expired."
+        )
+        rules = traffic.server.cache_rules(met.table.labels("model").commonest() or "", {})
+        longer = rules.longer_retention or "Have the server keep its cache for longer."
+        advice = Advice(f"{longer} Or refresh it with a small request before it expires.")
+        yield met.claim(text, [advice], why="expired")
+
+
+CAUSE = Cause("cache-eviction", in_traffic=_in_traffic, is_waste=True)

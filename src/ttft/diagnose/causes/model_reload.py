@@ -1,0 +1,57 @@
+"""The model is loaded again, as another model or another option came between."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ttft.diagnose.causes.cause import Cause, remedies_for
+from ttft.diagnose.cold import reported_loading_ms
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.effects import Trait
+from ttft.diagnose.traffic.misses import Miss
+from ttft.record.table import Column, Mask
+from ttft.servers.remedy import Advice, Lever
+
+
+def loading_ms(traffic: Traffic) -> Column:
+    """With the prefill that a load's empty cache forces."""
+    return reported_loading_ms(traffic.table) + traffic.missed_ms(Miss.LOADED)
+
+
+def is_provoked(traffic: Traffic) -> Mask:
+    neighbours = traffic.neighbours
+    return ~(neighbours.changed_options.among([None]) & neighbours.other_model.among([None]))
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    options, models = traffic.neighbours.changed_options, traffic.neighbours.other_model
+    has_changed, loads_ms = ~options.among([None]), loading_ms(traffic)
+
+    costs_ms = traffic.gathered(lambda at: at.effect_ms(Trait.AFTER_OPTION))
+    if met := traffic.affected_by(costs_ms + np.where(has_changed, loads_ms, 0)):
+        name = options.where(met.rows).commonest()
+        text = (
+            f"{met.who} send another {name} than the request before, which makes the server load "
+            f"the model again and lose its cache. That typically takes {met.usual}."
+        )
+        advice = Advice(
+            f"Send one {name} on every request, large enough for all, or leave it out and set it on "
+            "the server."
+        )
+        yield met.claim(text, [advice], why="option", where=name)
+
+    costs_ms = traffic.gathered(lambda at: at.effect_ms(Trait.AFTER_MODEL))
+    is_swapped = is_provoked(traffic) & ~has_changed
+    if met := traffic.affected_by(costs_ms + np.where(is_swapped, loads_ms, 0)):
+        name = models.where(met.rows).commonest()
+        text = (
+            f"{met.who} come after a call to another model, {name}, and the server swaps theirs back "
+            f"in. That typically takes {met.usual}."
+        )
+        advice = "Keep both models loaded, serve them apart, or use one model for both jobs."
+        remedies = remedies_for(traffic.server, Lever.SEVERAL_MODELS, own=advice)
+        yield met.claim(text, remedies, why="other-model", where=name)
+
+
+CAUSE = Cause("model-reload", in_traffic=_in_traffic, is_waste=True)

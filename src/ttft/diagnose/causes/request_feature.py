@@ -1,0 +1,70 @@
+"""Something that a request asks for, such as a schema, costs time before any token."""
+
+from collections.abc import Iterator
+
+from ttft.diagnose.causes.cause import Cause, remedies_for
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.effects import Effect, Trait
+from ttft.servers.remedy import Advice, Lever, Remedy
+from ttft.servers.server import Server
+from ttft.units import duration
+
+_WORDS = {
+    "schema": "a schema (response_format)",
+    "json": "JSON mode (response_format)",
+    "grammar": "a grammar",
+    "forced-tool": "a forced tool call (tool_choice)",
+    "several-answers": "several answers (n)",
+    "lora": "a LoRA adapter",
+}
+_COMPILED = {"schema", "json", "grammar", "forced-tool"}
+
+
+def in_words(features: list[str]) -> str:
+    """Of features that could not be told apart."""
+    return " or ".join(_WORDS.get(feature, feature) for feature in features)
+
+
+def remedies(server: Server, features: list[str]) -> list[Remedy]:
+    found: list[Remedy] = [Advice(f"Ask for {in_words(features)} only where it is needed.")]
+    if _COMPILED.intersection(features):
+        advice = "Keep to a few simple schemas that do not change, so that each is compiled once."
+        found += remedies_for(server, Lever.STRUCTURED_OUTPUT, own=advice)
+    if "thinking" in features:
+        found += server.remedies(Lever.THINKING_OFF)
+    return found
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    found = {
+        (effect.trait, effect.name): effect for at in traffic.servers[::-1] for effect in at.effects
+    }
+    for effect in found.values():
+        if effect.trait in (Trait.FEATURE, Trait.BESIDE):
+            yield from _claims(traffic, effect)
+
+
+def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
+    costs_ms = traffic.gathered(lambda at: at.effect_ms(effect.trait, name=effect.name))
+    if not (met := traffic.affected_by(costs_ms)):
+        return
+    features = effect.name.split(",")
+    slower = f"{duration(effect.with_ms)} at the server, against {duration(effect.without_ms)}"
+    if effect.trait is Trait.FEATURE:
+        text = (
+            f"{met.who} ask for {in_words(features)}. They take {slower} for like prompts without."
+        )
+        yield met.claim(text, remedies(traffic.server, features), why=effect.name)
+    else:
+        text = (
+            f"{met.who} run beside one that asks for {in_words(features)}. They take {slower} "
+            "beside other requests."
+        )
+        apart = Advice(
+            f"Send requests that ask for {in_words(features)} to a replica of their own."
+        )
+        yield met.claim(text, [apart, *remedies(traffic.server, features)], why=effect.name)
+
+
+CAUSE = Cause("request-feature", in_traffic=_in_traffic, is_waste=True)

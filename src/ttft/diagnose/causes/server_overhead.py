@@ -1,0 +1,56 @@
+"""Time inside the server, but outside the queue and the prefill that it reports."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ttft.diagnose.causes.cause import Cause, remedies_for
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.traffic.at_server import AtServer
+from ttft.diagnose.traffic.books import Traffic
+from ttft.record.stats import Floats
+from ttft.servers.remedy import Lever, Remedy
+from ttft.servers.server import Server
+
+
+def remedies(server: Server) -> list[Remedy]:
+    advice = (
+        "Look at the server's front end (templating, tokenising, loading images) and at any gateway "
+        "before it, and see that they have a core to spare. `ttft doctor URL --behind ENGINE` "
+        "tells a gateway's part from the engine's."
+    )
+    return remedies_for(server, Lever.LESS_OVERHEAD, own=advice)
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    if not (met := traffic.affected_by(traffic.ledger.spent_ms("server overhead", "tokenise"))):
+        return
+    at = traffic.busiest
+    figures = "queue and prefill figures" if at.visits.tells_queue else "prefill figure"
+    text = (
+        f"{met.who} spend typically {met.usual} inside the server, or in a gateway before it, "
+        f"outside its own {figures}. It is not the network, which was measured apart."
+    )
+    if met.median("tokenize_ms") > met.usual_ms / 2:
+        text = f"{met.who} spend typically {met.usual} being tokenised, as the server reports."
+    elif traffic.gathered(_behind_a_step_ms).sum() > met.costs_ms.sum() / 2:
+        text += (
+            " Most came while another prompt was being prefilled: an engine takes in requests only "
+            "between its steps, and books that wait nowhere."
+        )
+        advice = "Make the engine's steps shorter, with a smaller budget of tokens for each."
+        shorter_steps = remedies_for(at.server, Lever.SHORT_PROMPTS_FIRST, own=advice)
+        yield met.claim(text, shorter_steps, why="between-steps")
+        return
+    yield met.claim(text, remedies(at.server))
+
+
+def _behind_a_step_ms(at: AtServer) -> Floats | float:
+    timeline = at.visits.timeline
+    if timeline is None or not timeline.has_none_ahead.any():
+        return 0.0
+    alone_ms = np.median(at.time.overhead_ms[timeline.has_none_ahead])
+    return np.where(timeline.has_none_ahead, 0, np.maximum(at.time.overhead_ms - alone_ms, 0))
+
+
+CAUSE = Cause("server-overhead", in_traffic=_in_traffic)

@@ -1,0 +1,83 @@
+"""Time that no cause has evidence for, with its suspects and the way to settle them."""
+
+import shlex
+from collections.abc import Iterator
+
+import numpy as np
+
+from ttft.diagnose.causes.cause import Cause
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.traffic.at_server import AtServer
+from ttft.diagnose.traffic.books import Traffic
+from ttft.record.stats import Floats
+from ttft.servers.remedy import Advice, Lever, Remedy
+
+
+def _fixed_ms(at: AtServer, allowed_ms: float) -> Floats | float:
+    """What a request takes with no queue, beyond its tokens' part, if that is much."""
+    prompts = at.prompts
+    if at.visits.tells_prefill and prompts.is_priced:
+        return 0.0
+    tokens = prompts.missed + prompts.stranded + (prompts.new if prompts.is_priced else 0)
+    return np.maximum(at.time.prefill_ms - tokens * prompts.token_ms - allowed_ms, 0)
+
+
+def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
+    varying_ms = traffic.gathered(lambda at: at.time.unexplained_ms)
+    fixed_ms = traffic.gathered(lambda at: _fixed_ms(at, traffic.target_ms / 2))
+    if traffic.hides_decoding or not (met := traffic.affected_by(varying_ms + fixed_ms)):
+        return
+    suspects = list(_suspects(traffic, is_fixed=bool(fixed_ms.sum() > varying_ms.sum())))
+    text = (
+        f"{met.who} wait typically {met.usual} that these records can't explain. "
+        f"Suspects: {'; '.join(suspects)}."
+    )
+    yield met.claim(text, _ways_to_tell(traffic))
+
+
+def _suspects(traffic: Traffic, is_fixed: bool) -> Iterator[str]:
+    at, table = traffic.busiest, traffic.table
+    visits, features = at.visits, table.labels("features").commonest()
+    if at.cache.is_assumed.any():
+        yield "a prefix cache that misses"
+    if visits.tells_prefill:
+        yield "the server's front end, or a gateway before it"
+    if visits.timeline is None and not (visits.is_shared or visits.is_lone or visits.tells_queue):
+        yield "a queue, which only start times would show"
+    if not at.prompts.is_priced and not (at.time.baseline and at.time.baseline.has_lengths):
+        yield "the prefill, which prompts of one length can't show"
+    if is_fixed and features:
+        yield f"what most requests ask for ({features.replace(',', ', ')})"
+    if is_fixed and not visits.tells_prefill:
+        yield "thinking that is not shown"
+        yield "a gateway or filter before the model"
+    if not traffic.neighbours.other_model.among([None]).all():
+        yield "a swap of models"
+    if not visits.knows_network:
+        yield "the network"
+    if not is_fixed or visits.is_shared:
+        yield "the provider's load" if visits.is_shared else "other jobs or users on that machine"
+
+
+def _ways_to_tell(traffic: Traffic) -> list[Remedy]:
+    at, table = traffic.busiest, traffic.table
+    command = ["ttft", "doctor", table.labels("host").commonest() or "URL"]
+    if model := table.labels("model").commonest():
+        command += ["--model", model]
+    note = "It varies one thing at a time."
+    if table.labels("gateway").commonest():
+        command += ["--behind", "URL_OF_THE_NEXT_HOP"]
+    if table.labels("features").commonest():
+        command += ["--like", "FILE"]
+        note += " FILE holds your requests, as `ttft proxy --keep-prompts` records them."
+    remedies: list[Remedy] = [Advice(f"Run `{shlex.join(command)}`.", note=note)]
+    if np.isnan(table["input_tokens"]).all() and table.labels("api").commonest():
+        remedies.append(
+            Advice("Record with `ttft proxy --ask-usage`, for the server's own counts.")
+        )
+    if np.isnan(table["cached_tokens"]).all() or not at.visits.tells_prefill:
+        remedies += traffic.server.remedies(Lever.REPORT_MORE)
+    return remedies
+
+
+CAUSE = Cause("unexplained", in_traffic=_in_traffic)
