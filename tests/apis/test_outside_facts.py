@@ -71,6 +71,7 @@ def test_a_socks_proxy_is_not_silently_bypassed():
         ("r.openai.azure.com", "gpt-6-sol", "prompt_cache_breakpoint"),
         ("r.openai.azure.com", "gpt-35-turbo", None),
         ("openrouter.ai", "openai/gpt-5.6", "prompt_cache_breakpoint"),
+        ("openrouter.ai", "anthropic/claude-sonnet-5", "cache_control"),
         ("api.groq.com", "openai/gpt-oss-20b", None),
     ],
 )

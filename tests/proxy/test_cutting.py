@@ -3,6 +3,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
@@ -190,6 +191,26 @@ def test_ollama_is_kept_loaded_with_the_clients_own_context(stack, proxy, monkey
     url, seen = stack.enter_context(scripted(routes | {"/api/chat": (200, {}, {"done": True})}))
     running, options = proxy(url, loaded_model="m"), {"num_ctx": 8192, "temperature": 0}
     httpx.post(f"{running.url}/api/chat", json={"model": "m:latest", "options": options})
-    ping = {"model": "m", "messages": [], "keep_alive": "5m", "options": {"num_ctx": 8192}}
+    ping = {"model": "m", "messages": [], "options": {"num_ctx": 8192}}
     eventually(lambda: ping in posted(seen))
     assert running.said == []
+
+
+@pytest.mark.parametrize(
+    ("left", "keep_alive"), [(timedelta(days=9999), None), (timedelta(), "5m")]
+)
+def test_ollamas_own_keep_alive_stands_unless_too_short(
+    stack, proxy, monkeypatch, left, keep_alive
+):
+    monkeypatch.setattr(upkeep, "_IDLE_BEFORE_PING_S", 0.05)
+    loaded = {"name": "m", "expires_at": (datetime.now(UTC) + left).isoformat()}
+    routes = {
+        "/v1/models": models("m"),
+        "/api/version": (200, {}, {"version": "1"}),
+        "/api/ps": (200, {}, {"models": [loaded]}),
+        "/api/chat": (200, {}, {"done": True}),
+    }
+    url, seen = stack.enter_context(scripted(routes))
+    proxy(url, loaded_model="m")
+    eventually(lambda: len(posted(seen)) >= 2)
+    assert [body.get("keep_alive") for body in posted(seen)[:2]] == [None, keep_alive]

@@ -92,6 +92,7 @@ class Dialect:
     takes_ignore_eos: bool = False
     takes_cache_key: bool = False
     takes_cache_breakpoints: bool = False
+    takes_cache_control: bool = False  # Anthropic's breakpoints, in OpenAI's API.
 
     def body(self, prompt: TextPrompt) -> Body:
         if not self.takes_system_role:

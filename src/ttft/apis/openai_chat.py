@@ -77,6 +77,9 @@ def marked_messages(prompt: TextPrompt, dialect: Dialect, part_type: str) -> lis
     if prompt.system and prompt.cache_key and dialect.takes_cache_breakpoints:
         part = {"type": part_type, "text": prompt.system}
         messages[0]["content"] = [{**part, "prompt_cache_breakpoint": {"mode": "explicit"}}]
+    elif prompt.system and prompt.cache_key and dialect.takes_cache_control:
+        part = {"type": part_type, "text": prompt.system}
+        messages[0]["content"] = [{**part, "cache_control": {"type": "ephemeral"}}]
     return messages
 
 

@@ -1,5 +1,6 @@
 """Finding out which server, API and model are behind a URL, without generating anything."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -86,6 +87,23 @@ async def read_settings(client: Client, detected: Detected) -> None:
         page = (await _root_page(client, server.settings_page)).json_object()
         server.read_settings(page, detected.dialect.model, datetime.now(UTC), facts)
         facts.version = _text(client, facts.version)
+    if server.model_page and server.read_model:
+        path = client.endpoint.address.root_path(server.model_page)
+        with contextlib.suppress(FailureError):
+            described = await client.get(path, query={"model": detected.dialect.model})
+            server.read_model(described.json_object(), facts)
+
+
+async def unloads_within(client: Client, server: Server, model: str, seconds: float) -> bool:
+    """Whether the server says that it has unloaded the model, or soon will."""
+    if not (server.loaded_models_page and server.read_settings):
+        return False
+    page = await _root_page(client, server.loaded_models_page)
+    if page.json_object().get("models") == []:
+        return True
+    facts = ServerFacts()
+    server.read_settings(page.json_object(), model, datetime.now(UTC), facts)
+    return facts.unloads_after_s is not None and facts.unloads_after_s < seconds
 
 
 async def _first_page(client: Client, path: str, api: Api | None, model: str | None) -> Page:

@@ -11,29 +11,19 @@ from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.apis.request import Body, TextPrompt
 from ttft.errors import TtftError
 from ttft.net.client import Client, Page
-from ttft.net.detect import detect
+from ttft.net.detect import detect, unloads_within
 from ttft.net.dial import FailureError, connect
 from ttft.net.endpoint import Endpoint, Timeouts
 from ttft.proxy.upstream import Upstream
+from ttft.record.record import Record
 from ttft.servers.gateways import gateway_of_answer
 from ttft.servers.known import server_of_answer, server_owning
-from ttft.servers.litellm import LITELLM
-from ttft.servers.llama_server import LLAMA_SERVER
 from ttft.servers.server import Server
-from ttft.servers.ttft_serve import TTFT_SERVE
-from ttft.servers.vllm import VLLM
 
 CHECK_EVERY_S = 1.0
 CHECK_TIMEOUT_S = 5.0
 _MISSES_TO_EJECT = 2
 _UNHEALTHY = (500, 502, 503, 504)  # Any other status shows a server, if not one with that page.
-# Those that run no model. SGLang's /health generates a token, and LiteLLM's calls every model.
-_HEALTH_PAGES = {
-    LLAMA_SERVER: "/health",
-    VLLM: "/health",
-    TTFT_SERVE: "/health",
-    LITELLM: "/health/liveliness",
-}
 _SPARE_CONNECTIONS = 2
 _IDLE_BEFORE_PING_S = 30.0
 
@@ -70,8 +60,8 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
                 try:
                     page = await client.get(path)
                     if path == listing_path and (server := _server_of_listing(page)):
-                        if server in _HEALTH_PAGES:
-                            path = address.root_path(_HEALTH_PAGES[server])
+                        if server.health_page:
+                            path = address.root_path(server.health_page)
                         if not server.is_gateway:
                             upstream.recognise(server.name)
                     why = f"A check got HTTP {page.status}." if page.status in _UNHEALTHY else None
@@ -90,7 +80,7 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
 
 def _server_of_listing(page: Page) -> Server | None:
     gateway = gateway_of_answer(page.headers)
-    if gateway in _HEALTH_PAGES:
+    if gateway and gateway.health_page:
         return gateway
     entries = page.json_object().get("data")
     entry = entries[0] if isinstance(entries, list) and entries else None
@@ -107,11 +97,17 @@ async def keep_connected(upstream: Upstream) -> None:
         await asyncio.sleep(CHECK_EVERY_S)
 
 
-def _ping(server: Server | None, model: str, options: Body) -> tuple[Dialect, Body]:
-    if server and server.own_api and server.keep_loaded_body:
-        return Dialect(server.own_api, model), server.keep_loaded_body(model, options)
-    dialect = Dialect(OPENAI_CHAT, model)
-    return dialect, dialect.body(TextPrompt("hi", max_tokens=1))
+async def _ping(client: Client, server: Server | None, model: str, options: Body) -> Record:
+    """The server's own time to keep a model stands, unless the next ping could come too late."""
+    if not (server and server.own_api and server.keep_loaded_body):
+        dialect = Dialect(OPENAI_CHAT, model)
+        return await client.stream(dialect, dialect.body(TextPrompt("hi", max_tokens=1)))
+    dialect = Dialect(server.own_api, model)
+    body = server.keep_loaded_body(model, options)
+    record = await client.stream(dialect, body)
+    if await unloads_within(client, server, model, 2 * _IDLE_BEFORE_PING_S):
+        return await client.stream(dialect, body | server.stay_loaded_fields)
+    return record
 
 
 async def keep_loaded(
@@ -122,7 +118,7 @@ async def keep_loaded(
     async with Client(Endpoint(upstream.endpoint.options)) as client:
         while True:
             if not upstream.in_flight and time.monotonic() - upstream.used_s >= _IDLE_BEFORE_PING_S:
-                record = await client.stream(*_ping(upstream.server, model, runner_options()))
+                record = await _ping(client, upstream.server, model, runner_options())
                 failure = (
                     record.failure if record.failure and record.failure.status != 200 else None
                 )

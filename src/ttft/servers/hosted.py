@@ -24,6 +24,12 @@ def _with_breakpoints(dialect: Dialect) -> Dialect:
     return replace(dialect, takes_cache_key=takes_them, takes_cache_breakpoints=takes_them)
 
 
+def _openrouter_quirks(dialect: Dialect) -> Dialect:
+    """From its guide to prompt caching: Claude caches nothing without cache_control."""
+    is_claude = dialect.model.startswith("anthropic/")
+    return replace(_with_breakpoints(dialect), takes_cache_control=is_claude)
+
+
 def _at(host: str, key_variable: str, base_path: str = "") -> Server:
     return replace(
         HOSTED, hosts=(host,), key_variables=(key_variable,), base_path=lambda api: base_path
@@ -43,7 +49,7 @@ PROVIDERS = [
     HOSTED,
     _AZURE,
     replace(_at("ollama.com", "OLLAMA_API_KEY"), own_api=ollama.OLLAMA),
-    replace(_at("openrouter.ai", "OPENROUTER_API_KEY", "/api"), quirks=_with_breakpoints),
+    replace(_at("openrouter.ai", "OPENROUTER_API_KEY", "/api"), quirks=_openrouter_quirks),
     _at("api.groq.com", "GROQ_API_KEY", "/openai"),
     _at("api.together.xyz", "TOGETHER_API_KEY"),
     _at("api.fireworks.ai", "FIREWORKS_API_KEY", "/inference"),

@@ -23,6 +23,7 @@ _STREAM_THROUGH = Advice(
 LITELLM = Server(
     name=_NAME,
     is_gateway=True,
+    health_page="/health/liveliness",  # Its /health calls every model.
     levers=lambda situation: {
         Lever.LESS_OVERHEAD: _LESS_OVERHEAD,
         Lever.STREAM_THROUGH: [_STREAM_THROUGH],

@@ -161,6 +161,7 @@ LLAMA_SERVER = Server(
     takes_ignore_eos=True,
     settings_page="/props",
     read_settings=_read_props,
+    health_page="/health",
     series={
         "waiting": "llamacpp:requests_deferred",
         "running": "llamacpp:requests_processing",

@@ -128,7 +128,7 @@ def _cache_rules(model: str, body: Body) -> CacheRules:
 
 def _keep_loaded_body(model: str, options: Body) -> Body:
     runner_options = {name: options[name] for name in _RUNNER_OPTIONS if name in options}
-    return {"model": model, "messages": [], "keep_alive": "5m", "options": runner_options}
+    return {"model": model, "messages": [], "options": runner_options}
 
 
 def _is_same_model(first: str, second: str) -> bool:
@@ -141,6 +141,13 @@ def _read_loaded(page: Body, model: str, now: datetime, facts: ServerFacts) -> N
         name = entry.get("name") or entry.get("model") if isinstance(entry, dict) else None
         if name and _is_same_model(str(name), model):
             _read_entry(entry, now, facts)
+
+
+def _read_model(page: Body, facts: ServerFacts) -> None:
+    info = page.get("model_info")
+    if isinstance(info, dict):
+        limit = info.get(f"{info.get('general.architecture')}.context_length")
+        facts.model_context_tokens = positive_count(limit)
 
 
 def _read_entry(entry: Body, now: datetime, facts: ServerFacts) -> None:
@@ -167,10 +174,13 @@ OLLAMA = Server(
     version_page="/api/version",
     own_api=ollama.OLLAMA,
     keep_loaded_body=_keep_loaded_body,
+    stay_loaded_fields={"keep_alive": "5m"},
     loaded_models_page="/api/ps",
     is_same_model=_is_same_model,
     settings_page="/api/ps",
     read_settings=_read_loaded,
+    model_page="/api/show",
+    read_model=_read_model,
     cache_rules=_cache_rules,
     shares_in_flight=False,
     caches_by_slot=True,

@@ -102,6 +102,7 @@ SGLANG = Server(
     provider_name="sglang",
     owned_by="sglang",
     takes_ignore_eos=True,
+    health_page=None,  # Its /health generates a token.
     series={
         "waiting": "sglang:num_queue_reqs",
         "running": "sglang:num_running_reqs",

@@ -68,6 +68,7 @@ TTFT_SERVE = Server(
     owned_by="ttft",
     telltale_timing="tokenize_ms",
     takes_ignore_eos=True,
+    health_page="/health",
     series={
         "waiting": "ttft_requests_waiting",
         "running": "ttft_requests_running",

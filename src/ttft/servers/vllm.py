@@ -156,6 +156,7 @@ VLLM = Server(
     takes_ignore_eos=True,
     settings_page="/version",
     read_settings=_read_version,
+    health_page="/health",
     series={
         "waiting": "vllm:num_requests_waiting",
         "running": "vllm:num_requests_running",
