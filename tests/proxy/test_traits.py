@@ -164,7 +164,7 @@ def test_only_the_usage_event_is_taken_out_wherever_a_read_ends(ending):
     [
         (models("m", owned_by="sglang"), "/v1/models"),
         (models("m", owned_by="openai"), "/v1/models"),
-        ((401, {}, {}), "/v1/models"),
+        ((500, {}, {}), "/health/liveliness"),  # LiteLLM, with no key and no database.
         (models("m", owned_by="vllm"), "/health"),
     ],
 )
@@ -172,6 +172,7 @@ def test_health_is_polled_only_where_it_is_known_not_to_run_the_model(
     behind, monkeypatch, listing, polled
 ):
     monkeypatch.setattr(upkeep, "CHECK_EVERY_S", 0.01)
-    _, seen = behind({"/v1/models": listing}, keeps_warm=True)
-    eventually(lambda: len(seen) > 3)
-    assert {request.path for request in seen[1:]} == {polled}
+    _, seen = behind({"/v1/models": listing, "/health/liveliness": (200, {}, {})}, keeps_warm=True)
+    eventually(lambda: len(seen) > 4)
+    assert {request.path for request in seen[2:]} == {polled}
+    assert polled == "/health" or "/health" not in {request.path for request in seen}

@@ -16,8 +16,8 @@ from ttft.net.dial import FailureError, connect
 from ttft.net.endpoint import Endpoint, Timeouts
 from ttft.proxy.upstream import Upstream
 from ttft.record.record import Record
-from ttft.servers.gateways import gateway_of_answer
 from ttft.servers.known import server_of_answer, server_owning
+from ttft.servers.litellm import LITELLM
 from ttft.servers.server import Server
 
 CHECK_EVERY_S = 1.0
@@ -44,13 +44,8 @@ async def identify(upstream: Upstream) -> None:
 
 
 async def check_health(upstream: Upstream, needs_kind: bool) -> None:
-    """A hosted API or a fallback is asked only while it is down.
-
-    On some servers /health runs the model, so the list of models is asked until it shows one
-    whose health page is known not to.
-    """
-    address = upstream.endpoint.address
-    listing_path = path = address.api_path(OPENAI_CHAT, OPENAI_CHAT.models_path)
+    """A hosted API or a fallback is asked only while it is down."""
+    path: str | None = None
     misses = 0
     is_ours = not (upstream.endpoint.provider or upstream.is_fallback)
     async with _client(upstream) as client:
@@ -58,17 +53,13 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
             was_up = upstream.replica.is_up
             if is_ours or not was_up:
                 try:
+                    path = path or await _path_to_poll(client, upstream)
                     page = await client.get(path)
-                    if path == listing_path and (server := _server_of_listing(page)):
-                        if server.health_page:
-                            path = address.root_path(server.health_page)
-                        if not server.is_gateway:
-                            upstream.recognise(server.name)
                     why = f"A check got HTTP {page.status}." if page.status in _UNHEALTHY else None
                 except FailureError:
-                    path = listing_path  # Another kind of server may take its port.
                     why = "It does not answer."
                 misses = misses + 1 if why else 0
+                path = None if why else path  # It may tell more once it is back.
                 if why is None:
                     if needs_kind and upstream.server is None and not was_up:
                         await identify(upstream)
@@ -78,10 +69,25 @@ async def check_health(upstream: Upstream, needs_kind: bool) -> None:
             await asyncio.sleep(CHECK_EVERY_S)
 
 
+async def _path_to_poll(client: Client, upstream: Upstream) -> str:
+    """The server's health page if that is known to run no model, and else its list of models."""
+    address = upstream.endpoint.address
+    listing_path = address.api_path(OPENAI_CHAT, OPENAI_CHAT.models_path)
+    if upstream.endpoint.provider:
+        return listing_path
+    listing = await client.get(listing_path)
+    if server := _server_of_listing(listing):
+        upstream.recognise(server.name)
+        return address.root_path(server.health_page) if server.health_page else listing_path
+    # LiteLLM does not name itself there, and with no key it may even answer 500.
+    if listing.status != 200 and LITELLM.health_page:
+        gateway_path = address.root_path(LITELLM.health_page)
+        if (await client.get(gateway_path)).status == 200:
+            return gateway_path
+    return listing_path
+
+
 def _server_of_listing(page: Page) -> Server | None:
-    gateway = gateway_of_answer(page.headers)
-    if gateway and gateway.health_page:
-        return gateway
     entries = page.json_object().get("data")
     entry = entries[0] if isinstance(entries, list) and entries else None
     owner = server_owning(entry.get("owned_by")) if isinstance(entry, dict) else None
