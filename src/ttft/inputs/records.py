@@ -1,7 +1,6 @@
 """Reading a file of ttft's own records."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
@@ -9,11 +8,9 @@ from pathlib import Path
 import msgspec
 
 from ttft.errors import InputError
-from ttft.inputs.text import line_blocks
+from ttft.inputs.text import RECORD_OPENING, WHOLE_FILE, line_blocks
 from ttft.record.record import FORMAT_VERSION, Paint, Record, SideCall
 from ttft.record.run import Run, RunInfo
-
-_LINE_OPENING = '{"type":"'
 
 _version = attrgetter("version")
 _AnyLine = Record | RunInfo | Paint | SideCall
@@ -27,17 +24,17 @@ def read_run(path: Path) -> Run:
     return run
 
 
-def stream_records(path: Path, run: Run, blocks: slice = slice(None)) -> Iterator[Record]:
+def stream_records(path: Path, run: Run, stretch: range = WHOLE_FILE) -> Iterator[Record]:
     """Yield records in the file's order, noting its other lines and its faults in `run`.
 
-    `blocks` picks a share of the file, for one of several readers.
+    `stretch` picks some of the file's bytes, for one of several readers.
     """
     if path.is_dir():
         path /= "records.jsonl"
     run_ids = set()
     torn_lines: list[int] = []
     is_empty = True
-    for lines in _decoded_blocks(path, blocks, torn_lines):
+    for lines in _decoded_blocks(path, stretch, torn_lines):
         is_empty = is_empty and not lines
         for line in lines:
             if isinstance(line, Record):
@@ -49,7 +46,7 @@ def stream_records(path: Path, run: Run, blocks: slice = slice(None)) -> Iterato
             else:
                 run.info = line
                 run_ids.add(line.id)
-    if is_empty:
+    if is_empty and stretch == WHOLE_FILE:
         raise InputError(f"{path} holds no ttft records.")
     if torn_lines:
         others = f", and {len(torn_lines) - 1:,} more like it" if torn_lines[1:] else ""
@@ -58,10 +55,10 @@ def stream_records(path: Path, run: Run, blocks: slice = slice(None)) -> Iterato
         run.warnings.append(f"This file holds {len(run_ids)} runs; their requests are pooled.")
 
 
-def _decoded_blocks(path: Path, blocks: slice, torn_lines: list[int]) -> Iterator[list[_AnyLine]]:
+def _decoded_blocks(path: Path, stretch: range, torn_lines: list[int]) -> Iterator[list[_AnyLine]]:
     """Any line that begins as ours do may be torn, as a restarted writer goes on after it."""
     stray_line = None
-    for first, block in itertools.islice(line_blocks(path), blocks.start, None, blocks.step):
+    for first, block in line_blocks(path, stretch):
         with contextlib.suppress(ValueError, RecursionError):
             lines = _decoder.decode_lines(block)
             if not stray_line and max(map(_version, lines), default=0) <= FORMAT_VERSION:
@@ -78,7 +75,7 @@ def _decoded_blocks(path: Path, blocks: slice, torn_lines: list[int]) -> Iterato
                 yield [line]
             else:
                 torn_lines.append(number)
-                if not _LINE_OPENING.startswith(text[: len(_LINE_OPENING)]):
+                if not RECORD_OPENING.startswith(text[: len(RECORD_OPENING)]):
                     stray_line = number
 
 

@@ -4,12 +4,14 @@ import os
 import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import numpy as np
 
 from ttft.inputs.formats.file import InputFile, collector_paused
 from ttft.inputs.records import stream_records
+from ttft.inputs.text import WHOLE_FILE
 from ttft.record.run import Run
 from ttft.record.table import Columns, Labels, joined
 from ttft.record.tabulate import tabulate
@@ -25,13 +27,17 @@ def recognises(file: InputFile) -> bool:
 
 def read(file: InputFile) -> Columns:
     path, run, is_wide = file.path, file.run, file.is_wide
-    count = min(path.stat().st_size // BYTES_A_PROCESS, os.cpu_count() or 1, _MAX_PROCESSES)
+    size = path.stat().st_size
+    count = min(size // BYTES_A_PROCESS, os.cpu_count() or 1, _MAX_PROCESSES)
     if count < 2:
-        shares = [_read_share(path, is_wide, 1, 0)]
+        shares = [_read_share(path, is_wide, WHOLE_FILE)]
     else:
+        # One stretch each, as finding what a prompt shares takes the requests just before it.
+        edges = [*(size * number // count for number in range(count)), WHOLE_FILE.stop]
+        first, *later = starmap(range, pairwise(edges))
         with ProcessPoolExecutor(count - 1) as pool:
-            others = pool.map(partial(_read_share, path, is_wide, count), range(1, count))
-            shares = [_read_share(path, is_wide, count, 0), *others]
+            others = pool.map(partial(_read_share, path, is_wide), later)
+            shares = [_read_share(path, is_wide, first), *others]
     infos = [own.info for _, own in shares if own.info]
     run.info = max(infos, key=lambda i: (i.started_at, i.is_complete, len(i.steps)), default=None)
     run.warnings += dict.fromkeys(text for _, own in shares for text in own.warnings)
@@ -45,7 +51,7 @@ def read(file: InputFile) -> Columns:
     return columns
 
 
-def _read_share(path: Path, is_wide: bool, count: int, number: int) -> tuple[Columns, Run]:
+def _read_share(path: Path, is_wide: bool, stretch: range) -> tuple[Columns, Run]:
     run = Run(None, [])
     with collector_paused():
-        return tabulate(stream_records(path, run, slice(number, None, count)), is_wide), run
+        return tabulate(stream_records(path, run, stretch), is_wide), run
