@@ -7,14 +7,14 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from ttft.errors import InputError
-from ttft.inputs.times import iso_time_s
+from ttft.inputs.times import iso_time_s, iso_times_s
 from ttft.record.stats import Floats
 
 EMPTY = ("", "null", "none", "nan", "n/a", "na", "-", "nat", "#n/a", "nil", "[]")
+_NO_NUMBER = (ValueError, TypeError, OverflowError)
 _NUMBER = re.compile(r"([-+]?[\d.,]*\d(?:e[-+]?\d+)?)(ms|s)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(\1\d{3})*")
 
@@ -25,9 +25,14 @@ def plain_numbers(cells: Sequence[Any], is_time: bool, may_group: bool) -> Float
         return np.asarray(np.ma.filled(cells.astype(np.float64), np.nan))
     if may_group and _may_have_points(cells):  # 4.808 may be 4808.
         cells = [None if type(cell) is str and cell[-4:-3] == "." else cell for cell in cells]
-    with contextlib.suppress(ValueError):
-        return np.array(msgspec.convert(cells, list[float | None], strict=False), np.float64)
-    return np.array([plain_number(cell, is_time) for cell in cells])
+    with contextlib.suppress(*_NO_NUMBER):
+        return np.fromiter(cells, np.float64, len(cells))
+    with contextlib.suppress(*_NO_NUMBER):
+        return np.fromiter((None if cell == "" else cell for cell in cells), np.float64, len(cells))
+    values = iso_times_s(cells) if is_time else np.full(len(cells), np.nan)
+    rest = np.flatnonzero(np.isnan(values))
+    values[rest] = [plain_number(cells[place], is_time) for place in rest.tolist()]
+    return values
 
 
 def _may_have_points(cells: Sequence[Any]) -> bool:
@@ -42,7 +47,7 @@ def plain_number(cell: Any, is_time: bool) -> float:
         return math.nan
     try:
         return iso_time_s(text) if is_time and ":" in (text := str(cell)) else float(cell)
-    except (ValueError, TypeError, OverflowError):
+    except _NO_NUMBER:
         return math.nan
 
 

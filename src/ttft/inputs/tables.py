@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import json
 import re
@@ -9,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -20,15 +21,17 @@ from ttft.inputs.text import text_blocks
 from ttft.record.file import MAX_LINE_CHARS
 
 MAX_COLUMNS = 512
-_BATCH_ROWS = 2000
-_PARQUET_BATCH_ROWS = 200_000
+SAMPLE_ROWS = 2000  # The first batch has this many, to show what the columns hold.
+_BATCH_ROWS = 1000  # Their cells fit in the processor's cache.
+_PARQUET_BATCH_ROWS = 2 * 122_880  # Whole row groups, of the size that DuckDB writes.
+_ROW_NUMBER = "file_row_number"
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _MAX_HEADER_CHARS = 1 << 16
 _JSON_ROWS = re.compile(r'(\[\s*)?(\{\s*["}]|\]\s*$)')
 _MARKDOWN_FENCE = "```"
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
+_Row = TypeVar("_Row")
 IsHeader = Callable[[Sequence[str]], bool]
 
 
@@ -69,20 +72,25 @@ class Csv:
         yield Batch([], dict.fromkeys(self.headings, ()))
         if not self.has_header:
             return
-        while texts := list(itertools.islice(self._lines, _BATCH_ROWS)):
+        for texts in _batched(self._lines):
             yield self._plain_batch(texts) or self._parsed_batch(texts)
 
     def _plain_batch(self, texts: list[str]) -> Batch | None:
         """Lines with no quotes and nothing amiss, as most are, split several times as fast."""
-        width, whole = len(self.headings), self.delimiter.join(texts)
-        if '"' in whole or {text.count(self.delimiter) for text in texts} != {width - 1}:
+        # Each line's end is a cell of its own, so that a row of another width shows.
+        whole = f"{self.delimiter}\n{self.delimiter}".join([*texts, ""])
+        if '"' in whole:
             return None
-        cells = whole.split(self.delimiter)
-        if self._suspect_cells.intersection(map(str.strip, cells[::width])):
+        cells, stride = whole.split(self.delimiter), len(self.headings) + 1
+        cells.pop()
+        *columns, ends = (cells[place::stride] for place in range(stride))
+        if ends != ["\n"] * len(texts):
+            return None
+        if self._suspect_cells.intersection(map(str.strip, columns[0])):
             return None
         lines = range(self._line + 1, self._line + 1 + len(texts))
         self._line += len(texts)
-        return self._batch(lines, [cells[place::width] for place in range(width)])
+        return self._batch(lines, columns)
 
     def _parsed_batch(self, texts: list[str]) -> Batch:
         """It reads on past the last line if that ends inside quotes."""
@@ -140,6 +148,13 @@ class Csv:
                 yield line, {name: cells[place].strip() for name, cells in columns.items()}
 
 
+def _batched(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
+    size = SAMPLE_ROWS
+    while batch := list(itertools.islice(rows, size)):
+        yield batch
+        size = _BATCH_ROWS
+
+
 def _split(line: str, delimiter: str) -> list[str]:
     cells = next(
         csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True), []
@@ -178,18 +193,31 @@ def read_batches(path: Path, is_header: IsHeader) -> Iterator[Batch]:
 
 
 def _json_line_batches(lines: Iterator[str]) -> Iterator[Batch]:
+    """The fields seen so far are decoded several times as fast as objects of any shape."""
     first = 1
-    while texts := list(itertools.islice(lines, _BATCH_ROWS)):
+    names: tuple[str, ...] = ()
+    for texts in _batched(lines):
         numbers: Sequence[int] = range(first, first + len(texts))
         first += len(texts)
         try:
-            rows = list(map(_decode_object, texts))
+            rows = map(msgspec.structs.astuple, map(_row_decoder(names).decode, texts))
+            columns = dict[str, Sequence[Any]](zip(names, zip(*rows, strict=True), strict=True))
         except (ValueError, RecursionError):
             kept = {
                 n: text for n, text in zip(numbers, texts, strict=True) if from_first_value(text)
             }
-            numbers, rows = list(kept), list(map(_json_row, kept.values()))
-        yield Batch(numbers, _flattened(_by_field(rows)))
+            numbers, columns = list(kept), _by_field(list(map(_json_row, kept.values())))
+            names = tuple(dict.fromkeys([*names, *columns]))[:MAX_COLUMNS]
+        yield Batch(numbers, _flattened(columns))
+
+
+@functools.lru_cache(1)
+def _row_decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    """It refuses a row that has any other field."""
+    renames = {f"field_{place}": name for place, name in enumerate(names)}
+    fields = [(field, Any, None) for field in renames]
+    row = msgspec.defstruct("Row", fields, rename=renames, forbid_unknown_fields=True)
+    return msgspec.json.Decoder(row)
 
 
 def _json_row(line: str) -> dict[str, Any]:
@@ -202,7 +230,7 @@ def _json_row(line: str) -> dict[str, Any]:
 
 
 def _json_batches(values: Iterator[tuple[int, object]]) -> Iterator[Batch]:
-    while batch := list(itertools.islice(values, _BATCH_ROWS)):
+    for batch in _batched(values):
         lines, rows = zip(*batch, strict=True)
         yield Batch(lines, _flattened(_by_field(_objects(rows))))
 
@@ -250,9 +278,19 @@ def _parquet_batches(path: Path) -> Iterator[Batch]:
             database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
             table = database.read_parquet(str(link))
             count = len(table)
+            # With an offset, DuckDB would decode all the rows that it skips.
+            can_seek = _ROW_NUMBER not in table.columns
+            if can_seek:
+                table = database.read_parquet(str(link), file_row_number=True)
             for start in range(0, max(count, 1), _PARQUET_BATCH_ROWS):
-                arrays = table.limit(_PARQUET_BATCH_ROWS, offset=start).fetchnumpy()
-                rows = range(start + 1, min(start + _PARQUET_BATCH_ROWS, count) + 1)
+                stop = min(start + _PARQUET_BATCH_ROWS, count)
+                if can_seek:
+                    part = table.filter(f"{_ROW_NUMBER} >= {start} AND {_ROW_NUMBER} < {stop}")
+                else:
+                    part = table.limit(stop - start, offset=start)
+                arrays = part.fetchnumpy()
+                arrays.pop(_ROW_NUMBER, None)
+                rows = range(start + 1, stop + 1)
                 yield Batch(rows, _flattened({name: _cells(each) for name, each in arrays.items()}))
         except duckdb.Error as error:
             reason = str(error).partition("\n")[0].replace(str(link), path.name)[:200]

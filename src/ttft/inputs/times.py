@@ -20,9 +20,11 @@ _DAY_S = 86_400
 _UNIX_DAY, _FIRST_LIKELY_DAY, _LAST_LIKELY_DAY = 25_569, 44_000, 50_000
 _LONGEST_LOG_DAYS = 32
 _MAX_TIME_CHARS = 64
+_MAX_ISO_CHARS = 40
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[./-]\d\d?[./-]")
 _CLOCK = re.compile(r"(?<!\d)(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?")
 _ZONE_NAME = re.compile(r" ([A-Z][a-z]+/[\w/-]+)$")
+_ISO_ZONE = re.compile(r"(Z|[+-]\d\d(:?\d\d)?)$")
 _SOME_DAY = datetime(2000, 1, 1)
 
 
@@ -57,6 +59,27 @@ def iso_time_s(text: str) -> float:
     """Raises ValueError for any other spelling."""
     moment = datetime.fromisoformat(text)
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def iso_times_s(texts: Sequence[str]) -> Floats:
+    """Many at once, in the zone of the first. NaN for the rest, and for all if any is amiss."""
+    try:
+        found = _ISO_ZONE.search(next(filter(None, texts), ""))
+        zone = found[0] if found else ""
+        epoch = np.datetime64(round(-iso_time_s(f"1970-01-01T00:00{zone}")), "s")
+        times = np.fromiter(texts, f"S{_MAX_ISO_CHARS}", len(texts))
+        chars = times.view(np.uint8).reshape(len(texts), _MAX_ISO_CHARS)
+        # Without the clock in its place, NumPy would take 28-05-26 or 1780 for an early year.
+        has_clock = chars[:, len("2024-01-31T12")] == ord(":")
+        is_alike = has_clock & np.strings.endswith(times, zone.encode()) & (chars[:, -1] == 0)
+        rows, ends = np.flatnonzero(is_alike), np.strings.str_len(times)[is_alike]
+        for back in range(1, len(zone) + 1):
+            chars[rows, ends - back] = 0
+        times[~is_alike] = b"NaT"
+        with warnings.catch_warnings(action="error"):  # NumPy warns of any other zone.
+            return np.asarray((times.astype("datetime64[us]") - epoch) / np.timedelta64(1, "s"))
+    except (TypeError, ValueError, Warning):
+        return np.full(len(texts), np.nan)
 
 
 class SpelledTimes(NamedTuple):

@@ -15,7 +15,7 @@ from ttft.inputs.formats.file import InputFile, collector_paused
 from ttft.inputs.marks import derive_from_marks, mark_impossible
 from ttft.inputs.names import Kind, Meaning, meanings_of, plain_name, tells_ttft
 from ttft.inputs.outcomes import add_cache_hits, add_failures
-from ttft.inputs.tables import MAX_COLUMNS, Batch, is_parquet, read_batches
+from ttft.inputs.tables import MAX_COLUMNS, SAMPLE_ROWS, Batch, is_parquet, read_batches
 from ttft.record.record import MARKS
 from ttft.record.stats import Floats
 from ttft.record.table import TAG, TEXT, Columns, Labels, joined
@@ -23,7 +23,6 @@ from ttft.record.tabulate import MAX_OWN_NAMES
 
 _MAX_LABEL_CHARS = 200
 # Another column is a tag if its first rows hold a few short words, which keeps prompts out.
-_TAG_SAMPLE_ROWS = 2000
 _MAX_TAG_VALUES = 100
 _MIN_ROWS_A_TAG_VALUE = 4
 _MAX_TAG_CHARS = 48
@@ -84,16 +83,15 @@ class _Sheet:
         if not self._parts:
             self._tags = _tags(batch, self._meanings)
         self._has_semicolons = batch.has_semicolons
-        rows = np.arange(self._count, self._count + len(batch.lines))
-        part = Columns(np.strings.add("row ", (rows + 1).astype(TEXT)), {})
-        is_overfull = np.isin(rows - self._count, batch.overfull)
-        mark_impossible(part, is_overfull, "more cells than headings")
+        part = Columns(np.zeros(len(batch.lines), TEXT), {})
+        if batch.overfull:
+            is_overfull = np.isin(np.arange(len(batch.lines)), batch.overfull)
+            mark_impossible(part, is_overfull, "more cells than headings")
         for heading, meaning in (*self._tags.items(), *self._meanings.items()):
             if (column := batch.columns.get(heading)) is None:
                 continue
             if meaning.name == "id":
-                ids = np.array(_texts(column), TEXT)
-                part.ids = np.where(ids == "", part.ids, ids)
+                part.ids = np.array(_texts(column), TEXT)
             elif meaning.kind in (Kind.TEXT, Kind.FLAG):
                 codes, texts = Labels.of(_texts(column))
                 cleaned = Labels.of([_label(text, meaning.name) for text in texts])
@@ -101,15 +99,15 @@ class _Sheet:
             else:
                 part.numbers[heading] = self._plain_numbers(batch, heading, meaning.kind)
         self._parts.append(part)
-        self._count += len(rows)
+        self._count += len(batch.lines)
 
     def _plain_numbers(self, batch: Batch, heading: str, kind: Kind) -> Floats:
         column = batch.columns[heading]
         may_group = kind is Kind.COUNT or batch.has_semicolons
         values = cells.plain_numbers(column, is_time=kind is Kind.MOMENT, may_group=may_group)
         if not isinstance(column, np.ndarray):
-            for place in np.flatnonzero(np.isnan(values)).tolist():
-                text = str(column[place] or "").strip()
+            for place in filter(column.__getitem__, np.flatnonzero(np.isnan(values)).tolist()):
+                text = str(column[place]).strip()
                 if text.lower() not in cells.EMPTY:
                     self._odd[heading].append(
                         _OddCell(self._count + place, batch.lines[place], text)
@@ -122,6 +120,8 @@ class _Sheet:
         if not self._parts:
             raise InputError(f"{self._file.path} has no rows.")
         columns = joined(self._parts)
+        unnamed = np.flatnonzero(columns.ids == "")
+        columns.ids[unnamed] = np.strings.add("row ", (unnamed + 1).astype(TEXT))
         columns.labels = {name: each for name, each in columns.labels.items() if any(each.names)}
         by_heading, columns.numbers = columns.numbers, {}
         self._read_odd_cells(by_heading)
@@ -225,7 +225,7 @@ def _tags(batch: Batch, meanings: dict[str, Meaning]) -> dict[str, Meaning]:
         is_taken = heading in meanings and meanings[heading].name not in _ALSO_TAGS
         if not heading or is_taken or is_private or len(tags) == MAX_OWN_NAMES:
             continue
-        sample = _texts(column[:_TAG_SAMPLE_ROWS])
+        sample = _texts(column[:SAMPLE_ROWS])
         values = set(sample) - {""}
         is_few = 0 < len(values) <= min(_MAX_TAG_VALUES, len(sample) / _MIN_ROWS_A_TAG_VALUE)
         if is_few and max(map(len, values)) <= _MAX_TAG_CHARS:
