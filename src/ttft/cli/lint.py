@@ -29,7 +29,7 @@ def lint(
         Path,
         typer.Argument(
             metavar="FILE",
-            help="Request bodies as JSON Lines or an array, or records that keep them.",
+            help="Request bodies as JSON Lines or an array, or ttft's records.",
         ),
     ],
     *,
@@ -57,11 +57,8 @@ def lint(
     as_json: options.AsJson = False,
 ) -> None:
     """Find what breaks the prefix cache, and what prompts could lose."""
-    import msgspec
-
-    from ttft.diagnose.prompts.replay import DEFAULT_TOKENS_PER_S, Terms
-    from ttft.diagnose.verdicts.lint import diagnose_prompts
-    from ttft.inputs.logged import read_logged
+    from ttft.diagnose.prompts.replay import Terms
+    from ttft.diagnose.verdicts.lint import lint_file
     from ttft.inputs.profile import read_profile
     from ttft.render.lint import lint_report
     from ttft.servers.known import server_named
@@ -73,12 +70,8 @@ def lint(
         budget_tokens=max_tokens,
         count_tokens=_token_counter(tokenizer) if tokenizer else None,
     )
-    result = diagnose_prompts(read_logged(file), terms)
-    basis = f"at {DEFAULT_TOKENS_PER_S:,} tokens a second; --profile sets yours"
-    if profile:
-        basis = f"by {profile}"
-    json = {**msgspec.structs.asdict(result), "priced": basis}
-    emit(lint_report(result, basis), json, as_json=as_json)
+    result = lint_file(file, terms, profile)
+    emit(lint_report(result), result, as_json=as_json)
     if fail_over is not None and any((f.gain_ms or 0) >= fail_over for f in result.findings):
         say(f"Failed: a finding is worth {fail_over:g} ms or more.")
         raise typer.Exit(1)

@@ -1,6 +1,7 @@
 """The one diagnosis: every cause looks at the evidence, and the claims that stand are ranked."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -11,6 +12,7 @@ from ttft.diagnose.ledger import Phase
 from ttft.diagnose.thresholds import is_significant
 from ttft.servers.remedy import in_words
 
+AnyFinding = TypeVar("AnyFinding", bound=Finding)
 Claims = list[tuple[Cause, Claim]]
 
 
@@ -59,7 +61,7 @@ def finding_of(cause: Cause, claim: Claim) -> Finding:
     )
 
 
-def ranked(findings: Iterable[Finding]) -> list[Finding]:
+def ranked(findings: Iterable[AnyFinding]) -> list[AnyFinding]:
     """Largest gain first; those whose gain can't be known come last."""
     gravest = {cause.name for cause in CAUSES if cause.is_gravest}
     return sorted(findings, key=lambda each: (each.cause not in gravest, -(each.gain_ms or 0.0)))

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ttft.diagnose.finding import Claim
-from ttft.diagnose.thresholds import CACHEABLE_TOKENS, LEAST_HIT_SHARE, MIN_GAIN_MS
+from ttft.diagnose.thresholds import (
+    CACHEABLE_TOKENS,
+    LEAST_HIT_SHARE,
+    MIN_GAIN_MS,
+    SLOW_TOKENS_PER_S,
+)
 from ttft.record.run import ReplicaMetrics
 from ttft.servers.known import server_named
 from ttft.servers.remedy import Remedy
@@ -16,6 +21,9 @@ from ttft.units import duration
 _SLOWER_BY = 1.5
 _LEAST_REQUESTS = 5
 _FEWER_HITS_SHARE = 0.2
+_BUSY_REQUESTS = 4  # So many running beside a prefill lengthen its steps.
+# Of the wait. The histograms count a request at different moments, so their means never quite add.
+_LEAST_OVERHEAD_SHARE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +33,11 @@ class Means:
     replicas: int
     ttft_ms: float | None
     queue_ms: float | None
-    prefill_ms: float | None
-    prompt_tokens: float
+    prefill_ms: float | None  # If it is not told, all that is not queue.
+    tells_prefill: bool
+    prompt_tokens: float  # 0 if unknown.
     hit_share: float | None
+    running: float
 
     @classmethod
     def of(cls, replicas: Sequence[ReplicaMetrics]) -> "Means":
@@ -41,6 +51,8 @@ class Means:
             ttft_ms=mean(lambda each: each.mean_ttft_ms),
             queue_ms=mean(lambda each: each.mean_queue_ms),
             prefill_ms=mean(_prefill_ms),
+            tells_prefill=any(each.mean_prefill_ms is not None for each in replicas),
+            running=mean(lambda each: each.mean_running) or 0.0,
             prompt_tokens=mean(lambda each: each.mean_prompt_tokens) or 0.0,
             hit_share=mean(lambda each: each.cache_hit_share),
         )
@@ -48,6 +60,21 @@ class Means:
     @property
     def uncached_tokens(self) -> int:
         return round(self.prompt_tokens * (1 - (self.hit_share or 0.0)))
+
+    @property
+    def knows_uncached_tokens(self) -> bool:
+        return self.prompt_tokens > 0 and self.hit_share is not None
+
+    @property
+    def overhead_ms(self) -> float:
+        """Outside both figures, where both are reported."""
+        if self.queue_ms is None or not self.tells_prefill:
+            return 0.0
+        return max((self.ttft_ms or 0.0) - self.queue_ms - (self.prefill_ms or 0.0), 0.0)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.running >= _BUSY_REQUESTS
 
 
 def _prefill_ms(replica: ReplicaMetrics) -> float | None:
@@ -63,6 +90,8 @@ class Differs(Enum):
     CACHE = auto()
     PROMPTS = auto()
     PACE = auto()
+    OVERHEAD = auto()
+    UNKNOWN = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +149,27 @@ class Fleet:
         return (self.usual.ttft_ms or 0.0) > self.target_ms and saving_ms >= MIN_GAIN_MS
 
     @property
+    def shows_long_prompts(self) -> bool:
+        """A time that was not reported as prefill must be one that so many tokens could take."""
+        usual = self.usual
+        is_long = usual.knows_uncached_tokens and usual.uncached_tokens >= CACHEABLE_TOKENS
+        longest_ms = 1000 * usual.uncached_tokens / SLOW_TOKENS_PER_S
+        is_prefill = usual.tells_prefill or (usual.prefill_ms or 0.0) <= longest_ms
+        return self.has_slow_prefill and is_long and is_prefill
+
+    @property
+    def shows_slow_hardware(self) -> bool:
+        usual = self.usual
+        is_short = usual.prompt_tokens > 0 and usual.uncached_tokens < CACHEABLE_TOKENS
+        return self.has_slow_prefill and usual.tells_prefill and is_short and not usual.is_busy
+
+    @property
+    def shows_overhead(self) -> bool:
+        ttft_ms = self.usual.ttft_ms or 0.0
+        least_ms = max(MIN_GAIN_MS, _LEAST_OVERHEAD_SHARE * ttft_ms)
+        return ttft_ms > self.target_ms and self.usual.overhead_ms >= least_ms
+
+    @property
     def misses_cache(self) -> bool:
         hit_share = self.usual.hit_share
         has_few_hits = hit_share is not None and hit_share < LEAST_HIT_SHARE
@@ -148,10 +198,21 @@ def _slow_replica(replicas: Sequence[ReplicaMetrics], target_ms: float) -> Repli
 
 
 def _difference(own: Means, usual: Means) -> Differs:
-    if (own.prefill_ms or 0.0) < _SLOWER_BY * (usual.prefill_ms or 0.0):
-        return Differs.QUEUE
+    """The phase with the most excess; and of the prefill, what would explain it."""
+    queue_ms = (own.queue_ms or 0.0) - (usual.queue_ms or 0.0)
+    prefill_ms = (own.prefill_ms or 0.0) - (usual.prefill_ms or 0.0)
+    overhead_ms = own.overhead_ms - usual.overhead_ms
+    if overhead_ms > max(queue_ms, prefill_ms):
+        return Differs.OVERHEAD
+    # A slower prefill makes a queue, and is then the thing to mend.
+    is_prefill_slower = (own.prefill_ms or 0.0) >= _SLOWER_BY * (usual.prefill_ms or 0.0)
+    if not is_prefill_slower:
+        return Differs.QUEUE if queue_ms > prefill_ms else Differs.UNKNOWN
     if own.hit_share is not None and own.hit_share < (usual.hit_share or 0.0) - _FEWER_HITS_SHARE:
         return Differs.CACHE
     if own.prompt_tokens > _SLOWER_BY * usual.prompt_tokens:
         return Differs.PROMPTS
-    return Differs.PACE
+    is_busier = own.is_busy and own.running > _SLOWER_BY * usual.running
+    if own.tells_prefill and own.knows_uncached_tokens and not is_busier:
+        return Differs.PACE
+    return Differs.UNKNOWN

@@ -6,7 +6,7 @@ from ttft.render.parts import findings_section
 from ttft.units import counted, duration
 
 
-def lint_report(lint: LintDiagnosis, basis: str) -> Report:
+def lint_report(lint: LintDiagnosis) -> Report:
     about = "an estimated " if lint.tokens_are_estimated else ""
     requests = counted(lint.requests, "request")
     subject = f"{requests} of {about}{lint.mean_tokens:,} tokens on average"
@@ -19,14 +19,16 @@ def lint_report(lint: LintDiagnosis, basis: str) -> Report:
         rows.append([f"  {name}", f"{tokens:,}", f"{share:.0%}", Bar(share)])
     blocks: list[Block] = [
         Headline(lint.verdict, Tone.STRONG if lint.findings else Tone.GOOD),
-        Text(f"{prefill} ({basis})."),
-        Section("Where the tokens go", [Grid([], rows)]),
-        findings_section(lint.findings, " a request", _place),
+        Text(f"{prefill} ({lint.priced})."),
     ]
+    if any(lint.parts.values()):
+        blocks.append(Section("Where the tokens go", [Grid([], rows)]))
+    blocks.append(findings_section(lint.findings, " a request", _place))
     return Report("ttft lint", subject, blocks, lint.warnings)
 
 
 def _place(finding: LintFinding) -> list[str]:
     excerpts = zip(finding.lines, finding.excerpts, strict=False)
     quoted = [f"line {line}: {text}" for line, text in excerpts]
-    return [f"{finding.why} at {finding.where}", *quoted]
+    kind = " at ".join(filter(None, (finding.why, finding.where)))
+    return [kind, *quoted] if kind else quoted

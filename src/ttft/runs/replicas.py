@@ -102,7 +102,8 @@ def _figures(replica: MetricsPage, scrapes: list[dict[str, float]]) -> ReplicaMe
         above, below = increase(part), increase(whole)
         return round(factor * above / below, 3) if above is not None and below else None
 
-    looked_up = "prompt_tokens" if increase("looked_up_tokens") is None else "looked_up_tokens"
+    # A cache that is off looks nothing up, and so serves none of the prompt tokens.
+    looked_up = "looked_up_tokens" if increase("looked_up_tokens") else "prompt_tokens"
     waiting, running = gauge("waiting"), gauge("running")
     return ReplicaMetrics(
         replica.url,

@@ -4,10 +4,21 @@ from collections.abc import Iterator
 
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.prompts.changes import Why
+from ttft.diagnose.prompts.replay import Fault
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.misses import Miss
 from ttft.servers.remedy import Advice, Lever
 from ttft.units import counted, duration
+
+_MOST_PROMPTS = 8  # More slots than this would not fit the memory of most machines.
+_FAULTS = {
+    Why.EXPIRED: Fault(
+        "A prefix comes again after its {minutes:g} minutes of retention have passed",
+        "{longer} Or refresh it with a small request before it expires.",
+        least_share=0.1,
+    ),
+}
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -20,9 +31,11 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         remedies = remedies_for(
             traffic.server,
             Lever.CACHE_CAPACITY,
+            min(between + 1, _MOST_PROMPTS),
             own="Give the server more slots or more memory for its cache, or send side requests to "
             "another model or server.",
             hosted="Send a cache key for each conversation, if the API takes one.",
+            model=traffic.table.labels("model").commonest() or "",
         )
         if traffic.client:
             remedies = [*remedies, *traffic.client.side_request_remedies]
@@ -35,7 +48,12 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         rules = traffic.server.cache_rules(met.table.labels("model").commonest() or "", {})
         longer = rules.longer_retention or "Have the server keep its cache for longer."
         advice = Advice(f"{longer} Or refresh it with a small request before it expires.")
-        yield met.claim(text, [advice], why="expired")
+        yield met.claim(text, [advice], why=Why.EXPIRED)
 
 
-CAUSE = Cause("cache-eviction", in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause(
+    "cache-eviction",
+    in_traffic=_in_traffic,
+    in_prompts=lambda replay: replay.claims(_FAULTS),
+    is_waste=True,
+)

@@ -8,6 +8,7 @@ from ttft.diagnose.fleet import Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.prompts.replay import Replay
 from ttft.diagnose.traffic.books import Traffic
+from ttft.record.run import ServerFacts
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
 
@@ -51,8 +52,10 @@ def remedies_for(
     *,
     own: str,
     hosted: str | None = None,
+    facts: ServerFacts | None = None,
+    model: str = "",
 ) -> list[Remedy]:
     """The server's setting if it has one; else advice for one's own server, or for a hosted API."""
-    if lever and (settings := server.remedies(lever, amount)):
+    if lever and (settings := server.remedies(lever, amount, facts, model)):
         return settings
     return [Advice(hosted if hosted and server.is_hosted else own)]

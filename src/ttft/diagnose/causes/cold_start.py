@@ -9,18 +9,20 @@ from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
+from ttft.record.run import ServerFacts
 from ttft.record.table import Column
 from ttft.servers.remedy import Lever, Remedy, RequestField
 from ttft.servers.server import Server
 from ttft.units import duration
 
 
-def _remedies(server: Server) -> list[Remedy]:
+def _remedies(server: Server, facts: ServerFacts | None = None) -> list[Remedy]:
     return remedies_for(
         server,
         Lever.KEEP_LOADED,
         own="Keep the model loaded, and send a warm-up request before users arrive.",
         hosted="Send a tiny request ahead of the user's, or choose an always-on model.",
+        facts=facts,
     )
 
 
@@ -37,7 +39,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         text += " The model was not loaded."
     if facts.unloads_after_s is not None:
         text += f" It unloads again after {facts.unloads_after_s / 60:.3g} idle minutes."
-    yield seen.cold_start.claim(text, _remedies(seen.server))
+    yield seen.cold_start.claim(text, _remedies(seen.server, facts))
 
 
 def costs_ms(traffic: Traffic) -> Column:

@@ -60,7 +60,10 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
     if outlier := fleet.outlier_in(Differs.PACE):
         took = duration(outlier.own.prefill_ms or 0.0)
-        text = f"Its prefill takes {took}, which its prompts don't explain."
+        text = (
+            f"Its prefill takes {took}, with no more to compute and no more running than they "
+            "have. Unless its hardware is slower, something else takes its time."
+        )
         yield outlier.claim(text, _remedies(fleet.server))
 
 

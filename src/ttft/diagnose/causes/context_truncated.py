@@ -8,6 +8,7 @@ from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.misses import Miss
+from ttft.record.run import ServerFacts
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
 
@@ -34,10 +35,10 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     else:
         return
     text += " The answer ignores the rest, and a cut that moves defeats the prefix cache."
-    yield Claim(text, _remedies(seen.server, needed_tokens))
+    yield Claim(text, _remedies(seen.server, needed_tokens, seen.info.server))
 
 
-def _remedies(server: Server, needed_tokens: int) -> list[Remedy]:
+def _remedies(server: Server, needed_tokens: int, facts: ServerFacts | None = None) -> list[Remedy]:
     power_of_two = 1 << (needed_tokens - 1).bit_length()
     return remedies_for(
         server,
@@ -45,6 +46,7 @@ def _remedies(server: Server, needed_tokens: int) -> list[Remedy]:
         power_of_two,
         own=f"Raise the server's context length to {power_of_two} tokens.",
         hosted=f"Choose a model with a context of {power_of_two} tokens, or shorten the prompt.",
+        facts=facts,
     )
 
 

@@ -11,7 +11,6 @@ from ttft.diagnose.fleet import Differs, Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault
-from ttft.diagnose.thresholds import CACHEABLE_TOKENS
 from ttft.diagnose.traffic.at_server import AtServer
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
@@ -102,8 +101,9 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         spread = Advice("Spread the long prompts over the replicas, or shorten them.")
         yield outlier.claim(f"Its prompts have {outlier.own.prompt_tokens:,.0f} tokens.", [spread])
     tokens, prefill_ms = fleet.usual.uncached_tokens, fleet.usual.prefill_ms or 0.0
-    if fleet.has_slow_prefill and tokens >= CACHEABLE_TOKENS:
-        text = f"Prefill takes {duration(prefill_ms)} for {tokens:,} uncached tokens."
+    if fleet.shows_long_prompts:
+        bound = "" if fleet.usual.tells_prefill else "at most "
+        text = f"Prefill takes {bound}{duration(prefill_ms)} for {tokens:,} uncached tokens."
         yield Claim(text, _cut(tokens, tokens // 2), gain_ms=fleet.usual_share * prefill_ms / 2)
 
 

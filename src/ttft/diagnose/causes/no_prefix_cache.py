@@ -31,11 +31,6 @@ _FAULTS = {
         "Move more that is stable, such as examples or tools, into the prefix.",
         least_share=0.4,
     ),
-    Why.EXPIRED: Fault(
-        "A prefix comes again after its {minutes:g} minutes of retention have passed",
-        "{longer} Or refresh it with a small request before it expires.",
-        least_share=0.1,
-    ),
     Why.NO_BREAKPOINT: Fault(
         "A prefix repeats, but no {marker} asks for it to be cached",
         "Put {marker} on this block, the last that repeats.",
@@ -49,12 +44,13 @@ _FAULTS = {
 }
 
 
-def _remedies(server: Server) -> list[Remedy]:
+def _remedies(server: Server, model: str | None = None) -> list[Remedy]:
     return remedies_for(
         server,
         Lever.PREFIX_CACHE,
         own="Turn on the server's prefix cache, and keep what repeats at the start of the prompt.",
         hosted="Choose a model with prompt caching, and opt in if the provider asks.",
+        model=model or "",
     )
 
 
@@ -66,12 +62,14 @@ def _in_probes(price: Price) -> Iterator[Claim]:
             f"{duration(statistics.median(cache.misses_ms))}"
         )
         text += f", a new one {duration(cache.never_seen_ms)}." if cache.never_seen_ms else "."
-        yield price.missed_prefix.claim(text, _remedies(price.seen.server))
+        yield price.missed_prefix.claim(text, _remedies(price.seen.server, price.seen.info.model))
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
-    server, remedies = traffic.server, _remedies(traffic.server)
-    rules = server.cache_rules(traffic.table.labels("model").commonest() or "", {})
+    server = traffic.server
+    model = traffic.table.labels("model").commonest() or ""
+    remedies = _remedies(server, model)
+    rules = server.cache_rules(model, {})
     advice = "Have the server keep checkpoints of its state, or use a model with full attention."
     checkpoints = remedies_for(server, Lever.CHECKPOINTS, own=advice)
     if not traffic.table.flag("extends").any():  # Nothing shows whether a growing prompt would hit.

@@ -12,6 +12,7 @@ from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.probes.samples import Timing
 from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.diagnose.traffic.books import Traffic
+from ttft.record.run import ServerFacts
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
 from ttft.units import counted, duration
@@ -27,9 +28,11 @@ _LIFT_THE_FRONT = Advice(
 _BALANCE = Advice("Balance by load: send each request to the least busy replica.")
 
 
-def _more_slots(server: Server, slots: int) -> list[Remedy]:
+def _more_slots(
+    server: Server, slots: int, model: str | None, facts: ServerFacts | None = None
+) -> list[Remedy]:
     advice = f"Let the server run {slots} requests at once (its slots, or batch size)."
-    return remedies_for(server, Lever.SLOTS, slots, own=advice)
+    return remedies_for(server, Lever.SLOTS, slots, own=advice, facts=facts, model=model or "")
 
 
 def _more_capacity(server: Server) -> list[Remedy]:
@@ -73,7 +76,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         text += " It has compute to spare."
         # With slots for all, prefills may still take turns on the device.
         left_ms = (concurrency - 1) / 2 * price.prefill_ms if is_out_of_slots else 0.0
-        remedies = _more_slots(seen.server, concurrency)
+        remedies = _more_slots(seen.server, concurrency, seen.info.model, seen.info.server)
     else:
         half = -(-concurrency // 2)
         left_ms = price.queue_wait(half, price.slots).ms
@@ -118,7 +121,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             f"More slots help only if it has fewer than {at_once}, and "
             f"`ttft doctor --concurrency {at_once}` finds compute to spare."
         )
-        remedies += [Advice(condition), *_more_slots(traffic.server, at_once)]
+        model = traffic.table.labels("model").commonest()
+        remedies += [Advice(condition), *_more_slots(traffic.server, at_once, model)]
     yield met.claim(f"{text}.", remedies)
 
 

@@ -16,9 +16,9 @@ _A_CHOICE = Advice(
 )
 
 
-def _remedies(server: Server) -> list[Remedy]:
+def _remedies(server: Server, model: str | None) -> list[Remedy]:
     advice = 'Lower "reasoning_effort", or use a model that does not think.'
-    return [_A_CHOICE, *remedies_for(server, Lever.THINKING_OFF, own=advice)]
+    return [_A_CHOICE, *remedies_for(server, Lever.THINKING_OFF, own=advice, model=model or "")]
 
 
 def _in_probes(price: Price) -> Iterator[Claim]:
@@ -28,13 +28,13 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         f"{'at least' if thinking.is_lower_bound else 'about'} {counted(thinking.tokens, 'token')} "
         "before it answers a simple question; a hard one takes longer."
     )
-    yield price.thinking.claim(text, _remedies(price.seen.server))
+    yield price.thinking.claim(text, _remedies(price.seen.server, price.seen.info.model))
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if met := traffic.affected_by(traffic.ledger.spent_ms("thinking")):
         text = f"{met.who} think before answering, typically for {met.usual}."
-        yield met.claim(text, _remedies(traffic.server))
+        yield met.claim(text, _remedies(traffic.server, traffic.table.labels("model").commonest()))
 
 
 CAUSE = Cause("reasoning", _in_probes, _in_traffic)

@@ -26,13 +26,13 @@ def in_words(features: list[str]) -> str:
     return " or ".join(_WORDS.get(feature, feature) for feature in features)
 
 
-def remedies(server: Server, features: list[str]) -> list[Remedy]:
+def remedies(server: Server, features: list[str], model: str = "") -> list[Remedy]:
     found: list[Remedy] = [Advice(f"Ask for {in_words(features)} only where it is needed.")]
     if _COMPILED.intersection(features):
         advice = "Keep to a few simple schemas that do not change, so that each is compiled once."
         found += remedies_for(server, Lever.STRUCTURED_OUTPUT, own=advice)
     if "thinking" in features:
-        found += server.remedies(Lever.THINKING_OFF)
+        found += server.remedies(Lever.THINKING_OFF, model=model)
     return found
 
 
@@ -46,6 +46,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
 
 
 def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
+    model = traffic.table.labels("model").commonest() or ""
     costs_ms = traffic.gathered(lambda at: at.effect_ms(effect.trait, name=effect.name))
     if not (met := traffic.affected_by(costs_ms)):
         return
@@ -55,7 +56,7 @@ def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
         text = (
             f"{met.who} ask for {in_words(features)}. They take {slower} for like prompts without."
         )
-        yield met.claim(text, remedies(traffic.server, features), why=effect.name)
+        yield met.claim(text, remedies(traffic.server, features, model), why=effect.name)
     else:
         text = (
             f"{met.who} run beside one that asks for {in_words(features)}. They take {slower} "
@@ -64,7 +65,7 @@ def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
         apart = Advice(
             f"Send requests that ask for {in_words(features)} to a replica of their own."
         )
-        yield met.claim(text, [apart, *remedies(traffic.server, features)], why=effect.name)
+        yield met.claim(text, [apart, *remedies(traffic.server, features, model)], why=effect.name)
 
 
 CAUSE = Cause("request-feature", in_traffic=_in_traffic, is_waste=True)

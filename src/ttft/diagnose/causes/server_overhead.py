@@ -6,11 +6,13 @@ import numpy as np
 
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.fleet import Differs, Fleet
 from ttft.diagnose.traffic.at_server import AtServer
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
 from ttft.servers.remedy import Lever, Remedy
 from ttft.servers.server import Server
+from ttft.units import duration
 
 
 def remedies(server: Server) -> list[Remedy]:
@@ -53,4 +55,15 @@ def _behind_a_step_ms(at: AtServer) -> Floats | float:
     return np.where(timeline.has_none_ahead, 0, np.maximum(at.time.overhead_ms - alone_ms, 0))
 
 
-CAUSE = Cause("server-overhead", in_traffic=_in_traffic)
+def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
+    outside = "in the server, outside its own queue and prefill figures"
+    if outlier := fleet.outlier_in(Differs.OVERHEAD):
+        text = f"It spends {duration(outlier.own.overhead_ms)} {outside}."
+        yield outlier.claim(text, remedies(fleet.server))
+    if fleet.shows_overhead:
+        overhead_ms = fleet.usual.overhead_ms
+        text = f"The mean request spends {duration(overhead_ms)} {outside}."
+        yield Claim(text, remedies(fleet.server), gain_ms=fleet.usual_share * overhead_ms)
+
+
+CAUSE = Cause("server-overhead", in_metrics=_in_metrics, in_traffic=_in_traffic)

@@ -11,12 +11,12 @@ from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.thresholds import (
-    CACHEABLE_TOKENS,
     MIN_GAIN_MS,
     SLOW_TOKENS_PER_S,
 )
 from ttft.diagnose.traffic.at_server import AtServer
 from ttft.diagnose.traffic.books import Traffic
+from ttft.record.run import ServerFacts
 from ttft.record.stats import Floats
 from ttft.servers.remedy import Lever, Remedy
 from ttft.servers.server import Server
@@ -25,12 +25,13 @@ from ttft.units import duration
 _SLOW_FLOOR_SHARE = 0.8  # Of the target, spent on a tiny prompt.
 
 
-def _remedies(server: Server) -> list[Remedy]:
+def _remedies(server: Server, facts: ServerFacts | None = None) -> list[Remedy]:
     return remedies_for(
         server,
         Lever.FASTER_PREFILL,
         own="Use a smaller model or faster hardware.",
         hosted="Choose a smaller or faster model.",
+        facts=facts,
     )
 
 
@@ -50,7 +51,8 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         unless.append(contention.CAUSE.name)
     else:
         return
-    yield replace(price.by_alternatives(text, _remedies(seen.server)), unless=unless)
+    remedies = _remedies(seen.server, seen.info.server)
+    yield replace(price.by_alternatives(text, remedies), unless=unless)
 
 
 def _is_slow(at: AtServer) -> bool:
@@ -90,8 +92,12 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
 
 
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
-    if fleet.has_slow_prefill and fleet.usual.uncached_tokens < CACHEABLE_TOKENS:
-        text = f"Prefill takes {duration(fleet.usual.prefill_ms or 0.0)}."
+    if fleet.shows_slow_hardware:
+        usual = fleet.usual
+        text = (
+            f"Prefill takes {duration(usual.prefill_ms or 0.0)} for {usual.uncached_tokens:,} "
+            "uncached tokens, by the server's own figures, with little else running."
+        )
         yield Claim(text, _remedies(fleet.server))
 
 

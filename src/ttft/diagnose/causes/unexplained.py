@@ -7,10 +7,12 @@ import numpy as np
 
 from ttft.diagnose.causes.cause import Cause
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.fleet import Differs, Fleet, Means
 from ttft.diagnose.traffic.at_server import AtServer
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
 from ttft.servers.remedy import Advice, Lever, Remedy
+from ttft.units import duration
 
 
 def _fixed_ms(at: AtServer, allowed_ms: float) -> Floats | float:
@@ -80,4 +82,42 @@ def _ways_to_tell(traffic: Traffic) -> list[Remedy]:
     return remedies
 
 
-CAUSE = Cause("unexplained", in_traffic=_in_traffic)
+def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
+    if outlier := fleet.outlier_in(Differs.UNKNOWN):
+        suspects = "; ".join(_suspects_in_metrics(outlier.own))
+        text = f"Its metrics don't show why. Suspects: {suspects}."
+        yield outlier.claim(text, [_examine(outlier.url)])
+    if fleet.has_slow_prefill and not (fleet.shows_long_prompts or fleet.shows_slow_hardware):
+        usual = fleet.usual
+        left_ms = usual.prefill_ms or 0.0
+        text = (
+            f"The mean request spends {duration(left_ms)} "
+            f"{'in prefill' if usual.tells_prefill else 'outside any reported queue'}, and the "
+            f"metrics don't show why. Suspects: {'; '.join(_suspects_in_metrics(usual))}."
+        )
+        slow_url = fleet.outlier.url if fleet.outlier else None
+        url = next(each.url for each in fleet.replicas if each.url != slow_url)
+        gain_ms = fleet.usual_share * (left_ms - fleet.target_ms / 2)
+        yield Claim(text, [_examine(url)], gain_ms=gain_ms)
+
+
+def _suspects_in_metrics(means: Means) -> Iterator[str]:
+    if not means.prompt_tokens:
+        yield "long prompts"
+    if means.hit_share is None:
+        yield "a prefix cache that is off, or misses"
+    if means.is_busy:
+        yield f"steps shared with the {means.running:.0f} requests that run at once"
+    if means.queue_ms is None:
+        yield "a queue"
+    if not means.tells_prefill:
+        yield "the server's front end"
+    yield "hardware that is slow for the model, or other jobs on it"
+
+
+def _examine(metrics_url: str) -> Remedy:
+    command = shlex.join(["ttft", "doctor", metrics_url.removesuffix("/metrics")])
+    return Advice(f"Run `{command}`.", note="It varies one thing at a time.")
+
+
+CAUSE = Cause("unexplained", in_metrics=_in_metrics, in_traffic=_in_traffic)

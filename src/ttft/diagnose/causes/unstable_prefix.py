@@ -9,9 +9,10 @@ from ttft.diagnose.causes.cause import Cause
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Fleet
 from ttft.diagnose.prompts.changes import Why
-from ttft.diagnose.prompts.replay import Fault
+from ttft.diagnose.prompts.replay import Fault, Replay
 from ttft.diagnose.traffic.books import Affected, Traffic
 from ttft.record.fingerprints import Edit
+from ttft.servers.clients import client_named
 from ttft.servers.remedy import Advice
 
 KEEP_STABLE = Advice(
@@ -78,6 +79,7 @@ _FAULTS = {
         least_requests=2,
     ),
 }
+_RESULTS_REWRITTEN = Fault("Old tool results are rewritten", _PRUNE_RARELY, 0.02, least_requests=2)
 
 
 def _why(edit: str | None, place: str) -> Why:
@@ -131,10 +133,21 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         yield Claim(fleet.describe_cache(), [KEEP_STABLE])
 
 
+def _in_prompts(replay: Replay) -> Iterator[Claim]:
+    faults = _FAULTS
+    if (rewrites := replay.faults.get(Why.REWRITTEN)) and rewrites.is_in_results:
+        faults = _FAULTS | {Why.REWRITTEN: _RESULTS_REWRITTEN}
+    client = client_named(max(replay.clients, key=replay.clients.__getitem__, default=None))
+    for claim in replay.claims(faults):
+        if client and claim.where:
+            claim.remedies = [*client.prefix_remedies(claim.where), *claim.remedies]
+        yield claim
+
+
 CAUSE = Cause(
     "unstable-prefix",
     in_traffic=_in_traffic,
     in_metrics=_in_metrics,
-    in_prompts=lambda replay: replay.claims(_FAULTS),
+    in_prompts=_in_prompts,
     is_waste=True,
 )

@@ -30,6 +30,10 @@ class Break:
     their_at: int = 0
     repeated_chars: int = 0  # From here to the next break, that no cache serves now.
 
+    @property
+    def edits_result(self) -> bool:
+        return self.why is Why.REWRITTEN and self.segment.role == self.theirs.role == RESULT
+
     def excerpts(self) -> tuple[str, str]:
         def around(text: str, at: int) -> str:
             start = max(at - _EXCERPT_CHARS // 2, 0)
@@ -142,7 +146,7 @@ class Alignment:
         if segment.role == TOOLS:
             return Why.TOOL_SET
         if segment.role == other.role == RESULT:
-            return Why.REWRITTEN_RESULTS
+            return Why.REWRITTEN
         is_turn = segment.role != SYSTEM and any(
             each.role == ASSISTANT for each in self._ours[number : number + 2]
         )

@@ -47,7 +47,6 @@ class Why(StrEnum):
     EVIDENCE_FIRST = "evidence-first"
     SLIDING = "sliding-history"
     REWRITTEN = "rewritten-history"
-    REWRITTEN_RESULTS = "rewritten-results"
     TOO_SHORT = "under-minimum"
     EXPIRED = "expired"
     NO_BREAKPOINT = "no-breakpoint"
@@ -62,7 +61,7 @@ class Why(StrEnum):
 
 
 OF_A_VALUE = (Why.TIMESTAMP, Why.RANDOM_ID, Why.USER_NAME, Why.VALUE)
-OF_HISTORY = (Why.SLIDING, Why.REWRITTEN, Why.REWRITTEN_RESULTS)
+OF_HISTORY = (Why.SLIDING, Why.REWRITTEN)
 
 
 class Match(NamedTuple):

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from ttft.apis.segments import ASSISTANT, SYSTEM, TOOLS, USER, Segment
+from ttft.apis.segments import ASSISTANT, RESULT, SYSTEM, TOOLS, USER, Segment
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.history import Sent
 
@@ -79,6 +79,8 @@ def dead_weight(
                 round(len(text) * (1 - _KEPT_SHARE)),
                 text[middle : middle + _SAMPLE_CHARS],
             )
+            continue
+        if segment.role == RESULT:  # The model asked for it, as when it reads a file again.
             continue
         if passages is None:
             earlier = seen.text[:start].replace("\0", "\n").split("\n")

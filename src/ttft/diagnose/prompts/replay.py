@@ -51,6 +51,11 @@ class Tally:
     regained_tokens: float = 0.0  # By the cache, as against cut from the prompt.
     places: Counter[str] = field(default_factory=Counter)
     example_place: str = ""
+    edited_results: int = 0
+
+    @property
+    def is_in_results(self) -> bool:
+        return self.edited_results > self.requests / 2
 
     @property
     def usual_place(self) -> str:
@@ -71,7 +76,6 @@ class Replay:
     requests: int = 0
     counted_requests: int = 0  # Those whose tokens the server had counted.
     timed_requests: int = 0
-    reported_requests: int = 0  # Those of which the server said how much it had cached.
     tokens: float = 0.0
     served_tokens: float = 0.0
     prefill_ms: float = 0.0

@@ -92,7 +92,6 @@ class _Visit:
         totals.requests += 1
         totals.counted_requests += logged.tokens is not None
         totals.timed_requests += logged.at_s is not None
-        totals.reported_requests += logged.cached_tokens is not None
         totals.tokens += self.tokens
         totals.models[logged.model] += 1
         if logged.client:
@@ -151,7 +150,7 @@ class _Visit:
         for each in alignment.breaks:
             self.seen.has_rewritten_history |= each.why in OF_HISTORY and behind_chars > 0
             # Folding history now and then is the cure, so only twice running counts.
-            is_fold = each.why in (Why.SLIDING, Why.REWRITTEN)
+            is_fold = each.why in OF_HISTORY and not each.edits_result
             is_excused = is_fold and not alignment.earlier.has_rewritten_history
             if behind_chars * self.tokens_per_char >= _LEAST_TOKENS and not is_excused:
                 self._note_break(each, alignment.earlier)
@@ -163,7 +162,10 @@ class _Visit:
             label = label_before(found.segment.text, found.at)
             why = self.totals.values.setdefault((where, label), why)
         tally = self._regain(why, where, found.repeated_chars * self.tokens_per_char)
-        if tally and tally.example_place != tally.usual_place:
+        if tally is None:
+            return
+        tally.edited_results += found.edits_result
+        if tally.example_place != tally.usual_place:
             tally.lines = (self.seen.logged.line, earlier.logged.line)
             tally.excerpts = found.excerpts()
             tally.example_place = where

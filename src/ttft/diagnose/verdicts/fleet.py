@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ttft.diagnose.causes import unexplained
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
 from ttft.diagnose.fleet import Fleet
 from ttft.diagnose.ledger import Ledger, Origin
@@ -22,12 +23,17 @@ def diagnose_fleet(replicas: Sequence[ReplicaMetrics], target_ms: float) -> Flee
         return _without_times(fleet)
     ledger = Ledger.of(ttft_ms)
     ledger.claim("queue", Origin.REPORTED, fleet.whole.queue_ms)
-    is_told = any(each.mean_prefill_ms for each in replicas)
-    ledger.claim("prefill", Origin.REPORTED if is_told else Origin.INFERRED, fleet.whole.prefill_ms)
+    if fleet.whole.tells_prefill:
+        ledger.claim("prefill", Origin.REPORTED, fleet.whole.prefill_ms)
+    elif fleet.shows_long_prompts:
+        ledger.claim("prefill", Origin.INFERRED, fleet.whole.prefill_ms)
+    ledger.claim("server overhead", Origin.REPORTED, fleet.whole.overhead_ms or None)
     findings = findings_of(claims_on(fleet))
     verdict = f"The mean first token takes {duration(ttft_ms)}"
     if findings and findings[0].where:
         verdict += f", and one replica owns the wait: {findings[0].where}"
+    elif findings and findings[0].cause == unexplained.CAUSE.name:
+        verdict += ", and these metrics show no cause for that"
     elif findings:
         verdict += f". Fix {findings[0].cause} first"
     elif ttft_ms <= target_ms:

@@ -1,17 +1,22 @@
-"""The conclusions from a replay of request bodies."""
+"""The conclusions from a replay of request bodies, and from the records that hold them."""
 
-from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 
 from msgspec.structs import asdict
 
-from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
+from ttft.diagnose.causes import no_prefix_cache, unstable_prefix
+from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of, ranked
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Ledger, Origin
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.content import PARTS
-from ttft.diagnose.prompts.replay import Replay, Terms
+from ttft.diagnose.prompts.replay import DEFAULT_TOKENS_PER_S, Replay, Terms, steady_fit
 from ttft.diagnose.prompts.visit import replay
-from ttft.inputs.logged import Logged
+from ttft.diagnose.verdicts.recorded import Cost, Recorded
+from ttft.errors import TtftError
+from ttft.inputs.logged import NoBodiesError, holds_records, read_logged
+from ttft.inputs.sources import load
 from ttft.servers.known import UNKNOWN, server_of_model
 from ttft.units import counted
 
@@ -38,35 +43,85 @@ class LintDiagnosis(Diagnosis, kw_only=True):
     prefill_ms: float
     prefix_gain_ms: float  # Of mending all that keeps the cache from serving.
     parts: dict[str, int]
+    priced: str  # How tokens became time.
     warnings: list[str]
 
 
-def diagnose_prompts(requests: Iterable[Logged], terms: Terms) -> LintDiagnosis:
-    seen = replay(requests, terms)
-    findings = []
-    regained_tokens = regained_ms = 0.0
-    for finding in findings_of(claims_on(seen)):
-        tally = seen.faults[Why(finding.why or "")]
-        if tally.regained_tokens:
-            regained_tokens += tally.regained_tokens
-            regained_ms += finding.gain_ms or 0.0
-        findings.append(
-            LintFinding(
-                **asdict(finding),
-                tokens=round(tally.tokens / seen.requests),
-                requests=tally.requests,
-                lines=tally.lines,
-                excerpts=tally.excerpts,
-            )
-        )
+def lint_file(path: Path, terms: Terms, profile: Path | None = None) -> LintDiagnosis:
+    """`profile` is where the fit in `terms` came from."""
+    recorded, warnings = _read_records(path)
+    priced = f"at {DEFAULT_TOKENS_PER_S:,} tokens a second; --profile sets yours"
+    if profile:
+        priced = f"by {profile}"
+    elif recorded and recorded.token_ms > 0:
+        terms = replace(terms, fit=steady_fit(recorded.token_ms))
+        bound = "" if recorded.is_priced else " or more"
+        priced = f"at {1000 / recorded.token_ms:,.0f} tokens a second{bound}, as the records show"
+    try:
+        seen = replay(read_logged(path), terms)
+    except NoBodiesError as error:
+        if not (recorded and recorded.knows_prompts and recorded.tokens):
+            raise
+        seen = Replay(requests=recorded.requests, tokens=recorded.tokens)
+        seen.counted_requests = 0 if recorded.tokens_are_estimated else recorded.requests
+        _set_served(seen, recorded, terms)
+        warnings.append(f"No text can be quoted. {error}")
+    else:
+        if recorded and recorded.knows_hits and recorded.tokens:
+            _set_served(seen, recorded, terms)
+        else:
+            warnings += _warnings(seen, terms)
+    if seen.requests < _LEAST_REQUESTS:
+        warnings.append(f"With only {counted(seen.requests, 'request')}, little can be told.")
+    return _conclude(seen, recorded, priced, warnings)
+
+
+def _read_records(path: Path) -> tuple[Recorded | None, list[str]]:
+    if not holds_records(path):
+        return None, []
+    try:
+        loaded = load([path])
+        is_traffic = not (loaded.info and loaded.info.examination)
+        return Recorded.of(loaded) if is_traffic else None, list(loaded.warnings)
+    except TtftError as error:
+        return None, [f"The records' own times and counts can't be used. {error}"]
+
+
+def _set_served(seen: Replay, recorded: Recorded, terms: Terms) -> None:
+    """What the server did overrules what a model of its cache would do."""
+    mean_tokens = seen.tokens / seen.requests
+    share = recorded.cached_tokens / recorded.tokens
+    seen.served_tokens = share * seen.tokens
+    seen.prefill_ms = seen.requests * terms.prefill_ms(mean_tokens, share * mean_tokens)
+
+
+def _conclude(
+    seen: Replay, recorded: Recorded | None, priced: str, warnings: list[str]
+) -> LintDiagnosis:
+    costs = recorded.costs if recorded else []
+    in_text = [each for each in findings_of(claims_on(seen)) if not _is_overruled(each, costs)]
+    costs = [cost for cost in costs if not _is_told(cost.finding, in_text)]
+    findings = [_from_text(each, seen) for each in in_text]
+    findings += [_from_records(cost, seen.requests) for cost in costs]
+
+    tallies = [seen.faults[Why(each.why or "")] for each in in_text]
+    regained_tokens = sum(tally.regained_tokens for tally in tallies)
+    regained_ms = sum(tally.ms for tally in tallies if tally.regained_tokens) / seen.requests
     cached_share = seen.served_tokens / seen.tokens
-    cacheable_share = cached_share + regained_tokens / seen.tokens
+    prefill_ms = seen.prefill_ms / seen.requests
+    if recorded_tokens := sum(cost.tokens for cost in costs):
+        regained_tokens += recorded_tokens
+        regained_ms += prefill_ms * recorded_tokens / max(seen.tokens - seen.served_tokens, 1)
+    regained_ms = min(regained_ms, prefill_ms)
+    cacheable_share = min(cached_share + regained_tokens / seen.tokens, 1.0)
+
     verdict = f"A cache serves {cached_share:.0%} of the prompt tokens"
     if cacheable_share > cached_share + _LEAST_BETTER_SHARE:
         verdict += f", and could serve {cacheable_share:.0%}."
+    elif recorded and recorded.missed_tokens > _LEAST_BETTER_SHARE * recorded.tokens:
+        verdict += ". Some more repeat, and were not served."
     else:
         verdict += ", which is all that it can."
-    prefill_ms = seen.prefill_ms / seen.requests
     ledger = Ledger.of(prefill_ms)
     ledger.claim("recomputed", Origin.INFERRED, regained_ms)
     ledger.claim("prefill", Origin.INFERRED, prefill_ms)
@@ -74,7 +129,7 @@ def diagnose_prompts(requests: Iterable[Logged], terms: Terms) -> LintDiagnosis:
         verdict=verdict,
         meets_target=None,
         waterfall=ledger.waterfall(),
-        findings=findings,
+        findings=ranked(findings),
         requests=seen.requests,
         mean_tokens=round(seen.tokens / seen.requests),
         tokens_are_estimated=seen.counted_requests < seen.requests,
@@ -83,14 +138,51 @@ def diagnose_prompts(requests: Iterable[Logged], terms: Terms) -> LintDiagnosis:
         prefill_ms=round(prefill_ms, 1),
         prefix_gain_ms=round(regained_ms, 1),
         parts={name: round(seen.parts.get(name, 0) / seen.requests) for name in PARTS},
-        warnings=_warnings(seen, terms),
+        priced=priced,
+        warnings=warnings,
+    )
+
+
+def _is_overruled(finding: Finding, costs: list[Cost]) -> bool:
+    """A provider's rules only foretell why stable text would miss. The records tell why it did."""
+    is_by_rules = finding.why == Why.EXPIRED or finding.cause == no_prefix_cache.CAUSE.name
+    return is_by_rules and any(cost.finding.cause != unstable_prefix.CAUSE.name for cost in costs)
+
+
+def _is_told(finding: Finding, in_text: list[Finding]) -> bool:
+    """The text tells more of a change than its fingerprints do."""
+    return any(
+        each.cause == finding.cause and (each.why == finding.why or each.where == finding.where)
+        for each in in_text
+    )
+
+
+def _from_text(finding: Finding, seen: Replay) -> LintFinding:
+    tally = seen.faults[Why(finding.why or "")]
+    return LintFinding(
+        **asdict(finding),
+        tokens=round(tally.tokens / seen.requests),
+        requests=tally.requests,
+        lines=tally.lines,
+        excerpts=tally.excerpts,
+    )
+
+
+def _from_records(cost: Cost, requests: int) -> LintFinding:
+    mean_ms = None if cost.ms is None else round(cost.ms / requests, 1)
+    return LintFinding(
+        **asdict(cost.finding) | {"gain_ms": mean_ms},
+        tokens=round(cost.tokens / requests),
+        requests=cost.requests,
+        lines=(),
+        excerpts=(),
     )
 
 
 def _warnings(seen: Replay, terms: Terms) -> list[str]:
-    warnings, model = [], seen.models.most_common(1)[0][0]
-    if seen.requests < _LEAST_REQUESTS:
-        warnings.append(f"With only {counted(seen.requests, 'request')}, little can be told.")
+    """Of what the model of a cache had to assume."""
+    warnings = []
+    model = seen.models.most_common(1)[0][0]
     if terms.provider is UNKNOWN and (provider := server_of_model(model)):
         warnings.append(
             "Any shared prefix is taken to be cached. For this model's own rules, "
