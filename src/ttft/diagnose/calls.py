@@ -6,7 +6,7 @@ import numpy as np
 
 from ttft.inputs.sources import Loaded
 from ttft.record.record import FailureKind
-from ttft.record.table import Table
+from ttft.record.table import Mask, Table
 from ttft.units import counted, duration
 
 _LONGEST_BACK_OFF_S = 130  # The SDKs obey a Retry-After of up to two minutes.
@@ -39,12 +39,12 @@ def _mark_abandoned(table: Table) -> None:
     abandoned.set_label("failure_message", f"{message}.")
 
 
-def _join_retries(table: Table) -> np.ndarray:
+def _join_retries(table: Table) -> Mask:
     """Returns the earlier tries. A retry has the same prompt, and says so or follows a failure."""
     keys, ok, is_try = table["prompt_key"], table.ok, np.zeros(len(table), np.bool_)
     attempts, sent_at = table["attempt"], table.due_at
     ended_at = sent_at + np.nan_to_num(np.fmax(table["e2e_ms"], table["waited_ms"])) / 1000
-    rows = np.flatnonzero(np.isin(keys, keys[~ok]))
+    rows = np.flatnonzero(np.isin(keys, keys[~ok])).tolist()
     # A load tester sends one prompt again and again, whatever became of the last.
     repeated, answered = set(), set()
     for row in rows:

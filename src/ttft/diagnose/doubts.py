@@ -112,8 +112,8 @@ def warm_cache_doubt(done: Table) -> str | None:
     if not tokens_per_s > _IMPLAUSIBLE_TOKENS_PER_S:
         return None
     return (
-        f"That is a prefill of {float(f'{tokens_per_s:.2g}'):,.0f} tokens a second, which suggests a "
-        "warm prefix cache: were these prompts sent before? Fresh ones may be far slower."
+        f"That is a prefill of {float(f'{tokens_per_s:.2g}'):,.0f} tokens a second, which suggests "
+        "a warm prefix cache: were these prompts sent before? Fresh ones may be far slower."
     )
 
 

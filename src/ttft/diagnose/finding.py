@@ -29,6 +29,10 @@ class Claim:
     contest: str | None = None
     weight: float = 1.0
 
+    @property
+    def total_cost_ms(self) -> float:
+        return 0.0 if self.costs_ms is None else float(self.costs_ms.sum())
+
 
 class Finding(Struct, kw_only=True):
     cause: str

@@ -35,7 +35,7 @@ _IF_KNOWN = {
     "duplicated_tokens": "BIGINT",
     "broke_at": "VARCHAR",
     **dict.fromkeys(["waited_ms", "gateway_ms"], "DOUBLE"),
-    **dict.fromkeys(["conversation", "turn", "attempt"], "BIGINT"),
+    **dict.fromkeys(["conversation", "turn", "attempt", "concurrency", "cache_hit"], "BIGINT"),
     **dict.fromkeys(["api", "client", "gateway", "features", "options"], "VARCHAR"),
     "simulated": "BOOLEAN",
     **dict.fromkeys(["host", "server_kind", "region", "request_type", "tools"], "VARCHAR"),

@@ -21,6 +21,7 @@ _MOVED_SHARE = 0.6  # Of the pieces of tools that were only shuffled, fewer than
 # A change matters if this much behind it was sent before. Between strangers, also this share.
 _LEAST_STRANDED_BYTES, _LEAST_STRANDED_SHARE = 256, 0.25
 _PROBED_PIECES = 4
+_CACHE_KEY = "cache_salt or prompt_cache_key"
 _KEY_VALUES = 1 << 24  # As many as a compact column tells apart.
 
 
@@ -54,6 +55,7 @@ class Reuse(NamedTuple):
 class _Sent:
     at: float
     host: str | None
+    model: str | None
     parts: list[Fingerprint]
     chains: list[int]  # Before the first part, and after each: a hash of all up to there.
     known_parts: int = 0  # Those that an earlier prompt began with.
@@ -92,7 +94,7 @@ class ReuseFinder:
         chains = [hash((record.model, record.traits and record.traits.cache_scope))]
         for part in parts:
             chains.append(hash((chains[-1], part.digests)))
-        sent = _Sent(record.due_at, record.host, parts, chains)
+        sent = _Sent(record.due_at, record.host, record.model, parts, chains)
         reuse = self._reuse_of(sent)
         if record.ttft_ms is not None:
             cached_at = record.due_at + record.ttft_ms / 1000
@@ -138,7 +140,7 @@ class ReuseFinder:
             return reuse
         return reuse._replace(
             stranded_share=min(stranded_bytes, behind_bytes) / total_bytes,
-            broke_at=ours[0].where,
+            broke_at=ours[0].where if sent.chains[0] == earlier.chains[0] else _CACHE_KEY,
             broke_role=ours[0].role or None,
             broke_how=_edit_of(ours, theirs, is_conversation=bool(previous)),
         )
@@ -225,8 +227,10 @@ def _common_pieces(ours: Fingerprint, theirs: Fingerprint) -> int:
 
 def _has_broken(sent: _Sent, earlier: _Sent, common: int) -> bool:
     """A conversation that grows has not, whatever it reads again, or if only its end was edited."""
-    if sent.chains[0] != earlier.chains[0]:  # Another model's cache would be of no use anyway.
+    if sent.model != earlier.model:  # Another model's cache would be of no use anyway.
         return False
+    if sent.chains[0] != earlier.chains[0]:  # Only within a conversation is a new key a mistake.
+        return sent.conversation == earlier.conversation
     if len(sent.parts) > len(earlier.parts):
         return common < len(earlier.parts) - 1
     return common < len(sent.parts)

@@ -127,7 +127,10 @@ def _add_reuse(columns: Columns, batch: list[Record], finder: ReuseFinder) -> No
         return
     found = [Reuse(np.nan, np.nan, shared_share=np.nan, stranded_share=np.nan)] * len(batch)
     for row, record in sorted(enumerate(batch), key=lambda pair: pair[1].due_at):
-        if record.fingerprints:
+        # A server that stores the history is sent only the end of each prompt.
+        if record.fingerprints and not (
+            record.traits and "stored-history" in record.traits.features
+        ):
             found[row] = finder.add(record)
     for name, values in zip(Reuse._fields, zip(*found, strict=True), strict=True):
         if name.startswith("broke_"):

@@ -84,8 +84,8 @@ def _holder_remedies(traffic: Traffic) -> list[Remedy]:
         own="Find what holds the stream: a content filter or guardrail that reads the output, a "
         "proxy that buffers or compresses, or the server's own stream interval. "
         "`ttft doctor URL --behind ENGINE` tells which hop.",
-        hosted="Choose the provider's asynchronous content filter if it has one, and turn off output "
-        "guardrails and buffering in any gateway of yours.",
+        hosted="Choose the provider's asynchronous content filter if it has one, and turn off "
+        "output guardrails and buffering in any gateway of yours.",
     )
 
 

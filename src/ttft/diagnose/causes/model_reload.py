@@ -35,19 +35,19 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             f"{met.who} send another {name} than the request before, which makes the server load "
             f"the model again and lose its cache. That typically takes {met.usual}."
         )
-        advice = Advice(
-            f"Send one {name} on every request, large enough for all, or leave it out and set it on "
-            "the server."
+        steady = Advice(
+            f"Send one {name} on every request, large enough for all, or leave it out and set it "
+            "on the server."
         )
-        yield met.claim(text, [advice], why="option", where=name)
+        yield met.claim(text, [steady], why="option", where=name)
 
     costs_ms = traffic.gathered(lambda at: at.effect_ms(Trait.AFTER_MODEL))
     is_swapped = is_provoked(traffic) & ~has_changed
     if met := traffic.affected_by(costs_ms + np.where(is_swapped, loads_ms, 0)):
         name = models.where(met.rows).commonest()
         text = (
-            f"{met.who} come after a call to another model, {name}, and the server swaps theirs back "
-            f"in. That typically takes {met.usual}."
+            f"{met.who} come after a call to another model, {name}, and the server swaps theirs "
+            f"back in. That typically takes {met.usual}."
         )
         advice = "Keep both models loaded, serve them apart, or use one model for both jobs."
         remedies = remedies_for(traffic.server, Lever.SEVERAL_MODELS, own=advice)

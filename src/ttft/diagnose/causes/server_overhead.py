@@ -17,9 +17,9 @@ from ttft.units import duration
 
 def remedies(server: Server) -> list[Remedy]:
     advice = (
-        "Look at the server's front end (templating, tokenising, loading images) and at any gateway "
-        "before it, and see that they have a core to spare. `ttft doctor URL --behind ENGINE` "
-        "tells a gateway's part from the engine's."
+        "Look at the server's front end (templating, tokenising, loading images) and at any "
+        "gateway before it, and see that they have a core to spare. `ttft doctor URL --behind "
+        "ENGINE` tells a gateway's part from the engine's."
     )
     return remedies_for(server, Lever.LESS_OVERHEAD, own=advice)
 

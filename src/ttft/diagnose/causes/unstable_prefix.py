@@ -20,12 +20,12 @@ KEEP_STABLE = Advice(
     "where prompts part."
 )
 _HOLD_STILL = (
-    "If you write the prompt, keep that part the same, or move what changes after all that repeats. "
-    "On records with kept prompts, `ttft lint` shows the change."
+    "If you write the prompt, keep that part the same, or move what changes after all that "
+    "repeats. On records with kept prompts, `ttft lint` shows the change."
 )
 _PRUNE_RARELY = (
-    "Prune or summarise less often and in larger steps, or turn the client's pruning off: until the "
-    "context is full, old text that is cached costs far less than a rewrite."
+    "Prune or summarise less often and in larger steps, or turn the client's pruning off: until "
+    "the context is full, old text that is cached costs far less than a rewrite."
 )
 _MOVE = "Move it after all that repeats, into the last message"
 # Each new tenant or conversation misses once, and that is no fault.
@@ -121,8 +121,8 @@ def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
     tokens = met.median_of(traffic.gathered(lambda at: at.prompts.stranded))
     bound = "" if traffic.busiest.prompts.is_priced else "at most "
     text = (
-        f"{what} in {met.who.lower()}, so the server computes about {tokens:,.0f} tokens again that "
-        f"were sent before. That typically takes {bound}{met.usual}."
+        f"{what} in {met.who.lower()}, so the server computes about {tokens:,.0f} tokens again "
+        f"that were sent before. That typically takes {bound}{met.usual}."
     )
     switches = traffic.client.prefix_remedies(place) if traffic.client else []
     return met.claim(text, [*switches, Advice(advice)], why=why, where=place)

@@ -12,6 +12,7 @@ from ttft.diagnose.thresholds import is_cache_hit
 from ttft.diagnose.traffic.effects import Effect, Trait, find_effects
 from ttft.diagnose.traffic.misses import Outcomes, were_cut, why_missed
 from ttft.diagnose.traffic.neighbours import Neighbours
+from ttft.diagnose.traffic.own_load import front_queue_ms
 from ttft.diagnose.traffic.prompt_tokens import Cached, PromptTokens, cached_tokens, split_prompts
 from ttft.diagnose.traffic.server_time import ServerTime, Visits, split_visits
 from ttft.diagnose.traffic.timeline import Timeline
@@ -64,13 +65,19 @@ def examine_server(
     """Also enters its phases in the ledger, as each step leaves less for the next to explain."""
     server = _server_of(table)
     is_shared = is_shared or server.is_hosted
-    timeline = None if is_shared else timeline
+    pauses, timeline = timeline, None if is_shared else timeline
     queue_ms, prefill_ms = table["queue_ms"].astype(float), table["prefill_ms"].astype(float)
     reported_ms = np.nan_to_num(queue_ms) + np.nan_to_num(prefill_ms)
     round_trip_ms = _round_trip_ms(table)
     if round_trip_ms:
         outside_ms = np.minimum(round_trip_ms, ledger.left_ms[rows] - reported_ms)
         ledger.claim("network", Origin.INFERRED, outside_ms, rows)
+    if timeline and not np.isnan(table["total_ms"] + table["decode_ms"]).any():
+        # A server that tells its whole time shows what was spent before it saw the request.
+        inside_ms = (table["total_ms"] - table["decode_ms"]).astype(float)
+        before_ms = np.maximum(ledger.left_ms[rows] + table.known("load_ms") - inside_ms, 0)
+        if (front_ms := front_queue_ms(timeline, inside_ms, before_ms)).any():
+            ledger.claim("queue in front", Origin.INFERRED, front_ms, rows)
 
     total_ms = ledger.left_ms[rows].astype(float)
     took_ms = np.where(np.isnan(prefill_ms), total_ms - np.nan_to_num(queue_ms), prefill_ms)
@@ -102,6 +109,7 @@ def examine_server(
         error_ms=_DECODING_ERROR_SHARE * inferred_ms[rows].astype(float),
         regions=table.labels("region"),
         timeline=timeline,
+        pauses=pauses,
         stated_load=np.fmax(table["concurrency"], table["queue_depth"]),
         is_shared=is_shared,
         is_lone=bool(np.all(table["concurrency"] == 1))

@@ -15,7 +15,8 @@ from ttft.diagnose.traffic.misses import Miss
 from ttft.diagnose.traffic.neighbours import Neighbours
 from ttft.diagnose.traffic.unseen import held_tokens
 from ttft.record.table import SHADOWED, Column, Mask, Table
-from ttft.servers.clients import ClientProgram, client_named
+from ttft.servers.clients import client_named
+from ttft.servers.clients.program import ClientProgram
 from ttft.servers.remedy import Remedy
 from ttft.servers.server import Server
 from ttft.units import duration, percent
@@ -111,7 +112,10 @@ class Traffic:
 
     @property
     def client(self) -> ClientProgram | None:
-        return client_named(self.table.labels("client").commonest())
+        """Some name themselves only in their side requests."""
+        names = self.table.labels("client")
+        named = names.where(~names.among([None]))
+        return client_named(named.commonest()) if len(named.codes) else None
 
     @property
     def hides_decoding(self) -> bool:

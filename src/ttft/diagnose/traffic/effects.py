@@ -64,7 +64,8 @@ def find_effects(
         for each in _candidates(table, neighbours, timeline)
         if min(each.has.sum(), each.lacks.sum()) >= _LEAST_EACH_WAY
     ]
-    prefill_ms, effects = table["prefill_ms"].astype(float), []
+    prefill_ms = table["prefill_ms"].astype(float)
+    effects: list[Effect] = []
     while len(effects) < _MAX_EFFECTS:
         found = (_effect_of(each, took_ms, prefill_ms, tokens, cached) for each in candidates)
         best = max(filter(None, found), key=lambda effect: effect.costs_ms.sum(), default=None)

@@ -48,12 +48,10 @@ def _previous(keys: NDArray[np.integer]) -> NDArray[np.intp]:
 
 
 def _other_model(table: Table, side_calls: Sequence[SideCall]) -> Labels:
+    side_calls = [call for call in side_calls if call.kind != "tokenize"]  # That loads nothing.
     hosts = table.labels("host").extended([call.host for call in side_calls])
     models = table.labels("model").extended([call.model for call in side_calls])
-    order = np.argsort(
-        [*table.due_at, *(call.due_at for call in side_calls)] if side_calls else table.due_at,
-        kind="stable",
-    )
+    order = np.argsort(np.append(table.due_at, [c.due_at for c in side_calls]), kind="stable")
     last_codes = np.empty_like(models.codes)
     last_codes[order] = models.codes[order][_previous(hosts.codes[order])]
     # Where a file names no host, two models may well be on two.

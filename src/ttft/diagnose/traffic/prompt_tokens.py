@@ -114,14 +114,15 @@ def split_prompts(
     computed = np.maximum(tokens - cached, 1)
     by_tokens_ms = np.where(tokens > 0, prefill_ms, 0)
     has_slope = baseline is not None and baseline.has_slope
-    if baseline and baseline.has_lengths:
+    is_told = not np.isnan(table["prefill_ms"]).all()
+    if baseline and (has_slope or (baseline.has_lengths and not is_told)):
         by_tokens_ms = prefill_ms * baseline.token_share(tokens, cached)
     missed = np.minimum(cache.missed, computed - 1)
     # A server that found more than the prefix did not compute it again.
     stranded = table.known("stranded_share") * tokens - np.maximum(cached - cache.shared, 0)
     stranded = np.clip(stranded, 0, computed - missed - 1)
     # A reported prefill gives a token's cost only if it is known which tokens were computed.
-    is_reported = not np.isnan(table["prefill_ms"]).all() and cache.is_assumed.mean() < 0.5
+    is_reported = is_told and cache.is_assumed.mean() < 0.5
     return PromptTokens(
         missed=missed,
         stranded=stranded,

@@ -24,6 +24,7 @@ JUDGED = {
     "p99": _Judged(0.99, 3, least_requests=100, least_gain_share=0.3, least_waste_share=None),
 }
 _SHARES = [each.share for each in JUDGED.values()]
+_RECURRING_SHARE = 0.2  # Of all the waiting.
 _RESAMPLES = 100
 _SAMPLE = 10_000
 _BLOCK_FACTOR = 1.5  # Times the cube root of the count: the usual rule for a block bootstrap.
@@ -75,13 +76,16 @@ class Scale:
             return False
         if misses_target(percentile, wait_ms, len(self._waits_ms), self._target_ms):
             return gain.ms >= judged.least_gain_share * wait_ms
-        # A short session has no tail to speak of, but waste that recurs in it shows all the same.
-        if is_waste and percentile == "p95" and wait_ms > judged.allowance * self._target_ms:
-            return gain.ms >= judged.least_gain_share * wait_ms
         is_noticed = percentile == "p50" or wait_ms > self._target_ms
         if is_waste and is_noticed and judged.least_waste_share:
             return gain.ms >= judged.least_waste_share * wait_ms
         return False
+
+    def recurs(self, costs_ms: Column) -> bool:
+        """A short session has no tail to speak of, but a large cost that recurs in it is plain."""
+        is_short = len(costs_ms) < JUDGED["p99"].least_requests
+        is_much = costs_ms.sum() > _RECURRING_SHARE * self._waits_ms.sum()
+        return bool(is_short and is_much and (costs_ms > self._target_ms).sum() > 1)
 
 
 def _tidy(ms: float) -> float:

@@ -37,7 +37,8 @@ class Visits:
     is_assumed: Mask  # A hit, as nothing told otherwise.
     error_ms: Floats  # Of the total, for decoding that was inferred and taken off it.
     regions: Labels
-    timeline: Timeline | None
+    timeline: Timeline | None  # None if its load is not all ours.
+    pauses: Timeline | None  # Our own pauses tell even then.
     stated_load: Floats  # Requests at once or waiting, by the file's own column.
     is_shared: bool  # Others use it too, so our own traffic says nothing of its queue.
     is_lone: bool  # One client, which waits for each answer.
@@ -70,7 +71,7 @@ class ServerTime:
 
 
 def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
-    nothing = np.zeros(len(visits.total_ms), np.float32)
+    nothing: Floats = np.zeros(len(visits.total_ms))
     timeline = visits.timeline if len(nothing) >= _LEAST_REQUESTS else None
     reported_queue_ms = np.minimum(np.nan_to_num(visits.queue_ms), visits.total_ms)
     rest_ms = visits.total_ms - reported_queue_ms
@@ -94,7 +95,7 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
     prefill_ms = np.maximum(work_ms + unowned_ms - own_ms - other_ms, 0)
 
     delay_ms = reported_queue_ms + own_ms + other_ms
-    cold_ms, cold_after_ms = _cold_ms(timeline, delay_ms, noise_ms)
+    cold_ms, cold_after_ms = _cold_ms(visits.pauses, delay_ms, noise_ms)
     warm_share = 1 - cold_ms / np.maximum(delay_ms, 1e-9)
     cold_unreported_ms = (own_ms + other_ms) * (1 - warm_share)
     own_ms, other_ms = own_ms * warm_share, other_ms * warm_share
@@ -131,6 +132,7 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
         phases.append(("prefill", Origin.INFERRED, by_tokens_ms))
         phases.append((UNSPLIT, Origin.MEASURED, prefill_ms - by_tokens_ms))
     else:
+        phases.append(("cold start", Origin.INFERRED, cold_unreported_ms))
         phases.append((UNSPLIT, Origin.MEASURED, work_ms))
     return ServerTime(
         cold_ms=cold_ms,
@@ -151,7 +153,7 @@ def _outside(
     visits: Visits, timeline: Timeline | None, left_ms: Floats
 ) -> tuple[Floats, Floats, Floats]:
     """Time outside a reported prefill: overhead, what may be a queue, and a queue in front."""
-    nothing = np.zeros(len(left_ms), np.float32)
+    nothing: Floats = np.zeros(len(left_ms))
     if not visits.tells_prefill:
         return nothing, nothing, nothing
     usual_ms = _USUAL_OUTSIDE_FACTOR * np.quantile(left_ms, 0.05) + _USUAL_OUTSIDE_MS
@@ -194,7 +196,7 @@ def _baseline(visits: Visits, work_ms: Floats, profile: PrefillFit | None) -> Ba
 
 def _cold_ms(timeline: Timeline | None, delay_ms: Floats, noise_ms: Floats) -> tuple[Floats, float]:
     """The part of each delay that follows a pause, and the shortest such pause."""
-    if timeline is None:
+    if timeline is None or len(timeline) < _LEAST_REQUESTS:
         return np.zeros(len(delay_ms)), np.inf
     # Where most requests are cold, only the very quickest show a warm one's delay.
     quarter_ms, quickest_ms = np.quantile(delay_ms, [0.25, 0.03])

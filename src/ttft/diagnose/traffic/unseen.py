@@ -16,7 +16,7 @@ def held_tokens(table: Table) -> Column:
     """Those that came together with the first."""
     whole = np.where(table.flag("buffered"), table.known("output_tokens") - _hidden(table), 0)
     together = table["tokens_with_first"]
-    return np.maximum(np.where(np.isnan(together), whole, together) - 1, 0)
+    return np.asarray(np.maximum(np.where(np.isnan(together), whole, together) - 1, 0))
 
 
 def _hidden(table: Table) -> Column:

@@ -11,7 +11,7 @@ from ttft.diagnose.causes import cold_start, unexplained
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, finding_of, ranked, standing
 from ttft.diagnose.doubts import warm_cache_doubt
 from ttft.diagnose.figures import visible_series
-from ttft.diagnose.finding import Finding
+from ttft.diagnose.finding import Claim, Finding
 from ttft.diagnose.ledger import Origin, Phase
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.groups import groups_of
@@ -24,7 +24,7 @@ from ttft.diagnose.traffic.patterns import (
     find_slices,
     slowest,
 )
-from ttft.diagnose.traffic.scale import JUDGED, Scale, misses_target
+from ttft.diagnose.traffic.scale import JUDGED, Gain, Scale, misses_target
 from ttft.diagnose.traffic.server_time import UNSPLIT
 from ttft.errors import EndpointError, InputError
 from ttft.inputs.sources import Loaded
@@ -153,22 +153,20 @@ def _diagnose_group(
 def _weighed(
     traffic: Traffic, percentile: str | None, group: str | None
 ) -> tuple[str, list[Finding]]:
-    """The percentile that ranks the findings: the median, unless the fault is in the tail."""
-    scale, claims, gains = Scale(traffic.wait_ms, traffic.target_ms), [], {}
-    shown_at: set[str] = set()
-    much_at: set[str] = set()
+    """With the percentile that ranks them."""
+    scale = Scale(traffic.wait_ms, traffic.target_ms)
+    claims, gains, shown_at = [], {}, {}
     for cause, claim in claims_on(traffic):
         if claim.costs_ms is not None:
-            gains[claim] = own = scale.gains(claim.costs_ms)
+            own = scale.gains(claim.costs_ms)
             names = {name for name in own if scale.counts(name, own[name], cause.is_waste)}
+            if cause.is_waste and scale.recurs(claim.costs_ms):
+                names.add("p95")
             if not names:
                 continue
-            shown_at |= names
-            # Prefill and the floor are a large part of any wait, and so show no fault.
-            if not (claim.contest or cause is unexplained.CAUSE):
-                much_at |= {n for n in names if own[n].ms > _RANKING_SHARE * scale.wait_ms[n]}
+            gains[claim], shown_at[claim] = own, names
         claims.append((cause, claim))
-    percentile = percentile or min(much_at or shown_at or JUDGED)
+    percentile = percentile or _ranking_percentile(scale, gains, shown_at)
     for claim, own in gains.items():
         claim.gain_ms = own[percentile].ms
     findings = []
@@ -179,6 +177,21 @@ def _weighed(
             finding.gains_ms = {name: gain.ms for name, gain in gains[claim].items()}
             finding.intervals_ms = {name: gain.interval_ms for name, gain in gains[claim].items()}
     return percentile, ranked(findings)
+
+
+def _ranking_percentile(
+    scale: Scale, gains: dict[Claim, dict[str, Gain]], shown_at: dict[Claim, set[str]]
+) -> str:
+    """The first that the costliest fault cuts by much, and by more than any other fault does."""
+    faults = [claim for claim in gains if not claim.contest]  # Prefill is much of any wait.
+    faults.sort(key=lambda claim: -claim.total_cost_ms)
+    for claim in faults:
+        for name in sorted(shown_at[claim]):
+            gain_ms = gains[claim][name].ms
+            is_first = all(gain_ms >= gains[other][name].ms for other in faults)
+            if is_first and gain_ms > _RANKING_SHARE * scale.wait_ms[name]:
+                return name
+    return min(set[str]().union(*shown_at.values()) or JUDGED)
 
 
 def _what_first(group: Group) -> str:
