@@ -30,7 +30,7 @@ def text_blocks(path: Path) -> Iterator[str]:
 
 def _placed_text(path: Path) -> Iterator[tuple[int, str]]:
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    decoder = None
+    decoder: codecs.IncrementalDecoder | None = None
     for offset, block in _byte_blocks(path):
         # Our records are UTF-8, though a writer that was killed may have left half a character.
         if offset == 0 and block.startswith(RECORD_OPENING.encode()):
