@@ -30,7 +30,7 @@ CASES = {
     "1 slot": (f"{HEALTHY} --slots 1", "--concurrency 8", "queueing", 700),
     "2 slots": (f"{HEALTHY} --slots 2", "--concurrency 8", "queueing", 300),
     "2 slots, held": (f"{HEALTHY} --slots 2 --hold-slots", "--concurrency 8", "queueing", 6270),
-    "network": (f"{HEALTHY} --network-ms 200", "", "network", 200),
+    "tunnel": (f"{HEALTHY} --network-ms 200", "", "gateway", 200),
     "head of line": (f"{HEALTHY} --head-of-line 1000", "--concurrency 8", "head-of-line", 500),
     "batch wait": (f"{HEALTHY} --batch-wait 4:250", "", "batch-wait", 250),
     "truncation": (f"{HEALTHY} --context 1024 --truncate", "", "context-truncated", None),

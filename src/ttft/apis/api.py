@@ -2,14 +2,12 @@
 
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from ttft.apis.events import Event
 from ttft.apis.reading import Reading
-from ttft.apis.request import Body, TextPrompt
-
-_NO_SYSTEM_ROLE = re.compile(r"(?i)system.*(support|allow)|must alternate")
+from ttft.apis.request import Body, TextPrompt, merged
 
 
 @dataclass(frozen=True)
@@ -93,21 +91,21 @@ class Dialect:
     takes_cache_key: bool = False
     takes_cache_breakpoints: bool = False
     takes_cache_control: bool = False  # Anthropic's breakpoints, in OpenAI's API.
+    least_output_tokens: int = 1  # It refuses a lower cap on the answer.
+    refused_fields: tuple[str, ...] = ()
+    # For every prompt: the options that the model is loaded with, lest it be loaded again.
+    load_fields: Body = field(default_factory=dict, hash=False)
 
     def body(self, prompt: TextPrompt) -> Body:
         if not self.takes_system_role:
             prompt = prompt.without_system_role()
-        return self.streaming(self.api.body(prompt, self))
+        if prompt.max_tokens < self.least_output_tokens:
+            prompt = replace(prompt, max_tokens=self.least_output_tokens)
+        body = self.api.body(prompt, self)
+        return self.streaming(merged(body, self.load_fields) if self.load_fields else body)
 
     def streaming(self, body: Body) -> Body:
-        return self.api.streaming(body, self)
-
-    def adapted_to(self, complaint: str) -> "Dialect | None":
-        """A dialect without what a server refused, if the complaint names an optional part."""
-        if self.takes_stream_options and "stream_options" in complaint:
-            return replace(self, takes_stream_options=False)
-        if self.takes_max_tokens and "max_completion_tokens" in complaint:
-            return replace(self, takes_max_tokens=False)
-        if self.takes_system_role and _NO_SYSTEM_ROLE.search(complaint):
-            return replace(self, takes_system_role=False)
-        return None
+        body = self.api.streaming(body, self)
+        if self.refused_fields:
+            return {name: body[name] for name in body if name not in self.refused_fields}
+        return body

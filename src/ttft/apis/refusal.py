@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 
 from ttft.apis.events import describe_error
@@ -17,6 +17,7 @@ _NO_SUCH_MODEL = re.compile(
     r"(?i)\bmodels?\b.*(not found|not exist|not available|is not supported for)"
     r"|(unknown|invalid|no such) model|model_not_found|^model:"
 )
+_DEEPEST_FIELD = 6
 _ADVICE = {
     FailureKind.AUTH: ("refused the key", "Name the variable that holds one with --api-key-env."),
     FailureKind.MODEL: ("has no such model", "Check --model."),
@@ -110,7 +111,25 @@ def _detail(body: bytes) -> str:
         title = re.search(r"(?i)<(?:title|h1)[^<>]{0,200}>([^<]{1,200})", text)
         return "an HTML page" + (f' titled "{_one_line(html.unescape(title[1]))}"' if title else "")
     error = decode_json(body)
-    return _one_line(text if error is None else describe_error(error)[0]).rstrip(".")
+    if error is None:
+        return _one_line(text).rstrip(".")
+    detail = _one_line(describe_error(error)[0]).rstrip(".")
+    fields = [name for name in dict.fromkeys(_fields_at_fault(error)) if name not in detail]
+    return f"{detail}, at {_one_line(', '.join(fields))}" if fields else detail
+
+
+def _fields_at_fault(error: object, depth: int = 0) -> Iterator[str]:
+    """Those that an error names beside its message: OpenAI's `param`, or pydantic's `loc`."""
+    if depth > _DEEPEST_FIELD:
+        return
+    if isinstance(error, dict):
+        if isinstance(param := error.get("param"), str) and param:
+            yield param
+        if isinstance(place := error.get("loc"), list):
+            yield ".".join(str(part) for part in place if part != "body")
+        error = [error.get(name) for name in ("error", "errors", "message", "detail", "details")]
+    for inner in error if isinstance(error, list) else ():
+        yield from _fields_at_fault(inner, depth + 1)
 
 
 def _one_line(text: str) -> str:

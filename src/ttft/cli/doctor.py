@@ -36,7 +36,21 @@ def doctor(
     ] = None,
     like: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Take the reference from these request bodies."),
+        typer.Option(
+            metavar="FILE",
+            help="Send your own requests (bodies, records or text), and price each trait.",
+        ),
+    ] = None,
+    behind: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Probe the next hop too, to see what this one adds."),
+    ] = None,
+    behind_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name there, if it differs.")
+    ] = None,
+    behind_api_key_env: Annotated[
+        str | None,
+        typer.Option(metavar="VARIABLE", help="Its key. It is never sent this endpoint's."),
     ] = None,
     hardware: Annotated[
         str | None,
@@ -66,14 +80,15 @@ def doctor(
 ) -> None:
     """Find where the wait for a first token goes, and what to change."""
     from ttft.cli.progress import DoctorProgress
-    from ttft.inputs.reference import choose_reference
+    from ttft.inputs.reference import choose_reference, read_own_requests
     from ttft.render.doctor import doctor_report
     from ttft.runs.doctor import checkup
 
     if url == checkup.EMBEDDED:  # Such as an unset shell variable.
         raise InputError("That is not a URL. Give one such as http://localhost:8080/v1.")
+    own_requests = read_own_requests(like) if like else None
     reference = choose_reference(
-        like,
+        own_requests,
         input_tokens=input_tokens,
         shared_tokens=shared_tokens,
         output_tokens=output_tokens,
@@ -87,6 +102,10 @@ def doctor(
         max_total_tokens=max_total_tokens,
         hardware=hardware,
         weights=weights,
+        like=own_requests,
+        behind=behind,
+        behind_model=behind_model,
+        behind_api_key_env=behind_api_key_env,
     )
     patient = endpoint_flags.options(url or checkup.EMBEDDED)
     with DoctorProgress(budget) as progress:

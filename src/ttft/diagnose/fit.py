@@ -19,6 +19,7 @@ _MAX_LEVERAGE = 0.9
 _LENGTHS_FOR_A_CURVE = 4
 _CRITICAL_F = 6  # About the 2.5% point, with a ladder's degrees of freedom.
 _LEAST_MS = 0.01
+_REACH = 1.25  # A fit holds for prompts up to this many times the longest measured.
 
 
 class Fitted(NamedTuple):
@@ -31,6 +32,11 @@ class Fitted(NamedTuple):
     def prefill_error_ms(self, input_tokens: float, cached_tokens: float = 0) -> float:
         low, high = self.prefill_interval_ms(input_tokens, cached_tokens)
         return (high - low) / 2
+
+
+def is_beyond(fit: PrefillFit, tokens: int) -> bool:
+    """Whether the fit would have to be extrapolated to this length."""
+    return tokens > _REACH * fit.longest_prompt_tokens
 
 
 def fit_prefill(samples: Sequence[tuple[int, float]]) -> PrefillFit:
@@ -58,7 +64,9 @@ def fit_lower_edge(
 
 
 def fit_with_uncertainty(
-    samples: Sequence[tuple[int, float]], hits: Sequence[tuple[int, int, float]] = ()
+    samples: Sequence[tuple[int, float]],
+    hits: Sequence[tuple[int, int, float]] = (),
+    resamples: int = _RESAMPLES,
 ) -> Fitted:
     """Intervals come from a seeded bootstrap that redraws each residual at its own size.
 
@@ -79,7 +87,7 @@ def fit_with_uncertainty(
     residuals_ms = np.abs(times_ms - predicted_ms) / (1 - leverage)
     # Even so, one that lies on the curve by luck is no more exact than the others.
     residuals_ms = np.maximum(residuals_ms, np.mean(residuals_ms * weights) / weights)
-    noises_ms = np.random.default_rng(0).normal(0, residuals_ms, (_RESAMPLES, len(times_ms)))
+    noises_ms = np.random.default_rng(0).normal(0, residuals_ms, (resamples, len(times_ms)))
     draws = np.array([_solve_middle(design, predicted_ms + row, terms) for row in noises_ms])
     intervals = [_interval(list(column)) for column in (draws * _TO_PER_TOKEN).T]
     resampled = [_to_fit(draw, uncached_tokens) for draw in draws]

@@ -14,6 +14,7 @@ import time
 from typing import NamedTuple, Protocol
 
 from ttft.net.rounds import Rounds
+from ttft.record.run import Detour
 
 KERNEL_TIMESTAMPS = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35  # The socket module does not name it.
@@ -35,8 +36,11 @@ class Receiver(Protocol):
 
 
 class Connection:
-    def __init__(self, sock: socket.socket, handshake: Handshake) -> None:
+    def __init__(
+        self, sock: socket.socket, handshake: Handshake, detour: Detour | None = None
+    ) -> None:
         self.handshake = handshake
+        self.detour = detour
         self.receiver: Receiver | None = None
         self.is_open = True
         self._sock = sock

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ttft.apis.adapting import adapted
 from ttft.apis.known import APIS
 from ttft.apis.request import TextPrompt
 from ttft.net.client import Client
@@ -10,7 +11,7 @@ from ttft.record.record import FailureKind, Record
 
 
 async def first_contact(client: Client, detected: Detected, prompt: TextPrompt) -> Record:
-    """Send one request, dropping options that the server refuses and trying other APIs if unsure.
+    """Send one request, adapting to what the server refuses, and trying other APIs if unsure.
 
     Updates `detected.dialect`. If no API answers, the first refusal is the one returned.
     """
@@ -20,14 +21,11 @@ async def first_contact(client: Client, detected: Detected, prompt: TextPrompt) 
     first_refusal = None
     while True:
         await client.preconnect(1)
-        record = await client.stream(dialect, dialect.body(prompt))
+        body = dialect.body(prompt)
+        record = await client.stream(dialect, body)
         failure = record.failure
-        if (
-            failure
-            and failure.status in (400, 422, 500)
-            and (adapted := dialect.adapted_to(failure.message))
-        ):
-            dialect = adapted
+        if suited := adapted(dialect, body, failure):
+            dialect = suited
         elif failure and (failure.kind is FailureKind.PATH or "chat template" in failure.message):
             first_refusal = first_refusal or record
             if not untried:

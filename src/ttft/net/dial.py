@@ -17,6 +17,7 @@ from ttft.net.http1 import Http1
 from ttft.net.transport import Transport
 from ttft.net.wire import encode_request_head
 from ttft.record.record import Failure, FailureKind
+from ttft.record.run import Detour
 
 _MAX_TUNNEL_REPLY_BYTES = 1 << 16
 _QUOTED_BYTES = 80
@@ -72,7 +73,8 @@ async def connect(endpoint: Endpoint) -> Connection:
             async with asyncio.timeout(timeout_s):
                 candidates = await _resolve(peer)
                 phase, resolved_ns = FailureKind.CONNECT, time.monotonic_ns()
-                sock = on_failure.enter_context(await _connect_any(candidates, timeout_s))
+                sock, detour = await _connect_any(candidates, timeout_s)
+                on_failure.enter_context(sock)
                 if endpoint.proxy and not endpoint.is_forwarded:
                     phase = FailureKind.PROXY
                     await _open_tunnel(sock, endpoint.address, endpoint.proxy)
@@ -88,7 +90,7 @@ async def connect(endpoint: Endpoint) -> Connection:
             raise _explain(error, phase, name, timeout_s) from None
         on_failure.pop_all()
     dns_ms, connect_ms = (resolved_ns - started_ns) / 1e6, (connected_ns - resolved_ns) / 1e6
-    return Connection(sock, Handshake(dns_ms, connect_ms, tls_ms))
+    return Connection(sock, Handshake(dns_ms, connect_ms, tls_ms), detour)
 
 
 _Candidate = tuple[socket.AddressFamily, tuple[object, ...]]
@@ -105,13 +107,19 @@ async def _resolve(peer: Address) -> list[_Candidate]:
     return [(family, address) for family, _, _, _, address in found]
 
 
-async def _connect_any(candidates: list[_Candidate], timeout_s: float) -> socket.socket:
+async def _connect_any(
+    candidates: list[_Candidate], timeout_s: float
+) -> tuple[socket.socket, Detour | None]:
     """Try each address in turn, leaving time for the next when one is silent."""
-    for candidate in candidates[:-1]:
+    hosts = [str(address[0]) for _, address in candidates]
+    started_ns, detour = time.monotonic_ns(), None
+    for tried, candidate in enumerate(candidates[:-1], 1):
         with contextlib.suppress(OSError):
             async with asyncio.timeout(timeout_s / len(candidates)):
-                return await _connect_one(candidate)
-    return await _connect_one(candidates[-1])
+                return await _connect_one(candidate), detour
+        lost_ms = round((time.monotonic_ns() - started_ns) / 1e6, 3)
+        detour = Detour(failed=hosts[:tried], answered=hosts[tried], lost_ms=lost_ms)
+    return await _connect_one(candidates[-1]), detour
 
 
 async def _connect_one(candidate: _Candidate) -> socket.socket:

@@ -1,6 +1,6 @@
 """What a file of records says about the run that made them."""
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -54,7 +54,9 @@ class Probe(StrEnum):
     CONNECTION = "connection"
     ANSWER = "long answer"
     PROMPT_LENGTH = "prompt length"
+    OWN_REQUESTS = "your requests"
     CACHE = "prefix cache"
+    HOP = "next hop"
     CONCURRENCY = "concurrency"
     INTERFERENCE = "interference"
 
@@ -72,6 +74,7 @@ class Step(StrEnum):
     CACHE_PRIME = "cache-prime"
     CACHE_REPEAT = "cache-repeat"
     DEEP_ANSWER = "deep-answer"
+    CACHE_NEXT_TURN = "cache-next-turn"
     CACHE_BURST = "cache-burst"
     CACHE_EARLY_CHANGE = "cache-early-change"
     DECODE_BURST = "decode-burst"
@@ -80,6 +83,44 @@ class Step(StrEnum):
     SHORT_BEHIND = "short-behind"
     RUNNING_STREAM = "running-stream"
     LONG_INTO_STREAM = "long-into-stream"
+    WARM_UP = "warm-up"  # Sent only for the state that it leaves the server in.
+    OWN = "own"  # Its group is its place among the examination's variants.
+    # Sent to both hops. The group is a `Side`.
+    HOP_TINY = "hop-tiny"
+    HOP_LONG = "hop-long"
+    HOP_ANSWER = "hop-answer"
+    HOP_REPEAT = "hop-repeat"
+
+
+class Side(IntEnum):
+    FRONT = 0
+    BEHIND = 1
+
+
+class Detour(Struct):
+    """A name's first addresses failed, before one answered."""
+
+    failed: list[str]
+    answered: str
+    lost_ms: float
+
+
+class Variant(Struct, omit_defaults=True):
+    """One of the user's own requests, whole or with one trait removed. It holds no text."""
+
+    kind: int  # Requests of one kind have the same traits.
+    share: float  # Of the user's requests, those of this kind.
+    without: str | None = None
+    options: dict[str, str] = {}  # Those that the model is loaded with.
+
+
+class NextHop(Struct, omit_defaults=True):
+    """The server behind the one examined."""
+
+    url: str
+    model: str
+    server: ServerFacts
+    connect_ms: float | None = None
 
 
 class Alternative(Struct, omit_defaults=True):
@@ -99,6 +140,12 @@ class Examination(Struct, omit_defaults=True):
     # Why a probe ran short, or not at all.
     cut_short: dict[Probe, str] = {}
     alternatives: list[Alternative] = []  # If the user named the hardware.
+    detour: Detour | None = None
+    # Requests that the server's metrics showed, at times when none was ours.
+    others_in_flight: list[float] = []
+    variants: list[Variant] = []
+    is_own_reference: bool = False  # No flag gave the reference other lengths than the user's.
+    next_hop: NextHop | None = None
 
 
 class ReplicaMetrics(Struct, omit_defaults=True):

@@ -17,9 +17,12 @@ def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
     probes = diagnosis.evidence
     tone = Tone.GOOD if diagnosis.meets_target else Tone.STRONG
     blocks: list[Block] = [Headline(diagnosis.verdict, tone)]
-    if diagnosis.meets_target is not None:
+    if diagnosis.meets_target is not None or diagnosis.is_extrapolated:
         title = f"Where it goes: {_describe_reference(probes.reference)}"
-        note = Detail([Text("The reference workload, on a new connection.", Tone.MUTED)])
+        if diagnosis.is_extrapolated:
+            title += " (extrapolated)"
+        subject = "Your own request" if diagnosis.is_own_request else "The reference workload"
+        note = Detail([Text(f"{subject}, on a new connection.", Tone.MUTED)])
         blocks.append(Section(title, [note, waterfall_of(diagnosis.waterfall)]))
     results = [
         Text(each.summary, Tone.PLAIN if each.status is Status.DONE else Tone.DOUBTFUL, each.probe)

@@ -6,12 +6,13 @@ import numpy as np
 
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.probes.answer import Holding
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.table import Table
-from ttft.servers.known import gateway_named, server_named
+from ttft.servers.known import server_named
 from ttft.servers.remedy import Advice, Lever, Remedy
-from ttft.servers.server import Server
+from ttft.units import duration
 
 _ASK_FOR_A_STREAM = Advice("Ask for a stream, if the client does not.")
 _TOOL_CALLS = Advice(
@@ -26,31 +27,60 @@ _PASS_TOKENS_ON = Advice(
     "Pass each token on as it comes: return a streaming response, and keep compression and "
     "body-reading middleware off this route."
 )
-
-
-def _remedies(server: Server) -> list[Remedy]:
-    return remedies_for(
-        server,
-        own="Turn off response buffering in the proxy or gateway in front of the server "
-        "(nginx: proxy_buffering off;).",
-        hosted="Turn off response buffering in any gateway of yours, and choose the provider's "
-        "asynchronous content filter if it has one.",
-    )
+_SUSPECTS = {
+    Holding.WHOLE: (
+        "an output guardrail or filter that reads the whole answer first, a gateway that calls "
+        "the model without streaming, or a proxy that buffers responses"
+    ),
+    Holding.BLOCKS: (
+        "a content filter or guardrail that checks output a block at a time (choose its "
+        "asynchronous mode), or a proxy's buffer"
+    ),
+    Holding.TIMER: (
+        "an output batcher or flush interval, in the server or a gateway, and set it to 0 or "
+        "have it pass the first token at once"
+    ),
+}
+_WHICH_HOP = "`--behind URL` tells which hop holds the stream."
 
 
 def _in_probes(price: Price) -> Iterator[Claim]:
     seen, buffering = price.seen, price.seen.buffering
-    text = (
-        f"{buffering.first_clump_tokens} of an answer's {buffering.answer_tokens} tokens arrived "
-        "at once, so the first waits for later ones to be generated."
-    )
-    remedies = _remedies(seen.server)
+    if buffering.kind is None or not price.held_back.ms:
+        return
+    tokens = buffering.first_clump_tokens
+    match buffering.kind:
+        case Holding.WHOLE:
+            text = (
+                f"All {tokens} tokens of an answer arrived at once: the first waits for the last."
+            )
+        case Holding.BLOCKS:
+            text = (
+                f"Output comes in blocks of about {tokens} tokens: the first waits for its block."
+            )
+        case Holding.TIMER:
+            text = (
+                f"Tokens come in groups, every {duration(buffering.period_ms)} or so, and a timer "
+                f"holds the first for about {duration(price.held_back.ms)}."
+            )
+    gateway, streams_behind = seen.gateway, seen.hop.streams_live if seen.hop else None
+    suspects = _SUSPECTS[buffering.kind]
+    if streams_behind is not None:
+        text += " The next hop streams live." if streams_behind else " The next hop holds it too."
     if buffering.by_compressor:
         text += " Without gzip the same answer streamed."
-        remedies = [_DO_NOT_COMPRESS]
-    if not seen.server.is_hosted and (gateway := gateway_named(seen.info.server.server_header)):
-        remedies = gateway.remedies(Lever.STREAM_THROUGH) or remedies
-    yield price.held_back.claim(text, remedies)
+    remedies: list[Remedy] = []
+    if gateway and streams_behind is not False and not seen.server.is_hosted:
+        remedies += gateway.remedies(Lever.STREAM_THROUGH)
+    if buffering.by_compressor:
+        remedies = remedies or [_DO_NOT_COMPRESS]
+    elif streams_behind:
+        remedies = remedies or [Advice(f"In this hop, look for {suspects}.")]
+    else:
+        # A gateway that signs the answer may only be passing on what was held behind it.
+        note = "" if seen.hop or seen.server.is_hosted else _WHICH_HOP
+        remedies.append(Advice(f"Look for {suspects}.", note=note))
+    yield Claim(text, remedies, gain_ms=price.held_back.ms, why=buffering.kind.value)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:

@@ -28,6 +28,9 @@ def _remedies(server: Server, facts: ServerFacts | None = None) -> list[Remedy]:
 
 def _in_probes(price: Price) -> Iterator[Claim]:
     seen = price.seen
+    if price.floor.load.ms:
+        text = f"The server reports {duration(price.floor.load.ms)} of loading on every request."
+        yield price.floor.load.claim(text, _remedies(seen.server, seen.facts), why="every-request")
     if seen.cold_start is None:
         return
     warm_ms, facts = seen.samples.tiny_wait_ms, seen.info.server

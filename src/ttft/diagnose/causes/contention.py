@@ -1,5 +1,6 @@
 """Something else takes the server's time: its own queue, a spell or its profile shows that."""
 
+import statistics
 from collections.abc import Iterator
 
 from ttft.diagnose.causes.cause import Cause, remedies_for
@@ -8,12 +9,13 @@ from ttft.diagnose.fleet import Differs, Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.probes.samples import Timing
 from ttft.diagnose.traffic.books import Traffic
-from ttft.record.run import Step
 from ttft.servers.remedy import Remedy
 from ttft.servers.server import Server
 from ttft.units import duration
 
 _LEAST_TINY_PROMPTS = 6
+_LEAST_OTHERS = 2  # A gauge that lags may still show our own last request.
+_LEAST_SLOWING_SHARE = 1 / 3
 
 
 def _remedies(server: Server) -> list[Remedy]:
@@ -25,25 +27,31 @@ def _remedies(server: Server) -> list[Remedy]:
 
 
 def _in_probes(price: Price) -> Iterator[Claim]:
-    samples, remedies = price.seen.samples, _remedies(price.seen.server)
-    tiny = samples.of(Step.FLOOR, Step.FRESH_CONNECTION)
-    queued_ms = [r.server.queue_ms for r in tiny if r.server and r.server.queue_ms is not None]
-    waits_ms = sorted(map(samples.wait_ms, samples.tiny))
-    if queued_ms and (queued := samples.median(queued_ms)).is_significant:
+    """A wait that varies is no witness: the server must say that it is busy, or slow at times."""
+    seen, samples = price.seen, price.seen.samples
+    remedies = _remedies(price.seen.server)
+    if price.floor.queue.is_significant:
         text = (
             "With nothing else of ours in flight, "
-            f"the server reports {duration(queued.ms)} in its queue."
+            f"the server reports {duration(price.floor.queue.ms)} in its queue."
         )
-        yield queued.claim(text, remedies)
-    elif len(waits_ms) >= _LEAST_TINY_PROMPTS:
+        yield price.floor.queue.claim(text, remedies)
+        return
+    others = seen.examination.others_in_flight
+    times_ms = sorted(map(samples.wait_ms, samples.tiny))
+    if others and statistics.median(others) >= _LEAST_OTHERS:
+        witness = f"Its metrics show {statistics.median(others):.0f} requests that are not ours."
+    else:
+        times_ms = sorted(samples.reported_ms(lambda timings: timings.prefill_ms))
+        witness = "Those are its own timings, of like work, so something else takes its time."
+    if len(times_ms) >= _LEAST_TINY_PROMPTS:
         text = (
-            f"Tiny prompts, sent one at a time, took from {duration(waits_ms[0])} to "
-            f"{duration(waits_ms[-1])}. Our own load can't explain that."
+            f"Tiny prompts, sent one at a time, took the server from {duration(times_ms[0])} to "
+            f"{duration(times_ms[-1])}. {witness}"
         )
         # Measured from the second quickest, and only if that is well under the usual.
-        usual = samples.median(waits_ms)
-        gain = Timing(usual.ms - waits_ms[1], max(usual.error_ms, usual.ms / 3))
-        yield gain.claim(text, remedies)
+        usual_ms = statistics.median(times_ms)
+        yield Timing(usual_ms - times_ms[1], _LEAST_SLOWING_SHARE * usual_ms).claim(text, remedies)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:

@@ -18,7 +18,7 @@ _ROOM_FACTOR = 1.25  # For the answer, and for text that takes more tokens than 
 
 def _in_probes(price: Price) -> Iterator[Claim]:
     seen = price.seen
-    asked, context_tokens = seen.examination.reference, seen.info.server.context_tokens
+    asked, context_tokens = seen.examination.reference, seen.facts.context_tokens
     needed_tokens = asked.input_tokens + asked.output_tokens
     if record := seen.truncated:
         sent_tokens = record.planned_input_tokens or 0
@@ -35,7 +35,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     else:
         return
     text += " The answer ignores the rest, and a cut that moves defeats the prefix cache."
-    yield Claim(text, _remedies(seen.server, needed_tokens, seen.info.server))
+    yield Claim(text, _remedies(seen.server, needed_tokens, seen.facts))
 
 
 def _remedies(server: Server, needed_tokens: int, facts: ServerFacts | None = None) -> list[Remedy]:

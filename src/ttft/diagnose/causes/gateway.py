@@ -4,10 +4,13 @@ from collections.abc import Iterator
 
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.probes.floor import Witness, is_material
+from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
-from ttft.servers.known import server_named
-from ttft.servers.remedy import Lever, Remedy
+from ttft.servers.known import UNKNOWN, server_named
+from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
+from ttft.units import duration
 
 
 def remedies(gateway: Server) -> list[Remedy]:
@@ -16,6 +19,32 @@ def remedies(gateway: Server) -> list[Remedy]:
         "keys and budgets in a database, and guardrails. Cache those, or run them beside the call."
     )
     return remedies_for(gateway, Lever.LESS_OVERHEAD, own=advice)
+
+
+def _in_probes(price: Price) -> Iterator[Claim]:
+    seen, gain, hop = price.seen, price.gateway, price.seen.hop
+    if not is_material(gain, seen.reference.target_ms):
+        return
+    name = seen.gateway.name if seen.gateway else "This hop"
+    fixes = remedies(seen.gateway or UNKNOWN)
+    if hop and price.floor.gateway_witness is Witness.NEXT_HOP:
+        text = (
+            f"{name} adds {duration(gain.ms)}. A tiny prompt takes {duration(hop.front_ms)} "
+            f"through it, and {duration(hop.behind_ms)} straight to {hop.behind.url}."
+        )
+        if hop.grows_with_length:
+            text += f" Its cost grows with the prompt; that is for {hop.long_tokens:,} tokens."
+    elif price.floor.gateway_witness is Witness.HEADER:
+        text = f"{name}'s own header reports {duration(gain.ms)} of overhead on each request."
+    else:
+        text = (
+            f"The connection is accepted in {duration(seen.round_trip_ms)}, yet a page that needs "
+            f"no model takes {duration(gain.ms)} more. Something near delays every request: a "
+            "tunnel or proxy to a distant server, or a check such as authentication."
+        )
+        nearer = Advice("If it leads to another region, run the application in that region.")
+        fixes = [nearer, *fixes]
+    yield Claim(text, fixes, gain_ms=gain.ms)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -28,4 +57,4 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, remedies(server_named(name)))
 
 
-CAUSE = Cause("gateway", in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause("gateway", in_probes=_in_probes, in_traffic=_in_traffic, is_waste=True)

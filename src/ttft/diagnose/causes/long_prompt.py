@@ -7,6 +7,7 @@ import numpy as np
 
 from ttft.diagnose.causes.cause import Cause
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.fit import is_beyond
 from ttft.diagnose.fleet import Differs, Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.prompts.changes import Why
@@ -20,6 +21,7 @@ from ttft.units import duration
 # A shorter prompt and a faster server would cure the same milliseconds, so only one is priced.
 CONTEST = "prefill"
 _WEIGHT = 2  # The prompt is the cheaper to change, so half the gain will do.
+_NOTABLY_SLOWER = 1.2
 _LEAST_BUDGET_TOKENS = 256  # Few applications could make do with less.
 FOLD_HISTORY = (
     "Fold old turns in large steps, so that the prefix holds for many turns "
@@ -64,6 +66,14 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     own_tokens, shared_tokens = reference.unshared_tokens, reference.shared_tokens
     own_ms = price.prefill_saving(reference.input_tokens, shared_tokens).ms
     text = f"The {own_tokens:,} tokens that no cache can serve take {duration(own_ms)} to prefill."
+    fit = price.seen.fit
+    if own_ms > _NOTABLY_SLOWER * fit.prefill_ms(own_tokens) and fit.c_ms_per_token_squared:
+        text += (
+            f" They come behind {shared_tokens:,} shared ones, and each must attend to those, so "
+            "they are slower than a prompt's first."
+        )
+    if not price.is_measured and is_beyond(fit, reference.input_tokens):
+        text += f" That is extrapolated from prompts of up to {fit.longest_prompt_tokens:,}."
     gain = price.prefill_saving(reference.input_tokens, shared_tokens + own_tokens // 2)
     yield gain.claim(text, _cut(own_tokens, own_tokens // 2))
 

@@ -7,11 +7,13 @@ import numpy as np
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.effects import Trait
 from ttft.diagnose.traffic.misses import Miss
 from ttft.record.table import Column, Mask
 from ttft.servers.remedy import Advice, Lever
+from ttft.units import duration
 
 
 def loading_ms(traffic: Traffic) -> Column:
@@ -22,6 +24,24 @@ def loading_ms(traffic: Traffic) -> Column:
 def is_provoked(traffic: Traffic) -> Mask:
     neighbours = traffic.neighbours
     return ~(neighbours.changed_options.among([None]) & neighbours.other_model.among([None]))
+
+
+def _in_probes(price: Price) -> Iterator[Claim]:
+    own = price.seen.own
+    if own and own.changing_options and own.reload_ms:
+        name = " and ".join(own.changing_options)
+        text = (
+            f"Your requests differ in {name}. Each change made the server load the model again, "
+            f"for {duration(own.reload_ms)} by its own report."
+        )
+        yield Claim(text, [_hold_steady(name)], gain_ms=own.reload_ms, why="option", where=name)
+
+
+def _hold_steady(option: str | None) -> Advice:
+    return Advice(
+        f"Send one {option} on every request, large enough for all, or leave it out and set it "
+        "on the server."
+    )
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -35,11 +55,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             f"{met.who} send another {name} than the request before, which makes the server load "
             f"the model again and lose its cache. That typically takes {met.usual}."
         )
-        steady = Advice(
-            f"Send one {name} on every request, large enough for all, or leave it out and set it "
-            "on the server."
-        )
-        yield met.claim(text, [steady], why="option", where=name)
+        yield met.claim(text, [_hold_steady(name)], why="option", where=name)
 
     costs_ms = traffic.gathered(lambda at: at.effect_ms(Trait.AFTER_MODEL))
     is_swapped = is_provoked(traffic) & ~has_changed
@@ -54,4 +70,4 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, remedies, why="other-model", where=name)
 
 
-CAUSE = Cause("model-reload", in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause("model-reload", in_probes=_in_probes, in_traffic=_in_traffic, is_waste=True)

@@ -31,19 +31,20 @@ def _remedies(server: Server) -> list[Remedy]:
 
 def _in_probes(price: Price) -> Iterator[Claim]:
     seen = price.seen
-    if seen.round_trip is None:
+    round_trip, handshake = seen.route.round_trip, seen.route.handshake
+    if round_trip is None:
         return
     # Each handshake is a round trip too, and shrinks with it.
     has_tls = any(record.tls_ms for record in seen.samples.of(Step.FRESH_CONNECTION))
     trips_ms = (2 if has_tls else 1) * seen.round_trip_ms
-    in_handshakes_ms = min(seen.handshake.ms if seen.handshake else 0.0, trips_ms)
+    in_handshakes_ms = min(handshake.ms if handshake else 0.0, trips_ms)
     text = (
         f"A round trip to the server takes {duration(seen.round_trip_ms)} with no model involved."
     )
     if in_handshakes_ms > NEARBY_ROUND_TRIP_MS:
         text += f" Distance adds {duration(in_handshakes_ms)} more to each new connection."
     gain_ms = seen.round_trip_ms + in_handshakes_ms - NEARBY_ROUND_TRIP_MS
-    yield Timing(gain_ms, seen.round_trip.error_ms).claim(text, _remedies(seen.server))
+    yield Timing(gain_ms, round_trip.error_ms).claim(text, _remedies(seen.server))
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:

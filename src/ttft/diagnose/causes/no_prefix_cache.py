@@ -55,14 +55,39 @@ def _remedies(server: Server, model: str | None = None) -> list[Remedy]:
 
 
 def _in_probes(price: Price) -> Iterator[Claim]:
-    cache = price.seen.cache
-    if cache.exists is False:
-        text = (
-            f"A prompt that repeated a prefix of {cache.prefix_tokens:,} tokens took "
-            f"{duration(statistics.median(cache.misses_ms))}"
+    seen, cache = price.seen, price.seen.cache
+    if cache.exists is not False:
+        return
+    text = (
+        f"A prompt that repeated a prefix of {cache.prefix_tokens:,} tokens took "
+        f"{duration(statistics.median(cache.misses_ms))}"
+    )
+    text += f", a new one {duration(cache.never_seen_ms)}." if cache.never_seen_ms else "."
+    if seen.hop and seen.hop.caches:
+        text += " Sent to the next hop, such a repeat hit."
+        advice = Advice(
+            "In this hop, look for text that it puts before the prompt, cache fields that it "
+            "drops, or requests that it spreads over replicas."
         )
-        text += f", a new one {duration(cache.never_seen_ms)}." if cache.never_seen_ms else "."
-        yield price.missed_prefix.claim(text, _remedies(price.seen.server, price.seen.info.model))
+        yield price.missed_prefix.claim(text, [advice], why="gateway")
+    elif cache.next_turn_hit_ms is not None:
+        text += (
+            f" A growing conversation does hit ({duration(cache.next_turn_hit_ms)}), so the cache "
+            "is on, but serves only a prompt that extends an earlier one. That is so of hybrid, "
+            "recurrent and sliding-window models, whose state can't be wound back."
+        )
+        remedies = remedies_for(
+            seen.server,
+            Lever.CHECKPOINTS,
+            facts=seen.facts,
+            own="Have the server keep context checkpoints, or use a model with full attention.",
+            hosted="Mark the end of the shared prefix for caching, or choose another model.",
+        )
+        yield price.missed_prefix.claim(text, remedies, why="no-rewind")
+    else:
+        yield price.missed_prefix.claim(
+            text, _remedies(price.seen.server, price.seen.info.model), why="off"
+        )
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:

@@ -76,7 +76,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         text += " It has compute to spare."
         # With slots for all, prefills may still take turns on the device.
         left_ms = (concurrency - 1) / 2 * price.prefill_ms if is_out_of_slots else 0.0
-        remedies = _more_slots(seen.server, concurrency, seen.info.model, seen.info.server)
+        remedies = _more_slots(seen.server, concurrency, seen.info.model, seen.facts)
     else:
         half = -(-concurrency // 2)
         left_ms = price.queue_wait(half, price.slots).ms

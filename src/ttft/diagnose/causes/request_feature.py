@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.effects import Effect, Trait
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
-from ttft.units import duration
+from ttft.units import duration, percent
 
 _WORDS = {
     "schema": "a schema (response_format)",
@@ -16,6 +17,7 @@ _WORDS = {
     "grammar": "a grammar",
     "forced-tool": "a forced tool call (tool_choice)",
     "several-answers": "several answers (n)",
+    "options": "its load options (num_ctx, num_gpu and the like)",
     "lora": "a LoRA adapter",
 }
 _COMPILED = {"schema", "json", "grammar", "forced-tool"}
@@ -34,6 +36,20 @@ def remedies(server: Server, features: list[str], model: str = "") -> list[Remed
     if "thinking" in features:
         found += server.remedies(Lever.THINKING_OFF, model=model)
     return found
+
+
+def _in_probes(price: Price) -> Iterator[Claim]:
+    seen = price.seen
+    for trait in seen.own.traits if seen.own else ():
+        text = (
+            f"Your request takes {duration(trait.with_ms)} with {in_words([trait.name])}, and "
+            f"{duration(trait.without_ms)} without."
+        )
+        if trait.share < 1:
+            text += f" {percent(trait.share)} of your requests are like it."
+        yield trait.cost.claim(
+            text, remedies(seen.server, [trait.name], seen.info.model or ""), why=trait.name
+        )
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -68,4 +84,4 @@ def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
         yield met.claim(text, [apart, *remedies(traffic.server, features, model)], why=effect.name)
 
 
-CAUSE = Cause("request-feature", in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause("request-feature", in_probes=_in_probes, in_traffic=_in_traffic, is_waste=True)

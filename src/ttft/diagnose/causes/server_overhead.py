@@ -7,6 +7,7 @@ import numpy as np
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Differs, Fleet
+from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.at_server import AtServer
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
@@ -22,6 +23,16 @@ def remedies(server: Server) -> list[Remedy]:
         "ENGINE` tells a gateway's part from the engine's."
     )
     return remedies_for(server, Lever.LESS_OVERHEAD, own=advice)
+
+
+def _in_probes(price: Price) -> Iterator[Claim]:
+    floor = price.floor
+    if floor.is_large and floor.is_inside_server:
+        text = (
+            f"By its own clock, the server spends {duration(floor.inside_server_ms)} on a tiny "
+            "prompt outside its queue, prefill and decoding."
+        )
+        yield Claim(text, remedies(price.seen.server), gain_ms=floor.inside_server_ms)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -66,4 +77,6 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         yield Claim(text, remedies(fleet.server), gain_ms=fleet.usual_share * overhead_ms)
 
 
-CAUSE = Cause("server-overhead", in_metrics=_in_metrics, in_traffic=_in_traffic)
+CAUSE = Cause(
+    "server-overhead", in_metrics=_in_metrics, in_probes=_in_probes, in_traffic=_in_traffic
+)

@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ttft.diagnose.causes import contention, cpu_offload, long_prompt
+from ttft.diagnose.causes import cpu_offload, gateway, long_prompt
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.thresholds import (
-    MIN_GAIN_MS,
     SLOW_TOKENS_PER_S,
 )
 from ttft.diagnose.traffic.at_server import AtServer
@@ -21,8 +20,6 @@ from ttft.record.stats import Floats
 from ttft.servers.remedy import Lever, Remedy
 from ttft.servers.server import Server
 from ttft.units import duration
-
-_SLOW_FLOOR_SHARE = 0.8  # Of the target, spent on a tiny prompt.
 
 
 def _remedies(server: Server, facts: ServerFacts | None = None) -> list[Remedy]:
@@ -36,23 +33,20 @@ def _remedies(server: Server, facts: ServerFacts | None = None) -> list[Remedy]:
 
 
 def _in_probes(price: Price) -> Iterator[Claim]:
-    seen, target_ms = price.seen, price.seen.reference.target_ms
+    seen = price.seen
     rate, _ = seen.prefill_rate() or (None, None)
-    in_server_ms = seen.fit.a_ms - seen.round_trip_ms - seen.concurrency.batch_wait.ms
-    unless = [cpu_offload.CAUSE.name]
-    if rate and rate < SLOW_TOKENS_PER_S and price.prefill_ms > target_ms / 2:
-        device = ", all on the CPU" if seen.info.server.gpu_share == 0 else ""
-        text = f"Prefill runs at {rate:,.0f} tokens a second{device}."
-    elif in_server_ms > max(_SLOW_FLOOR_SHARE * target_ms, MIN_GAIN_MS):
+    if rate and rate < SLOW_TOKENS_PER_S and price.prefill_ms > seen.reference.target_ms / 2:
+        device = ", all on the CPU" if seen.facts.gpu_share == 0 else ""
         text = (
-            f"Even a tiny prompt spends {duration(in_server_ms)} in the server: a large model's "
-            "first step, or a gateway or filter before it."
+            f"Prefill runs at {rate:,.0f} tokens a second over a new prompt of "
+            f"{seen.rate_tokens:,}{device}."
         )
-        unless.append(contention.CAUSE.name)
-    else:
-        return
-    remedies = _remedies(seen.server, seen.info.server)
-    yield replace(price.by_alternatives(text, remedies), unless=unless)
+        unless = [cpu_offload.CAUSE.name]
+        if seen.hop and seen.hop.grows_with_length:  # Some of that slope is not the model's.
+            unless.append(gateway.CAUSE.name)
+        yield replace(
+            price.by_alternatives(text, _remedies(seen.server, seen.facts)), unless=unless
+        )
 
 
 def _is_slow(at: AtServer) -> bool:

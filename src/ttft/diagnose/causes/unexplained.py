@@ -5,14 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ttft.diagnose.causes import contention
 from ttft.diagnose.causes.cause import Cause
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Differs, Fleet, Means
+from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.at_server import AtServer
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.units import duration
+
+_VARYING_SHARE = 0.15  # Of a tiny prompt's wait, as its standard deviation.
+_LEAST_FLOOR_SHARE = 1 / 3
+_LEAST_OWN_SHARE = 0.4  # Of the wait of the user's request, whose length is only an estimate.
 
 
 def _fixed_ms(at: AtServer, allowed_ms: float) -> Floats | float:
@@ -22,6 +28,83 @@ def _fixed_ms(at: AtServer, allowed_ms: float) -> Floats | float:
         return 0.0
     tokens = prompts.missed + prompts.stranded + (prompts.new if prompts.is_priced else 0)
     return np.maximum(at.time.prefill_ms - tokens * prompts.token_ms - allowed_ms, 0)
+
+
+def _in_probes(price: Price) -> Iterator[Claim]:
+    seen, floor = price.seen, price.floor
+    allowed_ms = seen.reference.target_ms / 2
+    ledger = price.ledger()
+    # Beside a far greater cause, a floor near the target is no lead.
+    stands_out = floor.rest_ms > min(
+        _LEAST_FLOOR_SHARE * ledger.wait_ms[0], 2 * seen.reference.target_ms
+    )
+    if floor.is_large and stands_out and not floor.is_inside_server:
+        waits_ms = list(map(seen.samples.wait_ms, seen.samples.tiny))
+        varies = seen.samples.noise_ms > _VARYING_SHARE * seen.samples.tiny_wait_ms
+        text = f"Even a tiny prompt waits {duration(floor.rest_ms)} that no probe explains"
+        if varies:
+            text += (
+                f", and its wait varies from {duration(min(waits_ms))} to {duration(max(waits_ms))}"
+            )
+        text += f". Suspects: {'; '.join(_suspects_of_floor(price, varies))}."
+        ways = _ways_to_split_floor(price, varies)
+        gain_ms = floor.rest_ms - allowed_ms
+        yield Claim(text, ways, gain_ms=gain_ms, why="floor", unless=[contention.CAUSE.name])
+    left_ms = float(ledger.left_ms[0])
+    if price.own and left_ms > max(allowed_ms, _LEAST_OWN_SHARE * price.own.wait_ms):
+        text = (
+            f"Your request takes {duration(left_ms)} longer than other text of its length, and no "
+            "one trait was shown to cost that. Suspects: a trait that noise left undecided; a "
+            "filter or router that reads the text; a prefix of yours that is not cached."
+        )
+        advice = Advice(
+            "Record your traffic with `ttft proxy --keep-prompts`, and run `ttft diagnose` on it."
+        )
+        yield Claim(text, [advice], gain_ms=left_ms, why="own-request")
+
+
+def _may_think_unseen(price: Price) -> bool:
+    seen = price.seen
+    return not (seen.thinking.tokens or seen.samples.reported_ms(lambda told: told.prefill_ms))
+
+
+def _suspects_of_floor(price: Price, varies: bool) -> Iterator[str]:
+    seen = price.seen
+    if varies and _may_think_unseen(price):
+        yield "thinking that is neither shown nor counted"
+    if seen.hop is None:
+        yield "a gateway, guardrail or filter before the model"
+    if seen.samples.reported_ms(lambda told: told.prefill_ms):
+        yield "the server's front end, as its own prefill figure leaves this time out"
+    else:
+        yield "the server's front end, or the model's first step"
+    if not seen.samples.reported_ms(lambda told: told.queue_ms):
+        yield "a queue of others' requests"
+    if not varies and _may_think_unseen(price):
+        yield "thinking that is neither shown nor counted"
+
+
+def _ways_to_split_floor(price: Price, varies: bool) -> list[Remedy]:
+    seen = price.seen
+    url = seen.hop.behind.url if seen.hop else seen.info.url
+    command = shlex.join(["ttft", "doctor", url])
+    if varies and _may_think_unseen(price):
+        low_effort = shlex.quote('{"reasoning_effort": "low"}')
+        advice = Advice(
+            f"Run `{command} --extra-body {low_effort}`.",
+            note="If the wait falls, it was thinking. If not, try `--behind`.",
+        )
+    elif seen.server.is_hosted:
+        advice = Advice(
+            f"Run `{command} --model ANOTHER`.", note="If it falls, it is this model's."
+        )
+    else:
+        advice = Advice(
+            f"Run `{command} --behind URL_OF_THE_NEXT_HOP`.", note="It tells what this hop adds."
+        )
+    if seen.samples.reported_ms(lambda told: told.prefill_ms):
+        return [advice]
+    return [advice, *seen.server.remedies(Lever.REPORT_MORE, facts=seen.facts)]
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -120,4 +203,4 @@ def _examine(metrics_url: str) -> Remedy:
     return Advice(f"Run `{command}`.", note="It varies one thing at a time.")
 
 
-CAUSE = Cause("unexplained", in_metrics=_in_metrics, in_traffic=_in_traffic)
+CAUSE = Cause("unexplained", in_metrics=_in_metrics, in_probes=_in_probes, in_traffic=_in_traffic)

@@ -2,26 +2,49 @@
 
 import statistics
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from ttft.diagnose.probes.samples import (
+    CLUMP_TOKENS,
+    WHOLE_SPAN_SHARE,
     Samples,
     Timing,
+    clumps_of,
+    first_clump_tokens,
     output_tokens,
     prompt_tokens,
     raw_wait_ms,
+    shown_tokens,
 )
 from ttft.record.record import Record
 from ttft.record.run import Reference, Step
+from ttft.record.stats import spread
 
-_WHOLE_SPAN_SHARE = 0.05
+_LEAST_LATER_TOKENS = 3  # To tell a pace by.
+_CLEAR_NOISES = 4
+_ALL_CACHED_SHARE = 0.95
+_ALIKE_SHARE = 0.8  # Of the longest answer's length.
+# A timer shows as this many clumps at least, whose pauses vary by less than this share.
+_TIMER_CLUMPS = 4
+_TIMER_SPREAD_SHARE = 0.25
+
+
+class Holding(StrEnum):
+    WHOLE = "whole"
+    BLOCKS = "blocks"  # So many tokens or bytes at a time.
+    TIMER = "timer"
 
 
 @dataclass(slots=True)
 class Buffering:
     held: Timing = field(default_factory=Timing)  # On the reference's answer.
+    kind: Holding | None = None
     first_clump_tokens: int = 0
     answer_tokens: int = 0
     by_compressor: bool = False
+    # A timer holds even an answer of one token, so this part of `held` is within the floor.
+    in_floor_ms: float = 0.0
+    period_ms: float = 0.0
 
 
 @dataclass(slots=True)
@@ -32,17 +55,6 @@ class Thinking:
     is_lower_bound: bool = False
 
 
-def first_clump_tokens(record: Record) -> int:
-    """Tokens that arrived together with the first."""
-    gaps_ms = record.token_gaps_ms
-    events = 1 + next((i for i, gap_ms in enumerate(gaps_ms) if gap_ms > 1), len(gaps_ms))
-    return round(events * max(_shown_tokens(record) / (len(gaps_ms) + 1), 1))
-
-
-def _shown_tokens(record: Record) -> int:
-    return output_tokens(record) - record.hidden_reasoning_tokens
-
-
 def read_decode_slowdown(samples: Samples, reference: Reference) -> float:
     """How much slower tokens come after the reference's prompt than after a tiny one.
 
@@ -50,15 +62,17 @@ def read_decode_slowdown(samples: Samples, reference: Reference) -> float:
     """
     for record in samples.of(Step.DEEP_ANSWER):
         later_tokens = output_tokens(record) - 1
-        if not samples.itl_ms or later_tokens < 3:
+        if not samples.itl_ms or later_tokens < _LEAST_LATER_TOKENS:
             break
         if record.server and record.server.decode_ms:
             itl_ms = record.server.decode_ms / later_tokens
-        elif not samples.holds_whole_stream and first_clump_tokens(record) < 3:
+        elif not samples.holds_whole_stream and first_clump_tokens(record) < CLUMP_TOKENS:
             itl_ms = record.itl_ms or 0.0
-        elif (record.cached_tokens or 0) > 0.95 * prompt_tokens(record):
+        elif (record.cached_tokens or 0) > _ALL_CACHED_SHARE * prompt_tokens(record):
             total_ms = raw_wait_ms(record) + sum(record.token_gaps_ms)
             itl_ms = (total_ms - samples.tiny_wait_ms) / later_tokens
+            if (itl_ms - samples.itl_ms) * later_tokens < _CLEAR_NOISES * samples.noise_ms:
+                break
         else:
             break
         growth = max(itl_ms / samples.itl_ms - 1, 0.0)
@@ -67,29 +81,57 @@ def read_decode_slowdown(samples: Samples, reference: Reference) -> float:
 
 
 def read_buffering(samples: Samples, reference: Reference) -> Buffering:
-    """Tokens that arrive in a clump were held only if the first is also later than a lone one."""
+    """Tokens that arrive in a clump were held if the first is later than a lone one, or if the
+    clumps keep time."""
     answers = [record for record in samples.of(Step.ANSWER) if record.ttft_ms is not None]
     if not answers:
         return Buffering()
-    longest = max(answers, key=output_tokens)
-    alike = [record for record in answers if output_tokens(record) >= 0.8 * output_tokens(longest)]
+    longest_tokens = max(map(output_tokens, answers))
+    alike = [each for each in answers if output_tokens(each) >= _ALIKE_SHARE * longest_tokens]
     clump_tokens = round(statistics.median(map(first_clump_tokens, alike)))
-    if clump_tokens < 3:
+    if clump_tokens < CLUMP_TOKENS:
         return Buffering()
 
     def held_ms(record: Record) -> float:
         thinking_ms = record.hidden_reasoning_tokens * (samples.itl_ms or 0.0)
         return raw_wait_ms(record) - thinking_ms - samples.tiny_wait_ms
 
-    held, shown_tokens = samples.median(list(map(held_ms, alike))), _shown_tokens(longest)
-    # Answers differ in length, and a slow link may deliver one that was held whole in pieces.
-    if any(sum(record.token_gaps_ms) < _WHOLE_SPAN_SHARE * held_ms(record) for record in alike):
-        clump_tokens = shown_tokens = round(statistics.median(map(_shown_tokens, alike)))
-    if clump_tokens >= shown_tokens or reference.output_tokens < clump_tokens:
-        held = held.scaled((reference.output_tokens - 1) / max(clump_tokens - 1, 1))
     plain = samples.of(Step.ANSWER_UNCOMPRESSED)
-    by_compressor = any(first_clump_tokens(record) < 3 for record in plain)
-    return Buffering(held, clump_tokens, shown_tokens, by_compressor)
+    result = Buffering(
+        held=samples.median(list(map(held_ms, alike))),
+        kind=Holding.BLOCKS,
+        first_clump_tokens=clump_tokens,
+        answer_tokens=round(statistics.median(map(shown_tokens, alike))),
+        by_compressor=any(first_clump_tokens(record) < CLUMP_TOKENS for record in plain),
+    )
+    if any(sum(record.token_gaps_ms) < WHOLE_SPAN_SHARE * held_ms(record) for record in alike):
+        result.kind, result.first_clump_tokens = Holding.WHOLE, result.answer_tokens
+    else:
+        _look_for_timer(result, alike, samples)
+    if result.kind is Holding.WHOLE or reference.output_tokens < clump_tokens:
+        later_tokens = max(result.first_clump_tokens - 1, 1)
+        result.held = result.held.scaled((reference.output_tokens - 1) / later_tokens)
+    return result
+
+
+def _look_for_timer(result: Buffering, answers: list[Record], samples: Samples) -> None:
+    """A full buffer does not delay an answer of one token. A timer does, or else sends clumps
+    that differ in size at a steady beat."""
+    middles = [clump for record in answers for clump in clumps_of(record)[1:-1]]
+    if len(middles) < _TIMER_CLUMPS:
+        return
+    pauses_ms, sizes = [each.after_ms for each in middles], [each.tokens for each in middles]
+    period_ms, size = statistics.median(pauses_ms), statistics.median(sizes)
+    unsteadiness = spread(pauses_ms) / period_ms
+    if size < CLUMP_TOKENS - 1 or unsteadiness > _TIMER_SPREAD_SHARE:
+        return
+    making_ms = (result.first_clump_tokens - 1) * (samples.itl_ms or 0.0)
+    in_floor_ms = min(making_ms - result.held.ms, samples.tiny_wait_ms)
+    if in_floor_ms > max(period_ms / 2, result.held.error_ms):
+        result.kind, result.period_ms, result.in_floor_ms = Holding.TIMER, period_ms, in_floor_ms
+        result.held = Timing(in_floor_ms + max(result.held.ms, 0.0), result.held.error_ms)
+    elif spread(sizes) / size > 2 * unsteadiness:
+        result.kind, result.period_ms = Holding.TIMER, period_ms
 
 
 def read_thinking(samples: Samples) -> Thinking:

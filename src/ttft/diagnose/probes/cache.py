@@ -8,6 +8,21 @@ from ttft.record.profile import PrefillFit
 from ttft.record.record import Record
 from ttft.record.run import Step
 
+# A server may cache in blocks this large, so a shorter prefix that misses shows nothing.
+LEAST_TELLING_PREFIX_TOKENS = 256
+_INTERMITTENT_MISS_SHARE = 0.25
+_MANY_HITS = 3
+_MANY_REPEATS = 5
+# The clock is never surer than this, however steady tiny prompts were.
+_LEAST_NOISE_SHARE = 0.03
+_LEAST_NOISE_MS = 1.0
+# For the clock to tell a hit, the saving must be this many times the noise. To overrule a count
+# of 0 it must be larger, and nearly all be seen.
+_TELLING_NOISES = 4
+_OVERRULING_NOISES = 10
+_OVERRULING_SHARE = 0.75
+_COMPUTED_ONCE = 1.5  # Half way to twice.
+
 
 @dataclass(slots=True)
 class Cache:
@@ -23,14 +38,15 @@ class Cache:
     too_short_tokens: int = 0
     early_change_misses: bool | None = None
     shared_in_flight: bool | None = None
+    # Where no repeat hit: the wait of a conversation's next turn, if that did.
+    next_turn_hit_ms: float | None = None
 
     @property
     def is_intermittent(self) -> bool:
         """One miss among many hits is an eviction or a slow write, not routing."""
-        misses = len(self.misses_ms)
-        return (
-            bool(self.hits_ms) and self.miss_share >= 0.25 and (misses > 1 or len(self.hits_ms) < 3)
-        )
+        is_one_among_many = len(self.misses_ms) <= 1 and len(self.hits_ms) >= _MANY_HITS
+        is_often = self.miss_share >= _INTERMITTENT_MISS_SHARE
+        return bool(self.hits_ms) and is_often and not is_one_among_many
 
 
 def is_hit(record: Record, samples: Samples, fit: PrefillFit) -> bool | None:
@@ -45,11 +61,12 @@ def is_hit(record: Record, samples: Samples, fit: PrefillFit) -> bool | None:
         miss_ms = min(miss_ms, (miss_ms + samples.wait_ms(primes[0])) / 2)
     saving_ms = fit.prefill_ms(prefix_tokens)
     saved_ms = miss_ms - samples.wait_ms(record)
-    noise_ms = max(samples.noise_ms, 0.03 * miss_ms, 1.0)
+    noise_ms = max(samples.noise_ms, _LEAST_NOISE_SHARE * miss_ms, _LEAST_NOISE_MS)
     if record.cached_tokens is not None:
         # Some gateways report 0 whatever happened; only a plain saving overrules that.
-        return saving_ms > 10 * noise_ms and saved_ms > 0.75 * saving_ms
-    return saved_ms > saving_ms / 2 if saving_ms > 4 * noise_ms else None
+        is_plain = saving_ms > _OVERRULING_NOISES * noise_ms
+        return is_plain and saved_ms > _OVERRULING_SHARE * saving_ms
+    return saved_ms > saving_ms / 2 if saving_ms > _TELLING_NOISES * noise_ms else None
 
 
 def read_cache(samples: Samples, fit: PrefillFit, parallel_prefills: int | None) -> Cache:
@@ -63,10 +80,14 @@ def read_cache(samples: Samples, fit: PrefillFit, parallel_prefills: int | None)
     def has_hits(repeats: list[tuple[Record, bool]]) -> bool:
         hits = [record for record, hit in repeats if hit]
         # Among many repeats judged by the clock alone, one quick answer is luck.
-        return len(hits) > (len(repeats) > 4) or any(record.cached_tokens for record in hits)
+        lucky = 1 if len(repeats) >= _MANY_REPEATS else 0
+        return len(hits) > lucky or any(record.cached_tokens for record in hits)
 
     with_hits = [length for length, repeats in by_length.items() if has_hits(repeats)]
-    prefix_tokens = min(with_hits or by_length)
+    telling = with_hits or [n for n in by_length if n >= LEAST_TELLING_PREFIX_TOKENS]
+    if not telling:
+        return Cache()
+    prefix_tokens = min(telling)
     repeats = by_length[prefix_tokens]
     cache = Cache(bool(with_hits), prefix_tokens, prompt_tokens(repeats[0][0]))
     for record, hit in repeats:
@@ -75,6 +96,9 @@ def read_cache(samples: Samples, fit: PrefillFit, parallel_prefills: int | None)
     if primes := [prime for prime in samples.of(Step.CACHE_PRIME) if prime.group in groups]:
         cache.never_seen_ms = statistics.median(map(samples.wait_ms, primes))
     if not with_hits:
+        turns = samples.of(Step.CACHE_NEXT_TURN)
+        if turns and all(is_hit(record, samples, fit) for record in turns):
+            cache.next_turn_hit_ms = statistics.median(map(samples.wait_ms, turns))
         return cache
 
     # Every replica learns a prefix in the end, so a prefix's first repeat is the telling one.
@@ -97,7 +121,7 @@ def _shared_in_flight(
     if all(record.cached_tokens is not None for record in burst):
         # Counted in all, as requests that share a prefix may each compute a part of it.
         computed = sum(max(prefix_tokens - (record.cached_tokens or 0), 0) for record in burst)
-        return computed < 1.5 * prefix_tokens
+        return computed < _COMPUTED_ONCE * prefix_tokens
     if parallel_prefills is None or parallel_prefills >= len(burst):
         return None  # Repeated work would have cost no time.
     # Sharing still pays for each request's own tokens; repeating also pays for the prefix again.

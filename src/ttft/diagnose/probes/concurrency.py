@@ -4,12 +4,27 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
+from ttft.diagnose.probes.gap import gap_between
 from ttft.diagnose.probes.samples import Samples, Timing, prompt_tokens
 from ttft.record.profile import PrefillFit
 from ttft.record.record import Record
 from ttft.record.run import Step
 
 Burst = list[Record]
+
+# Tiny prompts take turns by a setting if a turn is this long, and this many times their prefill.
+_SETTING_TURN_MS = 20
+_SETTING_TURN_PREFILLS = 4
+# A turn in the queue lasts most of a prefill, stands clear of the noise, and is little longer
+# than a whole request.
+_LEAST_TURN_PREFILL_SHARE = 0.6
+_LEAST_TURN_NOISES = 3
+_LEAST_TURN_MS = 2.0
+_LONGEST_TURN_SHARE = 1.1
+_HIGHEST_LIMIT_SHARE = 0.75  # Of the largest burst, so that enough requests are seen to wait.
+# A limit above one must show as a rise of this share of a turn, and leave little unexplained.
+_STEP_RISE_SHARE = 1 / 3
+_STEP_ERROR_SHARE = 0.2
 
 
 @dataclass(slots=True)
@@ -49,19 +64,22 @@ def read_concurrency(samples: Samples, fit: PrefillFit, round_trip_ms: float) ->
             # The quickest streams are the last, which no other request's prefill held up.
             result.itl_ms_by_batch[size] = round(sorted(gaps_ms)[len(gaps_ms) // 4], 3)
         saved = samples.median([lone_ms - wait_ms for wait_ms in waits_ms])
+        if not gap_between(list(map(samples.wait_ms, samples.tiny)), waits_ms).is_decided:
+            continue
         if saved.is_significant and saved.ms > result.batch_wait.ms:
             result.batch_wait, result.batch_wait_size = saved, size
     if decode_bursts:
         tiny_prefill_ms = fit.prefill_ms(prompt_tokens(decode_bursts[0][0]))
         limit, turn_ms = _turns(decode_bursts, samples, samples.tiny_wait_ms, tiny_service_ms / 2)
-        result.tiny_prompts_queue = limit is not None and turn_ms > max(4 * tiny_prefill_ms, 20)
+        least_ms = max(_SETTING_TURN_PREFILLS * tiny_prefill_ms, _SETTING_TURN_MS)
+        result.tiny_prompts_queue = limit is not None and turn_ms > least_ms
 
     if bursts := samples.groups(Step.PREFILL_BURST):
         result.burst_tokens = prompt_tokens(bursts[0][0])
         by_size = _by_size(bursts)
         alone_ms = [samples.wait_ms(burst[0]) for burst in by_size.pop(1, [])]
         solo_ms = statistics.median([*alone_ms, fit.ttft_ms(result.burst_tokens)])
-        least_turn_ms = 0.6 * fit.prefill_ms(result.burst_tokens)
+        least_turn_ms = _LEAST_TURN_PREFILL_SHARE * fit.prefill_ms(result.burst_tokens)
         result.parallel_prefills, result.turn_ms = _turns(bursts, samples, solo_ms, least_turn_ms)
         for size, alike in by_size.items():
             means_ms = [statistics.fmean(map(samples.wait_ms, burst)) - solo_ms for burst in alike]
@@ -112,18 +130,21 @@ def _turns(
     waits_ms = [sorted(map(samples.wait_ms, burst)) for burst in bursts]
     extras_ms = [(rank, ms - solo_ms) for waits in waits_ms for rank, ms in enumerate(waits)]
     largest = max(map(len, bursts))
-    least_turn_ms = max(least_turn_ms, 3 * samples.noise_ms, 2.0)
+    least_turn_ms = max(least_turn_ms, _LEAST_TURN_NOISES * samples.noise_ms, _LEAST_TURN_MS)
     best: tuple[int | None, float] = (None, 0.0)
     unlimited_error = sum(extra_ms**2 for _, extra_ms in extras_ms)
     best_error = unlimited_error / 2  # A limit must explain half.
-    for limit in range(1, math.floor(0.75 * largest) + 1):
+    for limit in range(1, math.floor(_HIGHEST_LIMIT_SHARE * largest) + 1):
         steps = [(rank // limit, extra_ms) for rank, extra_ms in extras_ms]
         turn_ms = sum(n * extra_ms for n, extra_ms in steps) / sum(n * n for n, _ in steps)
-        turn_ms = min(max(turn_ms, least_turn_ms), max(1.1 * solo_ms, least_turn_ms))
+        turn_ms = min(
+            max(turn_ms, least_turn_ms), max(_LONGEST_TURN_SHARE * solo_ms, least_turn_ms)
+        )
         error = sum((extra_ms - n * turn_ms) ** 2 for n, extra_ms in steps)
         # Jitter also spreads a burst out, but into a slope rather than a step.
         rises_ms = [waits[limit] - waits[limit - 1] for waits in waits_ms if len(waits) > limit]
-        is_step = min(rises_ms) > turn_ms / 3 and error < unlimited_error / 5
+        is_rise = min(rises_ms) > _STEP_RISE_SHARE * turn_ms
+        is_step = is_rise and error < _STEP_ERROR_SHARE * unlimited_error
         if error < best_error and (limit == 1 or is_step):
             best, best_error = (limit, turn_ms), error
     return best

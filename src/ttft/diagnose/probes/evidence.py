@@ -13,14 +13,29 @@ from ttft.diagnose.probes.answer import (
 )
 from ttft.diagnose.probes.cache import Cache, read_cache
 from ttft.diagnose.probes.concurrency import Concurrency, read_concurrency
+from ttft.diagnose.probes.hop import Hop, read_hop
 from ttft.diagnose.probes.interference import Interference, read_interference
+from ttft.diagnose.probes.own import OwnRequest, read_own
+from ttft.diagnose.probes.route import Route, read_route
 from ttft.diagnose.probes.samples import Samples, Timing, prompt_tokens, was_truncated
 from ttft.record.profile import PrefillFit, Profile
 from ttft.record.record import Record
-from ttft.record.run import Examination, Reference, RunInfo, Step
-from ttft.record.stats import Interval, spread
-from ttft.servers.known import server_named
+from ttft.record.run import UNRECOGNISED, Examination, Reference, RunInfo, ServerFacts, Step
+from ttft.record.stats import Interval
+from ttft.servers.known import gateway_named, server_named
 from ttft.servers.server import Server
+
+_LEAST_RATE_TOKENS = 512
+# A slope is decided if the low end of its interval is this share of it, and this long.
+_DECIDED_SLOPE_SHARE = 1 / 3
+_LEAST_SLOPE_MS = 1.0
+# A first request is cold if it is this many times the noise slower, and this many times as far
+# from the usual as a slow warm one. If the server reports a load, less will do.
+_COLD_NOISES = 6
+_COLD_SLOW_ONES = 3
+_REPORTED_COLD_NOISES = 3
+_MANY_WARM = 8
+_LONGEST_HICCUP_MS = 300  # Any one request may meet a pause this long, on a healthy host.
 
 
 @dataclass(slots=True)
@@ -31,8 +46,7 @@ class Probed:
     samples: Samples
     fitted: Fitted
     cold_start: Timing | None
-    round_trip: Timing | None
-    handshake: Timing | None
+    route: Route
     truncated: Record | None
     decode_slowdown: float
     buffering: Buffering
@@ -40,10 +54,26 @@ class Probed:
     cache: Cache
     concurrency: Concurrency
     interference: Interference
+    own: OwnRequest | None
+    hop: Hop | None
 
     @property
     def server(self) -> Server:
-        return server_named(self.info.server.kind)
+        """The one that runs the model, as far as that is known."""
+        return server_named(self.facts.kind)
+
+    @property
+    def facts(self) -> ServerFacts:
+        behind = self.examination.next_hop
+        return behind.server if behind and behind.server.kind != UNRECOGNISED else self.info.server
+
+    @property
+    def gateway(self) -> Server | None:
+        """One that signed its answers."""
+        named = (record.traits.gateway for record in self.samples.tiny if record.traits)
+        if name := next(filter(None, named), None):
+            return server_named(name)
+        return gateway_named(self.info.server.server_header)
 
     @property
     def fit(self) -> PrefillFit:
@@ -52,37 +82,29 @@ class Probed:
     @property
     def round_trip_ms(self) -> float:
         """No more than a whole tiny request took, however slow the page that was timed."""
-        return min(self.round_trip.ms, self.fit.a_ms) if self.round_trip else 0.0
+        round_trip = self.route.round_trip
+        return min(round_trip.ms, self.fit.a_ms) if round_trip else 0.0
 
     @property
     def rate_tokens(self) -> int:
-        """The length at which the rate is stated: the reference's, if the ladder got near it."""
-        return min(max(self.reference.input_tokens, 512), 2 * self.fit.longest_prompt_tokens)
+        return rate_tokens(self.fit, self.reference)
 
     def prefill_rate(self) -> tuple[float, Interval] | None:
-        """Tokens a second and their interval. None if noise hides the slope."""
-        tokens = self.rate_tokens
-        prefill_ms = self.fit.prefill_ms(tokens)
-        low_ms, high_ms = self.fitted.prefill_interval_ms(tokens)
-        if low_ms < max(prefill_ms / 3, 1.0):
-            return None
-        rate, slowest, fastest = (
-            round(1000 * tokens / ms, 1) for ms in (prefill_ms, high_ms, low_ms)
-        )
-        return rate, (slowest, fastest)
+        return prefill_rate(self.fitted, self.reference)
 
     def profile(self) -> Profile:
         rate, rate_interval = self.prefill_rate() or (None, None)
         facts, itl_ms = self.info.server, self.samples.itl_ms
         slowdown_ms = round((itl_ms or 0.0) * (self.decode_slowdown - 1), 2)
         ladder, bare = self.samples.of(Step.LADDER), self.samples.of(Step.NO_SYSTEM_PROMPT)
+        handshake, interference = self.route.new_connection, self.interference
         return Profile(
             server=str(facts.kind),
             model=self.info.model,
             context_tokens=facts.context_tokens,
-            round_trip_ms=round(self.round_trip_ms, 3) if self.round_trip else None,
-            handshake_ms=round(self.handshake.ms, 3) if self.handshake else None,
-            floor_ms=round(self.fit.a_ms, 3),
+            round_trip_ms=round(self.round_trip_ms, 3) if self.route.round_trip else None,
+            handshake_ms=round(handshake.ms, 3) if handshake else None,
+            floor_ms=round(self.fit.a_ms, 3) if self.samples.of(Step.FLOOR) else None,
             prefill_tokens_per_s=rate,
             prefill_tokens_per_s_interval=rate_interval,
             prefill_fit=self.fit if ladder else None,
@@ -90,7 +112,7 @@ class Probed:
             shares_prefix_in_flight=self.cache.shared_in_flight,
             parallel_prefills=self.concurrency.parallel_prefills,
             slots=self.concurrency.slots or facts.slots,
-            head_of_line_share=self.interference.blocked_share,
+            head_of_line_share=None if interference.is_undecided else interference.blocked_share,
             itl_ms=None if itl_ms is None else round(itl_ms, 3),
             itl_ms_by_batch=self.concurrency.itl_ms_by_batch,
             itl_ms_per_context_token=slowdown_ms / self.reference.input_tokens or None,
@@ -108,6 +130,22 @@ class Probed:
         return round(max(statistics.median(rests_ms), 0.0), 3) if rests_ms else None
 
 
+def rate_tokens(fit: PrefillFit, reference: Reference) -> int:
+    """The length at which the rate is stated: the reference's, if a prompt that long was sent."""
+    return min(max(reference.input_tokens, _LEAST_RATE_TOKENS), fit.longest_prompt_tokens)
+
+
+def prefill_rate(fitted: Fitted, reference: Reference) -> tuple[float, Interval] | None:
+    """Tokens a second and their interval. None if noise hides the slope."""
+    tokens = rate_tokens(fitted.fit, reference)
+    prefill_ms = fitted.fit.prefill_ms(tokens)
+    low_ms, high_ms = fitted.prefill_interval_ms(tokens)
+    if low_ms < max(_DECIDED_SLOPE_SHARE * prefill_ms, _LEAST_SLOPE_MS):
+        return None
+    rate, slowest, fastest = (round(1000 * tokens / ms, 1) for ms in (prefill_ms, high_ms, low_ms))
+    return rate, (slowest, fastest)
+
+
 def gather(info: RunInfo, records: list[Record]) -> Probed | None:
     """None if no request succeeded."""
     examination, samples = info.examination, Samples(records)
@@ -115,9 +153,8 @@ def gather(info: RunInfo, records: list[Record]) -> Probed | None:
         return None
     fitted = fit_with_uncertainty(samples.uncached(), samples.hits())
     reference = examination.reference.within(examination.prompt_limit_tokens)
-    trips_ms = examination.round_trips_ms
-    round_trip = Timing(statistics.median(trips_ms), spread(trips_ms)) if trips_ms else None
-    concurrency = read_concurrency(samples, fitted.fit, round_trip.ms if round_trip else 0.0)
+    route = read_route(samples, examination)
+    concurrency = read_concurrency(samples, fitted.fit, (route.round_trip or Timing()).ms)
     return Probed(
         info=info,
         examination=examination,
@@ -125,8 +162,7 @@ def gather(info: RunInfo, records: list[Record]) -> Probed | None:
         samples=samples,
         fitted=fitted,
         cold_start=_cold_start(samples, fitted.fit),
-        round_trip=round_trip,
-        handshake=_handshake(samples),
+        route=route,
         truncated=max(filter(was_truncated, records), key=prompt_tokens, default=None),
         decode_slowdown=read_decode_slowdown(samples, reference),
         buffering=read_buffering(samples, reference),
@@ -134,6 +170,8 @@ def gather(info: RunInfo, records: list[Record]) -> Probed | None:
         cache=read_cache(samples, fitted.fit, concurrency.parallel_prefills),
         concurrency=concurrency,
         interference=read_interference(samples),
+        own=read_own(samples, examination.variants),
+        hop=read_hop(samples, fitted.fit, examination.next_hop),
     )
 
 
@@ -149,22 +187,10 @@ def _cold_start(samples: Samples, fit: PrefillFit) -> Timing | None:
     warm_extras_ms = sorted(samples.wait_ms(record) - samples.tiny_wait_ms for record in warm)
     first_load_ms, warm_load_ms = ((r.server and r.server.load_ms) or 0.0 for r in (first, warm[0]))
     if first_load_ms - warm_load_ms > max(extra_ms / 2, 0):  # The server owns up.
-        return Timing(extra_ms, 3 * samples.noise_ms)
+        return Timing(extra_ms, _REPORTED_COLD_NOISES * samples.noise_ms)
     # The second slowest, as a second replica or runner may have started cold too.
     slow_ms = warm_extras_ms[-2:][0]
-    return Timing(extra_ms, max(6 * samples.noise_ms, 3 * slow_ms, samples.tiny_wait_ms / 2))
-
-
-def _handshake(samples: Samples) -> Timing | None:
-    """What a fresh connection adds. A proxy may accept at once and pay for it before the answer."""
-    fresh = samples.of(Step.FRESH_CONNECTION)
-    if not fresh:
-        return None
-    seen_ms = [record.handshake_ms for record in fresh]
-    handshake = Timing(statistics.median(seen_ms), spread(seen_ms))
-    if reused := samples.of(Step.FLOOR):
-        reused_ms = statistics.median(map(samples.wait_ms, reused))
-        unseen = samples.median([samples.wait_ms(record) - reused_ms for record in fresh])
-        if unseen.is_significant:
-            return Timing(handshake.ms + unseen.ms, handshake.error_ms + unseen.error_ms)
-    return handshake
+    noise_ms = max(_COLD_NOISES * samples.noise_ms, _COLD_SLOW_ONES * slow_ms)
+    # Few warm requests may be alike by luck.
+    least_ms = samples.tiny_wait_ms / 2 if len(warm) >= _MANY_WARM else samples.tiny_wait_ms
+    return Timing(extra_ms, max(noise_ms, least_ms, _LONGEST_HICCUP_MS))

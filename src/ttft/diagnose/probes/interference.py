@@ -4,7 +4,13 @@ import statistics
 from dataclasses import dataclass, field
 
 from ttft.diagnose.probes.samples import Samples, Timing, prompt_tokens
+from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.record.run import Step
+
+_BLOCKED_SHARE = 0.5
+# A stream stalls if its longest gap is this many times that of a lone one, and this much more.
+_STALL_GAPS = 2
+_STALL_MS = 10
 
 
 @dataclass(slots=True)
@@ -17,8 +23,12 @@ class Interference:
     stalls_streams: bool | None = None
 
     @property
+    def is_undecided(self) -> bool:
+        return self.short_delay.ms >= MIN_GAIN_MS and not self.short_delay.is_significant
+
+    @property
     def blocks(self) -> bool:
-        return self.short_delay.is_significant and (self.blocked_share or 0.0) > 0.5
+        return self.short_delay.is_significant and (self.blocked_share or 0.0) > _BLOCKED_SHARE
 
 
 def read_interference(samples: Samples) -> Interference:
@@ -43,5 +53,5 @@ def read_interference(samples: Samples) -> Interference:
         usual_ms = max(
             (max(r.token_gaps_ms, default=0) for r in samples.of(Step.ANSWER)), default=0
         )
-        result.stalls_streams = result.longest_gap_ms > 2 * usual_ms + 10
+        result.stalls_streams = result.longest_gap_ms > _STALL_GAPS * usual_ms + _STALL_MS
     return result

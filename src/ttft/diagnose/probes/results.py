@@ -8,6 +8,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ttft.diagnose.probes.evidence import Probed
+from ttft.diagnose.probes.floor import is_material
+from ttft.diagnose.probes.samples import Timing
 from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.record.run import Probe, Step
 from ttft.units import counted, duration
@@ -31,13 +33,17 @@ class _Shown(NamedTuple):
     is_decided: bool = True
 
 
+_ON_REQUEST = (Probe.OWN_REQUESTS, Probe.HOP)
 _UNDECIDED = "noise left it undecided"
 
 
 def probe_results(seen: Probed) -> list[ProbeResult]:
     results = []
+    examination = seen.examination
     for probe, describe in _DESCRIBERS.items():
-        (parts, is_decided), reason = describe(seen), seen.examination.cut_short.get(probe)
+        (parts, is_decided), reason = describe(seen), examination.cut_short.get(probe)
+        if probe in _ON_REQUEST and not (parts or reason):
+            continue
         if not parts:
             status, parts = Status.SKIPPED, [f"not run: {reason or 'the run ended first'}"]
         elif not is_decided:
@@ -68,12 +74,15 @@ def _connection(seen: Probed) -> _Shown:
     parts = []
     if seen.samples.of(Step.FLOOR):
         parts.append(f"a tiny prompt takes {duration(seen.samples.tiny_wait_ms)}")
-    if seen.round_trip:
+    if seen.route.round_trip:
         parts.append(f"round trip {duration(seen.round_trip_ms)}")
     fresh = seen.samples.of(Step.FRESH_CONNECTION)
     for name, field in (("DNS", "dns_ms"), ("TCP", "connect_ms"), ("TLS", "tls_ms")):
         if times_ms := [ms for record in fresh if (ms := getattr(record, field)) is not None]:
             parts.append(f"{name} {duration(statistics.median(times_ms))}")
+    gap = max(seen.route.fresh_extra, seen.route.reused_extra)
+    if gap.ms >= MIN_GAIN_MS and not gap.is_decided:
+        parts.append(f"new and open connections may differ, but {_UNDECIDED}")
     return _Shown(parts)
 
 
@@ -83,10 +92,13 @@ def _answer(seen: Probed) -> _Shown:
     if seen.samples.itl_ms is None:
         return _Shown([f"the answers were too short, and {_UNDECIDED}"], is_decided=False)
     thinking = seen.thinking
+    is_held = is_material(seen.buffering.held, seen.reference.target_ms)
     parts = [
-        "held back" if seen.buffering.held.is_significant else "streams live",
+        "held back" if is_held else "streams live",
         f"{duration(seen.samples.itl_ms)} a token",
-        f"thinks for {counted(thinking.tokens, 'token')}" if thinking.tokens else "no thinking",
+        f"thinks for {counted(thinking.tokens, 'token')}"
+        if thinking.tokens
+        else "no thinking shown",
     ]
     return _Shown(parts)
 
@@ -96,7 +108,9 @@ def _prompt_length(seen: Probed) -> _Shown:
         return _Shown([])
     reach = f"measured up to {seen.fit.longest_prompt_tokens:,} tokens"
     if (known := seen.prefill_rate()) is None:
-        return _Shown([f"length costs so little that {_UNDECIDED}", reach], is_decided=False)
+        return _Shown(
+            [f"what length costs did not stand clear: {_UNDECIDED}", reach], is_decided=False
+        )
     rate, (low, high) = known
     pace = f"{rate:,.0f} tokens/s at {seen.rate_tokens:,} (95% CI {low:,.0f}–{high:,.0f})"
     return _Shown([pace, reach])
@@ -106,10 +120,13 @@ def _cache(seen: Probed) -> _Shown:
     cache = seen.cache
     if cache.exists is None:
         ran = seen.samples.of(Step.CACHE_REPEAT)
-        parts = [f"no cached count is reported, and {_UNDECIDED}"] if ran else []
+        parts = [f"no hit was reported, and {_UNDECIDED}"] if ran else []
         return _Shown(parts, is_decided=False)
     if not cache.exists:
-        return _Shown([f"no hit in {counted(len(cache.misses_ms), 'repeat')}"])
+        parts = [f"no hit in {counted(len(cache.misses_ms), 'repeat')}"]
+        if cache.next_turn_hit_ms is not None:
+            parts.append("a conversation's next turn hits")
+        return _Shown(parts)
     repeats = len(cache.hits_ms) + len(cache.misses_ms)
     parts = [f"{len(cache.hits_ms)} of {repeats} repeats hit"]
     if cache.never_seen_ms is not None:
@@ -156,7 +173,7 @@ def _concurrency(seen: Probed) -> _Shown:
 
 def _interference(seen: Probed) -> _Shown:
     result, parts = seen.interference, []
-    is_unclear = result.short_delay.ms >= MIN_GAIN_MS and not result.short_delay.is_significant
+    is_unclear = result.is_undecided
     if result.blocked_share is not None:
         behind = (
             f"behind {result.long_tokens:,} tokens a short prompt waits "
@@ -169,12 +186,50 @@ def _interference(seen: Probed) -> _Shown:
     return _Shown(parts, is_decided=not is_unclear)
 
 
+def _is_open(cost: Timing) -> bool:
+    return cost.ms >= MIN_GAIN_MS and not cost.is_decided
+
+
+def _describe_cost(cost: Timing) -> str:
+    if cost.is_decided:
+        return duration(cost.ms)
+    return (
+        f"perhaps {duration(cost.ms)}, but {_UNDECIDED}" if _is_open(cost) else "nothing that shows"
+    )
+
+
+def _own_requests(seen: Probed) -> _Shown:
+    if (own := seen.own) is None:
+        return _Shown([])
+    parts = [f"{duration(own.wait_ms)} in {counted(len(own.records), 'sample')}"]
+    parts += [f"{trait.name}: {_describe_cost(trait.cost)}" for trait in own.traits]
+    return _Shown(parts, is_decided=not any(_is_open(trait.cost) for trait in own.traits))
+
+
+def _hop(seen: Probed) -> _Shown:
+    if (hop := seen.hop) is None:
+        return _Shown([])
+    parts = [
+        f"a tiny prompt takes {duration(hop.behind_ms)} at {hop.behind.url}",
+        f"this hop adds {_describe_cost(hop.on_tiny)}",
+    ]
+    if hop.long_tokens:
+        parts.append(f"on {hop.long_tokens:,} tokens {_describe_cost(hop.on_long)}")
+    if hop.streams_live is not None:
+        parts.append("it streams live there" if hop.streams_live else "it is held there too")
+    if hop.caches is not None:
+        parts.append(f"a repeated prefix {'hits there' if hop.caches else 'misses there too'}")
+    return _Shown(parts, is_decided=not _is_open(hop.on_tiny))
+
+
 _DESCRIBERS: dict[Probe, Callable[[Probed], _Shown]] = {
     Probe.COLD_START: _cold_start,
     Probe.CONNECTION: _connection,
     Probe.ANSWER: _answer,
     Probe.PROMPT_LENGTH: _prompt_length,
+    Probe.OWN_REQUESTS: _own_requests,
     Probe.CACHE: _cache,
+    Probe.HOP: _hop,
     Probe.CONCURRENCY: _concurrency,
     Probe.INTERFERENCE: _interference,
 }

@@ -1,6 +1,12 @@
 """The doctor's conclusions, as a function of its records."""
 
-from ttft.diagnose.causes import cold_start, context_truncated
+from ttft.diagnose.causes import (
+    cold_start,
+    context_truncated,
+    gateway,
+    model_reload,
+    request_feature,
+)
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Phase
@@ -12,13 +18,18 @@ from ttft.record.record import FailureKind
 from ttft.record.run import Run, Step
 from ttft.units import counted, duration
 
-_EXTRAPOLATED_FACTOR = 1.5
+# The user asked for the experiments that find these, so they are told within the target too.
+_OF_OWN_REQUESTS = (request_feature.CAUSE, model_reload.CAUSE)
 _SHARE_PHRASES = {
     "connection": "opening the connection",
+    "reused connection": "a delay on reused connections",
+    "gateway": "a hop before the model",
+    "model load": "loading the model",
+    "request features": "features of the request",
     "round trip": "the network",
     "queue": "queueing",
     "behind long prompt": "waiting behind a long prompt",
-    "server floor": "the server's fixed cost",
+    "server floor": "a cost that even a tiny prompt pays",
     "held back": "the stream being held back",
 }
 
@@ -26,6 +37,8 @@ _SHARE_PHRASES = {
 class DoctorDiagnosis(Diagnosis, kw_only=True):
     evidence: Probed
     ttfv_ms: float
+    is_extrapolated: bool
+    is_own_request: bool
     probes: list[ProbeResult]
     warnings: list[str]
 
@@ -39,6 +52,8 @@ class DoctorDiagnosis(Diagnosis, kw_only=True):
             "verdict": self.verdict,
             "reference": self.evidence.reference,
             "reference_ttfv_ms": round(self.ttfv_ms, 1),
+            "reference_is_extrapolated": self.is_extrapolated,
+            "reference_is_own_request": self.is_own_request,
             "meets_target": self.meets_target,
             "waterfall": self.waterfall,
             "findings": self.findings,
@@ -58,18 +73,25 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
     waterfall, ttfv_ms = ledger.waterfall(), float(ledger.wait_ms[0])
     meets_target: bool | None = ttfv_ms <= seen.reference.target_ms
     # Without the ladder the total is a lower bound; without warm requests it may be a cold start.
-    if not seen.samples.of(Step.FLOOR) or (meets_target and not seen.samples.of(Step.LADDER)):
+    has_length = seen.samples.of(Step.LADDER) or priced.own
+    is_known = seen.samples.of(Step.FLOOR) and (has_length or not meets_target)
+    if not is_known or (meets_target and priced.extrapolated_from):
         meets_target = None
     claims = claims_on(priced)
     if meets_target is not False:
-        claims = [(cause, claim) for cause, claim in claims if cause.is_beside_the_reference]
+        asked_for = [*_OF_OWN_REQUESTS, *([gateway.CAUSE] if seen.hop else [])]
+        claims = [
+            (cause, claim)
+            for cause, claim in claims
+            if cause.is_beside_the_reference or cause in asked_for
+        ]
     findings = findings_of(claims)
     verdict = (
         "Too little was measured for a verdict; "
         f"a tiny prompt took {duration(seen.samples.tiny_wait_ms)}."
     )
-    if meets_target is not None:
-        verdict = _verdict(ttfv_ms, seen.reference.target_ms, waterfall, findings)
+    if is_known:
+        verdict = _verdict(priced, ttfv_ms, waterfall, findings)
     return DoctorDiagnosis(
         verdict=verdict,
         meets_target=meets_target,
@@ -77,15 +99,30 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
         findings=findings,
         evidence=seen,
         ttfv_ms=ttfv_ms,
+        is_extrapolated=priced.extrapolated_from is not None,
+        is_own_request=priced.own is not None,
         probes=probe_results(seen),
         warnings=[*run.warnings, *seen.info.warnings, *_warnings(run, priced)],
     )
 
 
-def _verdict(
-    ttfv_ms: float, target_ms: float, waterfall: list[Phase], findings: list[Finding]
-) -> str:
-    text = f"The first visible token takes {duration(ttfv_ms)}"
+def _opening(priced: Price, wait: str) -> str:
+    if own := priced.own:
+        whose = "your request"
+        if own.share < 1:
+            whose = f"the slowest kind of your requests ({own.share:.0%} of them)"
+        at_least = "at least " if own.is_lower_bound else ""
+        return f"The first visible token of {whose} takes {at_least}{wait}"
+    if source := priced.extrapolated_from:
+        return (
+            f"The reference workload was not measured. Extrapolated from {source}, its first "
+            f"visible token would take about {wait}"
+        )
+    return f"The first visible token takes {wait}"
+
+
+def _verdict(priced: Price, ttfv_ms: float, waterfall: list[Phase], findings: list[Finding]) -> str:
+    text, target_ms = _opening(priced, duration(ttfv_ms)), priced.seen.reference.target_ms
     if ttfv_ms <= target_ms:
         text += f", within the {duration(target_ms)} target"
     else:
@@ -98,7 +135,7 @@ def _verdict(
     if cold_ms := gains_ms.get(cold_start.CAUSE.name):
         text += f"; a cold start adds {duration(cold_ms)}"
     if context_truncated.CAUSE.name in gains_ms:
-        text += "; long prompts are silently cut"
+        return f"Long prompts are silently cut. {text}."
     return text + "."
 
 
@@ -110,17 +147,18 @@ def _warnings(run: Run, priced: Price) -> list[str]:
             f"The reference prompt of {asked.input_tokens:,} tokens does not fit this server's "
             f"context, so figures are for {reference.input_tokens:,}."
         )
-    longest_tokens = seen.fit.longest_prompt_tokens
-    if not priced.is_measured and reference.input_tokens > _EXTRAPOLATED_FACTOR * longest_tokens:
+    if priced.extrapolated_from:
         warnings.append(
-            f"The reference is extrapolated from prompts of up to {longest_tokens:,} tokens. "
-            "A larger --budget would measure it."
+            f"The reference is extrapolated from {priced.extrapolated_from}, and so are the gains. "
+            "A larger --budget or --max-total-tokens may measure it."
         )
-    if seen.cache.exists is None and reference.shared_tokens:
+    if seen.cache.exists is None and reference.shared_tokens and not priced.own:
         warnings.append("No cache hit was shown, so the shared prefix is priced as uncached.")
     messages: dict[FailureKind, list[str]] = {}
     for record in run.records:
         # Refusing an over-long probe is how a server tells its limit.
+        if record.step == Step.WARM_UP and record.group is not None:
+            continue  # One of the user's own, of which the run has told if it mattered.
         if record.failure and record.failure.kind is not FailureKind.TOO_LONG:
             messages.setdefault(record.failure.kind, []).append(record.failure.message)
     return warnings + [

@@ -2,15 +2,32 @@
 
 from dataclasses import replace
 
+from ttft.diagnose.fit import is_beyond
 from ttft.diagnose.probes.answer import read_buffering, read_thinking
-from ttft.diagnose.probes.cache import is_hit
+from ttft.diagnose.probes.cache import LEAST_TELLING_PREFIX_TOKENS, is_hit, read_cache
 from ttft.diagnose.probes.samples import was_truncated
+from ttft.net.exchange import Until
 from ttft.record.record import FailureKind
 from ttft.record.run import Step
-from ttft.runs.doctor.lab import OUT_OF_TIME, Ask, Lab, Prefix, ProbeStoppedError, shortened
+from ttft.runs.doctor.lab import (
+    OUT_OF_TIME,
+    QUESTION,
+    Ask,
+    Lab,
+    Prefix,
+    ProbeStoppedError,
+    shortened,
+)
+from ttft.runs.doctor.single import settle_the_slope
 from ttft.servers.known import UNKNOWN, server_named
 
-_MIN_PREFIX_TOKENS = 256
+_MIN_PREFIX_TOKENS = LEAST_TELLING_PREFIX_TOKENS
+# Where prefill is so slow that no longer prompt fits, a hit shows on one this short.
+_SLOW_PROMPT_TOKENS = 160
+# Of the time left. The reference's own wait is the headline, so it may take the later probes'.
+_REFERENCE_SHARE = 0.8
+_LEAST_TELLING_PROMPT_TOKENS = 344  # Three quarters of it are the shortest telling prefix.
+_NEXT_TURNS = 2
 # Above the highest minimum that any provider sets for caching, which is 4,096.
 _LONG_PREFIX_TOKENS = 4400
 _OWN_TOKENS = 48
@@ -42,12 +59,17 @@ async def probe_cache(lab: Lab) -> None:
     may_have_minimum = server.is_hosted or server is UNKNOWN
     long_tokens = _LONG_PREFIX_TOKENS + _OWN_TOKENS
     is_long_untried = prefix_tokens < _LONG_PREFIX_TOKENS and long_tokens <= limit_tokens
-    if not has_hit and may_have_minimum and is_long_untried:
+    is_hidden_by_noise = read_cache(lab.samples, lab.fit, None).exists is None
+    if not has_hit and (may_have_minimum or is_hidden_by_noise) and is_long_untried:
         if server.is_hosted:
             lab.require(2 * lab.cost_s(long_tokens), 2 * long_tokens)
         if server.is_hosted or lab.affords_prompts(2, long_tokens):
             prefix_tokens = _LONG_PREFIX_TOKENS
             has_hit = await _repeat_prefixes(lab, long_tokens, prefix_tokens)
+    if not has_hit:
+        await _grow_conversation(lab, input_tokens)
+    await settle_the_slope(lab)
+    await _measure_reference(lab, has_hit)
     if has_hit:
         if not may_have_minimum or lab.cost_s(prefix_tokens) > _COSTLY_PREFIX_S:
             telling_tokens = lab.tokens_costing(_TELLING_PREFIX_MS, prefix_tokens)
@@ -70,10 +92,69 @@ def _shape(lab: Lab) -> tuple[int, int]:
         until=lambda tokens: lab.affords(2 * lab.cost_s(tokens), 4 * tokens),
         floor=2 * _MIN_PREFIX_TOKENS,
     )
-    lab.require(2 * lab.cost_s(input_tokens), 2 * input_tokens)
+    if input_tokens < wanted_tokens and _affords_reference(lab):
+        input_tokens = min(input_tokens, _LEAST_TELLING_PROMPT_TOKENS)  # Leave the time to that.
+    if not server_named(lab.detected.facts.kind).is_hosted:
+        input_tokens = shortened(
+            input_tokens,
+            until=lambda tokens: 2 * lab.cost_s(tokens) < _REFERENCE_SHARE * lab.total_left_s,
+            floor=_SLOW_PROMPT_TOKENS,
+        )
+    lab.require(lab.cost_s(input_tokens) + lab.cost_s(input_tokens // 4), 2 * input_tokens)
     if shares_enough and input_tokens == wanted_tokens:
         return input_tokens, reference.shared_tokens
     return input_tokens, input_tokens * 3 // 4
+
+
+def _affords_reference(lab: Lab, is_cached: bool = True) -> bool:
+    """One miss, and then the request to time. Its user's own requests show more, if it has any."""
+    reference = lab.reference
+    miss_s = lab.cost_s(reference.input_tokens)
+    repeat_s = lab.cost_s(reference.input_tokens, reference.shared_tokens) if is_cached else 0.0
+    fits = miss_s + repeat_s < _REFERENCE_SHARE * lab.total_left_s
+    is_wanted = reference.concurrency == 1 and not lab.samples.of(Step.OWN)
+    return is_wanted and fits and 2 * reference.input_tokens < lab.tokens_left
+
+
+async def _measure_reference(lab: Lab, has_hit: bool) -> None:
+    """Where its wait would otherwise be extrapolated."""
+    reference = lab.reference
+    is_cached = has_hit and reference.shared_tokens >= _MIN_PREFIX_TOKENS
+    if not is_beyond(lab.fit, reference.input_tokens) or not _affords_reference(lab, is_cached):
+        return
+    if not is_cached:
+        await lab.send(Step.LADDER, lab.never_seen(reference.input_tokens))
+        return
+    prefix = lab.new_prefix(reference.shared_tokens)
+    for step in (Step.CACHE_PRIME, Step.CACHE_REPEAT):
+        is_repeat = step is Step.CACHE_REPEAT
+        await lab.send(step, lab.on_prefix(prefix, reference.input_tokens, is_repeat))
+
+
+async def _grow_conversation(lab: Lab, input_tokens: int) -> None:
+    """A model whose state can't be wound back serves only a prompt that extends the last."""
+    if read_cache(lab.samples, lab.fit, None).exists is not False:
+        return
+    input_tokens = shortened(
+        min(input_tokens, lab.longest_prompt_tokens * 3 // 4),
+        until=lambda tokens: lab.affords_prompts(2, tokens),
+        floor=2 * _MIN_PREFIX_TOKENS,
+    )
+    if 2 * lab.cost_s(input_tokens) > lab.total_left_s / 2 or 3 * input_tokens > lab.tokens_left:
+        return
+    answer: list[str] = []
+    prefix = lab.new_prefix(input_tokens * 3 // 4)
+    ask = lab.on_prefix(prefix, input_tokens, is_repeat=False)
+    record = await lab.send(Step.CACHE_PRIME, ask, until=Until.END, answer=answer)
+    for _ in range(_NEXT_TURNS):
+        if not record.ok:
+            return
+        history = (*ask.prompt.history, ask.prompt.user, "".join(answer) or "Yes.")
+        prompt = replace(ask.prompt, history=history, user=QUESTION)
+        ask, answer = replace(ask, prompt=prompt, cached_tokens=prefix.tokens), []
+        record = await lab.send(Step.CACHE_NEXT_TURN, ask, until=Until.END, answer=answer)
+        if not is_hit(record, lab.samples, lab.fit):
+            return
 
 
 async def _repeat_prefixes(lab: Lab, input_tokens: int, prefix_tokens: int) -> bool:

@@ -10,6 +10,7 @@ from ttft.engine.process import engine_process
 from ttft.engine.settings import DEMO_MODEL
 from ttft.errors import InputError
 from ttft.extras import require_engine
+from ttft.inputs.reference import OwnRequests
 from ttft.net import loop
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.predict.alternatives import alternatives
@@ -18,6 +19,8 @@ from ttft.predict.models import find_shape, known_shape
 from ttft.record.run import Reference, RunInfo
 from ttft.render.doctor import doctor_report
 from ttft.runs.doctor.examine import choose_caps, examine
+from ttft.runs.doctor.hop import endpoint_behind
+from ttft.runs.doctor.own import describe_sending
 from ttft.runs.files import open_records, to_json, write_file, write_page
 from ttft.runs.observer import UNOBSERVED, Observer
 
@@ -32,6 +35,11 @@ class DoctorSettings:
     max_total_tokens: int | None = None
     hardware: str | None = None  # The server's, to price other models and GPUs.
     weights: str | None = None
+    like: OwnRequests | None = None
+    # The next hop: its URL, its name for the model, and the variable that holds its key.
+    behind: str | None = field(default=None, repr=False)
+    behind_model: str | None = None
+    behind_api_key_env: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +60,8 @@ def doctor(
     """Examine an endpoint, and write the records, a profile and a page into `folder`."""
     if settings.weights and not settings.hardware:
         raise InputError("--weights needs --hardware.")
+    if settings.behind is None and (settings.behind_model or settings.behind_api_key_env):
+        raise InputError("--behind-model and --behind-api-key-env need --behind.")
     own_model = (target.model or DEMO_MODEL) if target.url == EMBEDDED else None
     pricer = None
     if settings.hardware:
@@ -61,13 +71,33 @@ def doctor(
             url = stack.enter_context(_embedded_engine(own_model, observer))
             target = replace(target, url=url, model=None)
         endpoint, reference = Endpoint(target), settings.reference
+        next_hop = None
+        if settings.behind is not None:
+            next_hop = endpoint_behind(
+                endpoint, settings.behind, settings.behind_model, settings.behind_api_key_env
+            )
+        # A gateway on this machine may lead to a server that bills by the token.
+        farthest = next_hop if next_hop and not next_hop.is_loopback else endpoint
         caps = choose_caps(
-            endpoint, reference.concurrency, settings.max_in_flight, settings.max_total_tokens
+            farthest, reference.concurrency, settings.max_in_flight, settings.max_total_tokens
         )
         observer.on_notice(f"Caps: {caps}, about {settings.budget_s:g} s.")
+        if settings.like and settings.like.specimens and not farthest.is_loopback:
+            observer.on_notice(describe_sending(settings.like.specimens, endpoint.address.host))
         writer = stack.enter_context(open_records(folder / "records.jsonl", observer.on_notice))
         observer.on_start()
-        run = loop.run(examine(endpoint, reference, settings.budget_s, caps, writer, observer))
+        run = loop.run(
+            examine(
+                endpoint,
+                reference,
+                settings.budget_s,
+                caps,
+                writer,
+                observer,
+                settings.like,
+                next_hop,
+            )
+        )
         if pricer and run.info:
             pricer.add_alternatives(run.info)
             writer.write(run.info)

@@ -1,11 +1,14 @@
 """Running the probes in turn, each within its share of the budget."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ttft.errors import EndpointError
+from ttft.inputs.reference import OwnRequests
 from ttft.net.client import Client
 from ttft.net.contact import first_contact
 from ttft.net.detect import detect, read_settings
@@ -13,7 +16,7 @@ from ttft.net.endpoint import Endpoint
 from ttft.record.file import RecordWriter
 from ttft.record.record import Record
 from ttft.record.run import Examination, Probe, Reference, Run, RunInfo, ServerFacts, Step
-from ttft.runs.doctor import cache, load, single
+from ttft.runs.doctor import cache, hop, load, own, single
 from ttft.runs.doctor.lab import (
     LEAST_PROMPT_TOKENS,
     Caps,
@@ -22,6 +25,7 @@ from ttft.runs.doctor.lab import (
     ProbeStoppedError,
 )
 from ttft.runs.observer import Observer
+from ttft.workload.own import OPTIONS, Specimen
 
 _REMOTE_IN_FLIGHT = 4
 _REMOTE_TOTAL_TOKENS = 100_000
@@ -50,14 +54,24 @@ def choose_caps(
     )
 
 
-def _plan(reference: Reference) -> list[_Planned]:
+def _plan(
+    reference: Reference, specimens: list[Specimen], behind: hop.Behind | None
+) -> list[_Planned]:
     """Ordered so that each probe is sized by what the earlier ones found."""
     is_shared = reference.concurrency > 1
-    return [
+    plan = [
         _Planned(Probe.CONNECTION, single.probe_connection, 8, 1),
         _Planned(Probe.ANSWER, single.probe_answer, 10, 3),
         _Planned(Probe.PROMPT_LENGTH, single.probe_prompt_length, 24, 22),
-        _Planned(Probe.CACHE, cache.probe_cache, 36, 50),
+    ]
+    if specimens:
+        run = partial(own.probe_own_requests, specimens=specimens)
+        plan.append(_Planned(Probe.OWN_REQUESTS, run, 90, 150))
+    plan.append(_Planned(Probe.CACHE, cache.probe_cache, 36, 50))
+    if behind:
+        plan.append(_Planned(Probe.HOP, partial(hop.probe_hop, behind=behind), 50, 40))
+    return [
+        *plan,
         _Planned(Probe.CONCURRENCY, load.probe_concurrency, 28 if is_shared else 15, 14),
         _Planned(Probe.INTERFERENCE, load.probe_interference, 10 if is_shared else 7, 10),
     ]
@@ -70,9 +84,16 @@ async def examine(
     caps: Caps,
     writer: RecordWriter,
     observer: Observer,
+    like: OwnRequests | None = None,
+    next_hop: Endpoint | None = None,
 ) -> Run:
     """Examine an endpoint. If cancelled, returns what had been measured."""
+    specimens = like.specimens if like else []
     examination = Examination(reference)
+    examination.is_own_reference = like is not None and (
+        (reference.input_tokens, reference.shared_tokens)
+        == (like.reference.input_tokens, like.reference.shared_tokens)
+    )
     started = time.monotonic()
 
     def on_record(record: Record) -> None:
@@ -80,7 +101,7 @@ async def examine(
         writer.write(record)
         observer.on_record(record)
 
-    async with Client(endpoint) as client:
+    async with Client(endpoint) as client, contextlib.AsyncExitStack() as stack:
         url = endpoint.address.public_url
         info = RunInfo(
             id=client.id,
@@ -88,6 +109,7 @@ async def examine(
             url=url,
             server=ServerFacts(),
             examination=examination,
+            warnings=list(like.warnings) if like else [],
         )
         run = Run(info, [])
         try:
@@ -95,13 +117,20 @@ async def examine(
             info.model, info.server = detected.dialect.model, detected.facts
             info.api = detected.dialect.api.name
             writer.write(info)
-            lab = Lab(client, detected, examination, caps, on_record)
+            behind = None
+            if next_hop:
+                client_behind = await stack.enter_async_context(Client(next_hop))
+                behind = await hop.meet(client_behind, detected.dialect.model)
+            if detected.dialect.api.limit_holder == OPTIONS:
+                detected.dialect = replace(detected.dialect, load_fields=own.load_fields(specimens))
+            lab = Lab(client, detected, examination, caps, on_record, info.warnings.append)
             observer.on_probe(Probe.COLD_START)
             await _probe_cold_start(lab)
             info.api = detected.dialect.api.name
             # However long the model took to load, half the budget is left for the rest.
             lab.deadline = max(started + budget_s, time.monotonic() + budget_s / 2)
-            await _run_probes(lab, observer, lambda: writer.write(info))
+            plan = _plan(reference, specimens, behind)
+            await _run_probes(lab, plan, observer, lambda: writer.write(info))
             info.is_complete = True
         except asyncio.CancelledError:
             info.warnings.append("Interrupted: this report covers what had been measured.")
@@ -125,9 +154,10 @@ async def _probe_cold_start(lab: Lab) -> None:
         lab.examination.prompt_limit_tokens = limit_tokens
 
 
-async def _run_probes(lab: Lab, observer: Observer, save: Callable[[], None]) -> None:
+async def _run_probes(
+    lab: Lab, plan: list[_Planned], observer: Observer, save: Callable[[], None]
+) -> None:
     """What a probe leaves of its share goes to the later ones."""
-    plan = _plan(lab.reference)
     cut_short = lab.examination.cut_short
     for index, planned in enumerate(plan):
         save()
@@ -138,6 +168,9 @@ async def _run_probes(lab: Lab, observer: Observer, save: Callable[[], None]) ->
         lab.probe_deadline = now + (lab.deadline - now) * time_share
         lab.probe_tokens_left = lab.tokens_left * token_share
         try:
+            if lab.may_have_unloaded:
+                lab.may_have_unloaded = False
+                await lab.send(Step.WARM_UP, lab.tiny())
             await planned.run(lab)
         except ExaminationStoppedError as stop:
             cut_short.update((each.probe, str(stop)) for each in remaining)

@@ -1,17 +1,21 @@
 """What all probes share: fresh prompts, the budget, the caps, and the records so far."""
 
 import asyncio
+import contextlib
 import itertools
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ttft.apis.request import TextPrompt
+from ttft.apis.adapting import adapted
+from ttft.apis.api import Dialect
+from ttft.apis.request import Body, TextPrompt
 from ttft.diagnose.fit import fit_prefill
 from ttft.diagnose.probes.samples import Samples, raw_wait_ms, was_truncated
-from ttft.net.client import Client
+from ttft.net.client import Client, Page
 from ttft.net.detect import Detected
+from ttft.net.dial import FailureError
 from ttft.net.exchange import Until
 from ttft.record.profile import PrefillFit
 from ttft.record.record import FailureKind, Record
@@ -21,9 +25,13 @@ from ttft.workload.text import FreshText, TokenScale
 QUESTION = "Explain tides in 100 words."
 TINY_WORDS = 4
 LEAST_PROMPT_TOKENS = 32
+ANSWER_TOKENS = 32
+THINKING_TOKENS = 2048
 OUT_OF_TIME = "it did not fit the budget"
 OUT_OF_TOKENS = "it did not fit the token cap"
 
+# No server has this page, so none does any work for it. /health runs the model on some.
+_NO_PAGE = "/ttft-round-trip"
 _MAX_FAILURES_IN_A_ROW = 3
 _MAX_PAUSE_SHARE = 1 / 3  # Of the time left. A server that asks for more is left alone.
 _NO_LIMIT_TOKENS = 1 << 20
@@ -90,6 +98,7 @@ class Lab:
         examination: Examination,
         caps: Caps,
         on_record: Callable[[Record], None],
+        warn: Callable[[str], None],
     ) -> None:
         self.client = client
         self.detected = detected
@@ -100,6 +109,8 @@ class Lab:
         self.deadline = self.probe_deadline = float("inf")
         self.tokens_left = self.probe_tokens_left = float(caps.total_tokens or "inf")
         self.groups = itertools.count(1)
+        self.warn = warn
+        self.may_have_unloaded = False  # The last request may have had the model loaded otherwise.
         self._on_record = on_record
         self._text = FreshText()
         self._failures_in_a_row = 0
@@ -141,6 +152,8 @@ class Lab:
         if prefill_ms > _SLOW_PREFILL_MS:
             beyond_tokens = max(input_tokens - self.fit.longest_prompt_tokens, 0)
             prefill_ms *= 1 + beyond_tokens / _DOUBLING_TOKENS
+        if input_tokens and cached_tokens:  # Such a request is heard out, for its counts.
+            output_tokens = max(output_tokens, self.detected.dialect.least_output_tokens)
         decode_ms = (output_tokens - 1) * (self.samples.itl_ms or _USUAL_ITL_MS)
         return (floor_ms + prefill_ms + decode_ms) / 1000
 
@@ -157,6 +170,10 @@ class Lab:
     def time_left_s(self) -> float:
         return self.probe_deadline - time.monotonic()
 
+    @property
+    def total_left_s(self) -> float:
+        return self.deadline - time.monotonic()
+
     def affords(self, seconds: float, tokens: int = 0) -> bool:
         """Whether this fits the current probe's share."""
         return seconds <= self.time_left_s and tokens <= self.probe_tokens_left
@@ -168,10 +185,13 @@ class Lab:
         """For what a probe can't do without, which may eat into later probes' shares."""
         if tokens > self.tokens_left:
             raise ProbeStoppedError(OUT_OF_TOKENS)
-        if seconds > self.deadline - time.monotonic():
+        if seconds > self.total_left_s:
             raise ProbeStoppedError(OUT_OF_TIME)
 
     # Prompts. Each opens with words of its own, which displace a template's default system text.
+
+    def fresh_words(self) -> str:
+        return self._text.words(TINY_WORDS)
 
     def tiny(self, output_tokens: int = 1, group: int | None = None) -> Ask:
         return Ask(
@@ -207,21 +227,68 @@ class Lab:
         until: Until | None = None,
         within_s: float = float("inf"),
         accept_gzip: bool = True,
+        answer: list[str] | None = None,
     ) -> Record:
         """Send one request on its own, on an open connection unless that is what the step tests."""
         if step is Step.FRESH_CONNECTION:
             self.client.idle.close()
         else:
-            await self.client.preconnect(1)
+            await self.connect(1)
+        dialect = self.detected.dialect
         record = await self.start(
-            step, ask, until=until, within_s=within_s, accept_gzip=accept_gzip
+            step, ask, until=until, within_s=within_s, accept_gzip=accept_gzip, answer=answer
         )
         await self.recover_from([record])
+        if self.detected.dialect is not dialect:
+            return await self.send(
+                step, ask, until=until, within_s=within_s, accept_gzip=accept_gzip, answer=answer
+            )
         return record
+
+    async def send_body(
+        self,
+        step: Step,
+        dialect: Dialect,
+        body: Body,
+        *,
+        tokens: int,
+        group: int,
+        until: Until,
+        client: Client | None = None,
+        planned: Ask | None = None,
+    ) -> Record:
+        """Send a request whose counts say nothing of our own text on this endpoint."""
+        self._spend(tokens)
+        await self.connect(1, client)
+        record = await (client or self.client).stream(
+            dialect, body, until=until, hang_up_after_s=max(self.total_left_s, 0.0)
+        )
+        record.group = int(group)
+        if planned:
+            record.planned_input_tokens = self.scale.tokens_of(planned.words)
+            record.planned_cached_tokens = planned.cached_tokens
+        self.keep_apart(step, record)
+        return record
+
+    async def connect(self, count: int, client: Client | None = None) -> None:
+        """Have connections open and used once, as a first request on one may pay for it."""
+        client = client or self.client
+        if len(client.idle.still_open()) >= count:
+            return
+        await client.preconnect(count)
+        trips_ms = self.examination.round_trips_ms
+        if trips_ms and min(trips_ms) < self.samples.tiny_wait_ms:
+            await asyncio.gather(*(self.empty_page(client) for _ in range(count)))
+            await client.preconnect(count)
+
+    async def empty_page(self, client: Client) -> Page | None:
+        with contextlib.suppress(FailureError):
+            return await client.get(client.endpoint.address.root_path(_NO_PAGE))
+        return None
 
     async def burst(self, step: Step, asks: list[Ask]) -> list[Record]:
         self.require(0, sum(map(self._tokens_of, asks)))
-        await self.client.preconnect(len(asks))
+        await self.connect(len(asks))
         records = await asyncio.gather(*(self.start(step, ask) for ask in asks))
         await self.recover_from(records)
         return records
@@ -235,30 +302,38 @@ class Lab:
         within_s: float = float("inf"),
         accept_gzip: bool = True,
         on_first_token: Callable[[], None] | None = None,
+        answer: list[str] | None = None,
     ) -> Record:
         """Send one request of several; the caller passes their records to `recover_from`."""
-        tokens = self._tokens_of(ask)
+        self._spend(self._tokens_of(ask))
+        dialect = self.detected.dialect
+        body = dialect.body(ask.prompt)
+        record = await self.client.stream(
+            dialect,
+            body,
+            until=until or self.until(ask),
+            hang_up_after_s=max(min(within_s, self.total_left_s), 0.0),
+            accept_gzip=accept_gzip,
+            on_first_token=on_first_token,
+            answer=answer,
+        )
+        self.keep(step, ask, record)
+        # A later request may meet what the first did not: a cache key, or a longer thought.
+        self.detected.dialect = adapted(dialect, body, record.failure) or self.detected.dialect
+        return record
+
+    def _spend(self, tokens: int) -> None:
         if tokens > self.tokens_left:
             raise ProbeStoppedError(OUT_OF_TOKENS)
         self.tokens_left -= tokens
         self.probe_tokens_left -= tokens
-        dialect = self.detected.dialect
-        record = await self.client.stream(
-            dialect,
-            dialect.body(ask.prompt),
-            until=until or self._until(ask),
-            hang_up_after_s=max(min(within_s, self.deadline - time.monotonic()), 0.0),
-            accept_gzip=accept_gzip,
-            on_first_token=on_first_token,
-        )
-        self.keep(step, ask, record)
-        return record
 
     def _tokens_of(self, ask: Ask) -> int:
         input_tokens = round((1 + _COUNT_ERROR) * self.scale.tokens_of(ask.words))
-        return input_tokens + max(ask.prompt.max_tokens, _LEAST_ANSWER_TOKENS)
+        least_tokens = max(self.detected.dialect.least_output_tokens, _LEAST_ANSWER_TOKENS)
+        return input_tokens + max(ask.prompt.max_tokens, least_tokens)
 
-    def _until(self, ask: Ask) -> Until:
+    def until(self, ask: Ask) -> Until:
         """Hang up on a server that goes on long after its one token, if counts can wait."""
         needs_counts = ask.cached_tokens or (
             ask.words > TINY_WORDS and not self.scale.is_calibrated
@@ -268,7 +343,7 @@ class Lab:
         return Until.FIRST_TOKEN if is_enough else Until.END
 
     def keep(self, step: Step, ask: Ask, record: Record) -> None:
-        record.step, record.group = step.value, ask.group
+        record.group = ask.group
         record.planned_cached_tokens = ask.cached_tokens
         record.planned_output_tokens = ask.prompt.max_tokens
         record.planned_input_tokens = self.scale.tokens_of(ask.words)
@@ -282,6 +357,11 @@ class Lab:
                 record.input_tokens = None
         if record.failure and record.failure.kind is FailureKind.TOO_LONG:
             self._on_too_long(record.planned_input_tokens)
+        self.keep_apart(step, record)
+
+    def keep_apart(self, step: Step, record: Record) -> None:
+        """Without learning from its counts."""
+        record.step = step.value
         self.records.append(record)
         self._knowledge = None
         self._on_record(record)
@@ -311,7 +391,7 @@ class Lab:
             reason = f"the server answered {overloads[0].status or 'that it is overloaded'}"
             pause_s = max(failure.retry_after_s or 1.0 for failure in overloads)
             self._overloads += 1
-            longest_pause_s = _MAX_PAUSE_SHARE * (self.deadline - time.monotonic())
+            longest_pause_s = _MAX_PAUSE_SHARE * self.total_left_s
             if self._overloads >= _MAX_FAILURES_IN_A_ROW or pause_s > longest_pause_s:
                 raise ExaminationStoppedError(reason)
             await asyncio.sleep(pause_s)

@@ -144,7 +144,7 @@ async def probe_interference(lab: Lab) -> None:
 async def _prepare_pair(lab: Lab, long_tokens: int, output_tokens: int) -> None:
     """Neither may be refused for want of tokens once the other is under way."""
     lab.require(0, long_tokens + long_tokens // 16 + _SPARE_TOKENS + output_tokens)
-    await lab.client.preconnect(2)
+    await lab.connect(2)
 
 
 async def _short_behind_long(lab: Lab, tokens: int) -> None:

@@ -3,31 +3,40 @@
 import contextlib
 import random
 
-from ttft.diagnose.fit import fit_with_uncertainty
-from ttft.diagnose.probes.answer import first_clump_tokens
+from ttft.diagnose.fit import Fitted, fit_with_uncertainty
+from ttft.diagnose.probes.evidence import prefill_rate
+from ttft.diagnose.probes.floor import is_material
+from ttft.diagnose.probes.route import read_route
+from ttft.diagnose.probes.samples import CLUMP_TOKENS, Timing, came_at_once, first_clump_tokens
 from ttft.net.dial import FailureError
 from ttft.net.exchange import Until
 from ttft.record.record import Record
 from ttft.record.run import Step
 from ttft.runs.doctor.lab import (
+    ANSWER_TOKENS,
     LEAST_PROMPT_TOKENS,
     OUT_OF_TIME,
+    THINKING_TOKENS,
     Lab,
     ProbeStoppedError,
     shortened,
 )
+from ttft.servers.known import server_named
+from ttft.servers.prometheus import read_page
 
 _FLOOR_TURNS = 13
 _NEEDED_FLOOR_TURNS = 2  # One on a new connection and one on an open one, whatever they cost.
 _FRESH_EVERY = 3
+_MORE_PAIRS = 20  # Of a new and an open connection, while noise may hide a difference.
+_SPARE_SHARE = 0.1
 _ROUND_TRIPS = 5
 _BUSY_STATUSES = (429, 503)
 
-_ANSWER_TOKENS = 32
-_THINKING_TOKENS = 2048
+_SHORT_ANSWER_TOKENS = 12
+_TOKENS_A_TINY_PROMPT = 4  # Before any is timed: how many are decoded in the time of one, at least.
 _LEAST_PATIENCE_S = 2
 _OVERRUN = 3  # An answer may take this many times the probe's share, as a cut one tells nothing.
-_CLUMP_TOKENS = 3  # Two in one read may be chance.
+_HELD_ANSWER_SHARE = 0.4
 
 _PILOT_TOKENS = 160
 _PILOT_GROWTH = 4
@@ -37,14 +46,19 @@ _CLEAR_MS = 100
 _CLEAR_NOISES = 5
 _RUNGS = (0.06, 0.125, 0.25, 0.4, 0.6, 1.0)  # As shares of the longest.
 _MAX_LADDER_ROUNDS = 8
+_ROUGH_RESAMPLES = 50  # While probes run, the fit's own time comes out of the budget.
 _ENOUGH_PRECISION = 0.03
 _ENOUGH_PRECISION_MS = 2
 
 
 async def probe_connection(lab: Lab) -> None:
     lab.require(0)
+    share_s = lab.time_left_s
     await lab.send(Step.FLOOR, lab.tiny())
+    if idle := lab.client.idle.still_open():
+        lab.examination.detour = idle[-1].connection.detour
     await _time_round_trips(lab)
+    await _count_others(lab)
     for turn in range(_FLOOR_TURNS):
         # The later half give way to the two requests below.
         requests = 1 if turn < _FLOOR_TURNS // 2 else 3
@@ -53,6 +67,13 @@ async def probe_connection(lab: Lab) -> None:
                 break
             lab.require(lab.cost_s())
         await lab.send(Step.FLOOR if turn % _FRESH_EVERY else Step.FRESH_CONNECTION, lab.tiny())
+    # A difference could be the whole finding, so it may take as much time again.
+    lab.probe_deadline += min(share_s, _SPARE_SHARE * lab.total_left_s) if _may_differ(lab) else 0
+    for _ in range(_MORE_PAIRS):
+        if not (_may_differ(lab) and lab.affords(2 * lab.cost_s())):
+            break
+        await lab.send(Step.FRESH_CONNECTION, lab.tiny())
+        await lab.send(Step.FLOOR, lab.tiny())
     # A template may fill in a system prompt of its own, which the second of these finds cached,
     # and so costs half as much.
     if lab.samples.tiny[-1].cached_tokens is not None and lab.affords(1.5 * lab.cost_s()):
@@ -60,61 +81,92 @@ async def probe_connection(lab: Lab) -> None:
             await lab.send(Step.NO_SYSTEM_PROMPT, lab.without_system_prompt())
 
 
+def _may_differ(lab: Lab) -> bool:
+    """Whether new and open connections look apart, though noise may explain it."""
+    route = read_route(lab.samples, lab.examination)
+    gap = max(route.fresh_extra, route.reused_extra)
+    return not gap.is_decided and is_material(Timing(gap.ms), lab.reference.target_ms)
+
+
 async def _time_round_trips(lab: Lab) -> None:
-    """Time a page that needs no model. A 404 does as well as a 200."""
-    client = lab.client
+    for _ in range(_ROUND_TRIPS):
+        await lab.client.preconnect(1)
+        if (page := await lab.empty_page(lab.client)) is None:
+            return
+        lab.examination.round_trips_ms.append(round(page.round_trip_ms, 3))
+        # One more must leave room for the turns that the floor needs.
+        room_s = (1 + _NEEDED_FLOOR_TURNS) * page.round_trip_ms / 1000
+        if page.status in _BUSY_STATUSES or not lab.affords(room_s):
+            return
+
+
+async def _count_others(lab: Lab) -> None:
+    """Read a known server's gauges while nothing of ours is in flight."""
+    if "running" not in server_named(lab.detected.facts.kind).series:
+        return
     with contextlib.suppress(FailureError):
-        for _ in range(_ROUND_TRIPS):
-            await client.preconnect(1)
-            page = await client.get(client.endpoint.address.root_path("/health"))
-            lab.examination.round_trips_ms.append(round(page.round_trip_ms, 3))
-            # One more must leave room for the turns that the floor needs.
-            room_s = (1 + _NEEDED_FLOOR_TURNS) * page.round_trip_ms / 1000
-            if page.status in _BUSY_STATUSES or not lab.affords(room_s):
-                return
+        page = await lab.client.get(lab.client.endpoint.address.root_path("/metrics"))
+        gauges = read_page(page.body) if page.status == 200 else {}
+        if "running" in gauges:
+            lab.examination.others_in_flight.append(gauges["running"] + gauges.get("waiting", 0))
 
 
 async def probe_answer(lab: Lab) -> None:
     def patience_s() -> float:
         return max(lab.time_left_s, _LEAST_PATIENCE_S)
 
-    lab.require(lab.cost_s(output_tokens=_ANSWER_TOKENS // 2))
-    record = await lab.send(Step.ANSWER, lab.tiny(_ANSWER_TOKENS), within_s=_OVERRUN * patience_s())
+    await _count_others(lab)
+    tokens = ANSWER_TOKENS
+    if lab.cost_s() * tokens / _TOKENS_A_TINY_PROMPT > _OVERRUN * patience_s():
+        tokens = _SHORT_ANSWER_TOKENS
+    lab.require(lab.cost_s(output_tokens=tokens // 2))
+    record = await lab.send(Step.ANSWER, lab.tiny(tokens), within_s=_OVERRUN * patience_s())
     if not record.ok:
-        record = await lab.send(Step.ANSWER, lab.tiny(_ANSWER_TOKENS), within_s=patience_s())
+        record = await lab.send(Step.ANSWER, lab.tiny(tokens), within_s=patience_s())
     has_thought = record.reasoning_events or record.reasoning_tokens
     if record.ok and has_thought and record.ttfv_ms is None:
         # It thought until the cap. Hidden thinking is counted only at the end of the answer.
         until = Until.FIRST_VISIBLE if record.reasoning_events else Until.END
-        ask = lab.tiny(_THINKING_TOKENS)
+        ask = lab.tiny(THINKING_TOKENS)
         record = await lab.send(Step.ANSWER, ask, until=until, within_s=_OVERRUN * patience_s())
         if record.ttfv_ms is None:
             raise ProbeStoppedError("the model was still thinking when its time ran out")
-    elif record.ok and first_clump_tokens(record) >= _CLUMP_TOKENS:
+    elif record.ok and first_clump_tokens(record) >= CLUMP_TOKENS:
         await _follow_up_clump(lab, record)
     else:
         for _ in range(2):
             if lab.affords((record.e2e_ms or 0.0) / 1000):
-                await lab.send(Step.ANSWER, lab.tiny(_ANSWER_TOKENS))
+                await lab.send(Step.ANSWER, lab.tiny(tokens))
 
 
 async def _follow_up_clump(lab: Lab, record: Record) -> None:
     """Try without compression, then with an answer long enough to fill a buffer."""
     if record.compressed:
-        await lab.send(Step.ANSWER_UNCOMPRESSED, lab.tiny(_ANSWER_TOKENS), accept_gzip=False)
+        await lab.send(Step.ANSWER_UNCOMPRESSED, lab.tiny(ANSWER_TOKENS), accept_gzip=False)
+    # If all came at once, only an answer of the reference's length shows what that will wait.
+    # It is the headline, and worth a share of all the time that is left.
+    spare_s = lab.time_left_s
+    if came_at_once(record):
+        spare_s = max(spare_s, _HELD_ANSWER_SHARE * lab.total_left_s)
     tokens = shortened(
-        min(lab.reference.output_tokens, _THINKING_TOKENS),
-        until=lambda tokens: lab.affords(lab.cost_s(output_tokens=tokens), tokens),
-        floor=_ANSWER_TOKENS,
+        min(lab.reference.output_tokens, THINKING_TOKENS),
+        until=lambda tokens: (
+            lab.cost_s(output_tokens=tokens) <= spare_s and tokens < lab.tokens_left
+        ),
+        floor=ANSWER_TOKENS,
+        percent=10,
     )
-    tokens = max(tokens, _ANSWER_TOKENS)
-    for _ in range(2):
-        if lab.affords(lab.cost_s(output_tokens=tokens)):
-            await lab.send(Step.ANSWER, lab.tiny(tokens))
+    ask_tokens = max(tokens, ANSWER_TOKENS)
+    await lab.send(
+        Step.ANSWER, lab.tiny(ask_tokens), within_s=_OVERRUN * spare_s + _LEAST_PATIENCE_S
+    )
+    if lab.affords(lab.cost_s(output_tokens=ask_tokens), ask_tokens):
+        await lab.send(Step.ANSWER, lab.tiny(ask_tokens))
 
 
 async def probe_prompt_length(lab: Lab) -> None:
     lab.require(lab.cost_s())
+    await _count_others(lab)
     wanted_tokens = max(2 * lab.examination.reference.input_tokens, _LEAST_TOP_TOKENS)
     await _find_the_slope(lab, wanted_tokens)
     await _overflow_context(lab)
@@ -137,6 +189,20 @@ async def probe_prompt_length(lab: Lab) -> None:
             raise ProbeStoppedError(OUT_OF_TIME)
 
 
+async def settle_the_slope(lab: Lab) -> None:
+    """If noise still hides a prefill that looks slow, that matters more than the later probes."""
+    for _ in range(_MAX_LADDER_ROUNDS):
+        tokens = min(lab.fit.longest_prompt_tokens, lab.reference.input_tokens)
+        if lab.fit.prefill_ms(tokens) < lab.reference.target_ms / 2:
+            return
+        if prefill_rate(_rough_fit(lab), lab.reference):
+            return
+        tokens = shortened(tokens, lambda n: 2 * lab.cost_s(n) < lab.total_left_s, _PILOT_TOKENS)
+        if lab.cost_s(tokens) > lab.total_left_s or tokens > lab.tokens_left:
+            return
+        await lab.send(Step.LADDER, lab.never_seen(tokens))
+
+
 async def _find_the_slope(lab: Lab, at_most: int) -> None:
     """Feel the way up until the prefill stands clear of the floor. The ladder is planned by it."""
     tokens = min(_PILOT_TOKENS, lab.longest_prompt_tokens)
@@ -149,8 +215,12 @@ async def _find_the_slope(lab: Lab, at_most: int) -> None:
             return
 
 
+def _rough_fit(lab: Lab) -> Fitted:
+    return fit_with_uncertainty(lab.samples.uncached(), resamples=_ROUGH_RESAMPLES)
+
+
 def _is_fitted_well(lab: Lab) -> bool:
-    fitted = fit_with_uncertainty(lab.samples.uncached())
+    fitted = _rough_fit(lab)
     tokens = lab.reference.input_tokens
     allowed_ms = max(_ENOUGH_PRECISION * fitted.fit.prefill_ms(tokens), _ENOUGH_PRECISION_MS)
     return fitted.prefill_error_ms(tokens) < allowed_ms

@@ -1,0 +1,133 @@
+"""A user's own request, made fit to send again: fresh where theirs differ, and capped."""
+
+from dataclasses import dataclass
+
+from ttft.apis import anthropic, gemini, ollama, openai_chat, openai_completions, openai_responses
+from ttft.apis.api import Api, Dialect
+from ttft.apis.request import Body, TextPrompt, merged
+from ttft.apis.segments import INSTRUCTION_FIELDS, PROMPT_FIELDS, SYSTEM, TOOLS, segments_of
+from ttft.servers.ollama import OLLAMA
+
+OPTIONS = "options"
+# These would write to what a provider stores for the user, or undo the stream.
+_NEVER_SENT = ("conversation", "store", "background", "stream_options", "min_tokens")
+_OLLAMA_FIELDS = {"options", "format", "think", "keep_alive"}
+_ANTHROPIC_FIELDS = {"system", "stop_sequences", "output_config", "mcp_servers"}
+_ANTHROPIC_PARTS = ("image", "document", "tool_use", "tool_result")
+
+
+@dataclass(frozen=True, slots=True)
+class Specimen:
+    """Stands for all of a user's requests that have its traits."""
+
+    body: Body
+    share: float
+    tokens: int
+    # The first of its segments that differs from other requests', and the characters that don't.
+    new_segment: int
+    shared_chars: int
+    api: Api | None = None  # If a record named it.
+
+
+def load_options(body: Body) -> dict[str, str]:
+    """Those whose change makes Ollama load the model again."""
+    options = body.get(OPTIONS)
+    if not isinstance(options, dict):
+        return {}
+    values = {name: options.get(name) for name in OLLAMA.reload_options}
+    return {name: str(value) for name, value in values.items() if isinstance(value, int | float)}
+
+
+def api_of_body(body: Body, spoken: Api) -> Api:
+    """By its shape. One that several APIs would take is for the one that is spoken."""
+    for api in (gemini.GEMINI, openai_responses.OPENAI_RESPONSES):
+        if api.prompt_field in body:
+            return api
+    if body.keys() & _OLLAMA_FIELDS or any("images" in each for each in _objects(body, "messages")):
+        return ollama.OLLAMA
+    if "messages" not in body:
+        return openai_completions.OPENAI_COMPLETIONS
+    messages = _objects(body, "messages")
+    parts = [part for message in messages for part in _objects(message, "content")]
+    if (
+        body.keys() & _ANTHROPIC_FIELDS
+        or any("input_schema" in tool for tool in _objects(body, "tools"))
+        or any(part.get("type") in _ANTHROPIC_PARTS for part in parts)
+    ):
+        return anthropic.ANTHROPIC
+    is_plain = body.keys() <= {"model", "messages", "stream"} and not parts
+    has_system = any(message.get("role") == "system" for message in messages)
+    if spoken is anthropic.ANTHROPIC and not has_system and "response_format" not in body:
+        return spoken
+    return spoken if spoken is ollama.OLLAMA and is_plain else openai_chat.OPENAI_CHAT
+
+
+def _objects(holder: Body, name: str) -> list[Body]:
+    values = holder.get(name)
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
+def as_text(body: Body, dialect: Dialect) -> Body:
+    """Its text alone, for a server that does not speak its API."""
+    segments = segments_of(body)
+    opening = [each.text for each in segments if each.role in (TOOLS, SYSTEM)]
+    rest = [each.text for each in segments if each.role not in (TOOLS, SYSTEM)]
+    return dialect.body(TextPrompt("\n".join(rest), 1, "\n".join(opening)))
+
+
+def capped(body: Body, dialect: Dialect, tokens: int) -> Body:
+    api = dialect.api
+    tokens = max(tokens, dialect.least_output_tokens)
+    thinking = body.get("thinking")
+    if isinstance(thinking, dict) and isinstance(budget := thinking.get("budget_tokens"), int):
+        tokens += budget  # A cap within the thinking's budget is refused.
+    body = {name: value for name, value in body.items() if name not in _NEVER_SENT}
+    if api.limit_holder:
+        return dialect.streaming(merged(body, {api.limit_holder: {api.limit_fields[0]: tokens}}))
+    usual = api.body(TextPrompt("", tokens), dialect)
+    limits = {name: usual.get(name) for name in api.limit_fields}
+    return dialect.streaming(merged(body, limits))
+
+
+def freshened(body: Body, specimen: Specimen, words: str) -> Body:
+    """With these words where the user's requests begin to differ, so that a cache serves what it
+    would of theirs, and no more."""
+    segments = segments_of(body)
+    tools = [each for each in segments if each.role == TOOLS]
+    if specimen.new_segment == 0 and tools and (changed := _in_tools(body, words)):
+        return changed
+    place = min(specimen.new_segment, len(segments) - 1)
+    # An image or a tool call takes no words. They go at the end of the text before it, or else at
+    # the start of the text after it.
+    spots = [(segments[place].text, specimen.shared_chars)]
+    spots += [(each.text, len(each.text)) for each in reversed(segments[:place])]
+    spots += [(each.text, 0) for each in segments[place + 1 :]]
+    for text, at in spots:
+        fresh = f"{text[:at]} {words} {text[at:]}" if at else f"{words} {text}"
+        for name in (*INSTRUCTION_FIELDS, *PROMPT_FIELDS):
+            if (value := _replaced(body.get(name), text, fresh)) != body.get(name):
+                return {**body, name: value}
+    return body
+
+
+def _in_tools(body: Body, words: str) -> Body | None:
+    if not (tools := _objects(body, "tools")):
+        return None
+    first, function = tools[0], tools[0].get("function")
+    holder = function if isinstance(function, dict) else first
+    if "name" not in holder:
+        return None
+    described = {**holder, "description": f"{words} {holder.get('description', '')}"}
+    first = {**first, "function": described} if holder is function else described
+    return {**body, "tools": [first, *tools[1:]]}
+
+
+def _replaced(value: object, old: str, new: str) -> object:
+    if isinstance(value, list):
+        return [_replaced(each, old, new) for each in value]
+    if isinstance(value, dict):
+        return {
+            name: each if name in ("role", "type") else _replaced(each, old, new)
+            for name, each in value.items()
+        }
+    return new if value == old else value
