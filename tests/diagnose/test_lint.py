@@ -56,7 +56,23 @@ def stamp(number):
     return f"It is 2026-03-01 10:{number:02}:{draw.randrange(60):02}."
 
 
+def agent(files, steps=12, prunes_every=None):
+    """One task, whose every step reads one of the files."""
+    messages = chat(SYSTEM[:1500], ask())["messages"]
+    for step in range(1, steps + 1):
+        call = {"type": "function", "function": {"name": "read", "arguments": "{}"}}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": files[step % len(files)]})
+        if prunes_every and step % prunes_every == 0:
+            for old in [each for each in messages if each["role"] == "tool"][:-3]:
+                old["content"] = "(removed)"
+        yield {"model": "m", "messages": [dict(each) for each in messages]}
+
+
 HEALTHY = {
+    "files read again": lambda: [
+        body for _ in range(5) for body in agent([SYSTEM[::-1], PASSAGES[0]], steps=4)
+    ],
     "one prefix": each(lambda n: chat(SYSTEM, ask(), tools=TOOLS)),
     "a timestamp last": each(lambda n: chat(f"{SYSTEM}\n{stamp(n)}", f"{ask()} {uuid.uuid4()}")),
     "evidence last": each(lambda n: chat(f"{SYSTEM}\n\n{evidence()}", ask())),
@@ -136,6 +152,39 @@ def test_healthy_traffic_has_no_finding(lint, name):
 def test_each_fault_is_named_with_its_place(lint, why):
     make, where = FAULTY[why]
     assert found(lint(make())) == {why: where}
+
+
+def test_pruned_tool_results_are_one_finding(lint):
+    (finding,) = lint(agent(PASSAGES, steps=24, prunes_every=6))["findings"]
+    assert (finding["why"], finding["requests"]) == ("rewritten-history", 4)
+    assert "tool results" in finding["evidence"]
+
+
+def test_a_value_that_looks_now_one_way_now_another_is_one_finding(lint):
+    values = ["4f9a01c2", "10:05", "ab", "77b1e0aa19", "7"]
+    (finding,) = lint(chat(f"Mark {n % 2}{values[n % 5]}{n}. {SYSTEM}", ask()) for n in range(40))[
+        "findings"
+    ]
+    assert finding["requests"] == 39
+
+
+@pytest.mark.parametrize(
+    ("provider", "model", "chars", "gap_s", "faults"),
+    [
+        ("openai", "gpt-5.5", 6000, 900, []),
+        ("openai", "gpt-4o", 6000, 900, [("cache-eviction", "expired")]),
+        ("anthropic", "claude-haiku-4-5", 6000, 10, [("no-prefix-cache", "under-minimum")]),
+        ("anthropic", "claude-sonnet-5-5", 3000, 10, []),
+    ],
+)
+def test_the_rules_go_by_model(lint, provider, model, chars, gap_s, faults):
+    system = [{"type": "text", "text": SYSTEM[:chars], "cache_control": {"type": "ephemeral"}}]
+    lines = [
+        {"timestamp": 1_780_000_000 + gap_s * n, "body": chat(system, ask(), model=model)}
+        for n in range(20)
+    ]
+    findings = lint(lines, "--provider", provider)["findings"]
+    assert [(each["cause"], each["why"]) for each in findings] == faults
 
 
 def test_the_worth_is_what_mending_the_prefix_gains(lint, cli):
@@ -247,6 +296,7 @@ def test_what_a_budget_builds_has_no_finding(lint, api):
         ('{"prompt": "a"}\n\n[1]', "line 3: not a request body"),
         ('[{"prompt": "a"}', "never closed"),
         ('{"type": "request", "version": 1}', "keep_prompts=True"),
+        ('{"request_id": "a", "messages": "{}"}', "prompts were not stored"),
         ('{"a":' * 50_000, "nested too deeply"),
     ],
 )

@@ -169,9 +169,10 @@ def _from_text(finding: Finding, seen: Replay) -> LintFinding:
 
 
 def _from_records(cost: Cost, requests: int) -> LintFinding:
-    mean_ms = None if cost.ms is None else round(cost.ms / requests, 1)
+    fields = asdict(cost.finding)
+    fields["gain_ms"] = None if cost.ms is None else round(cost.ms / requests, 1)
     return LintFinding(
-        **asdict(cost.finding) | {"gain_ms": mean_ms},
+        **fields,
         tokens=round(cost.tokens / requests),
         requests=cost.requests,
         lines=(),
