@@ -6,10 +6,14 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from ttft.record.fingerprints import Reuse, ReuseFinder
-from ttft.record.record import MARKS, Marks, Record, ServerTimings, Traits
+from ttft.record.record import MARKS, Marks, Record, ServerTimings, Stage, Traits
 from ttft.record.table import SHADOWED, STAGE, TAG, TEXT, Columns, Labels, joined
+
+Fields = dict[str, Sequence[Any]]
 
 # Past this, the gaps of only every second request are kept, then every fourth, and so on.
 MAX_GAPS = 1 << 18
@@ -18,7 +22,7 @@ MAX_OWN_NAMES = 32
 _BATCH_RECORDS = 1024
 
 _NUMBERS = [
-    "due_at", "ttft_ms", "ttfv_ms", "e2e_ms", "itl_ms", "send_lag_ms", "headers_ms", "waited_ms",
+    "due_at", "ttft_ms", "ttfv_ms", "e2e_ms", "send_lag_ms", "headers_ms", "waited_ms",
     "dns_ms", "connect_ms", "tls_ms", "send_ms", "admission_ms", "gateway_ms",
     "application_ms", "retry_ms", "network_ms", "held_ms", "queue_depth", "duplicated_tokens",
     "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "retrieved_tokens",
@@ -37,10 +41,12 @@ def tabulate(records: Iterable[Record], is_wide: bool = False) -> Columns:
     own_names: dict[str, set[str]] = {STAGE: set(), TAG: set()}
     kept_gaps, finder = 0, ReuseFinder()
     while batch := list(islice(records, _BATCH_RECORDS)):
-        part = _columns(batch, own_names, is_wide)
-        _add_traits(part, batch)
-        _add_clumps(part, batch)
-        _add_reuse(part, batch, finder)
+        fields = _by_field(batch)
+        part = _columns(fields, own_names, is_wide)
+        _add_traits(part, fields["traits"])
+        _add_pace(part, batch, fields)
+        if any(fields["fingerprints"]):
+            _add_reuse(part, batch, finder)
         if stride <= _BATCH_RECORDS or len(parts) % (stride // _BATCH_RECORDS) == 0:
             kept_gaps += _add_gaps(part, batch, stride)
         parts.append(part if is_wide else part.compact())
@@ -50,36 +56,45 @@ def tabulate(records: Iterable[Record], is_wide: bool = False) -> Columns:
     return joined(parts)
 
 
-def _columns(batch: list[Record], own_names: dict[str, set[str]], is_wide: bool) -> Columns:
-    columns = Columns(np.array([record.id for record in batch], TEXT), {})
-    _add_numbers(columns, batch, _NUMBERS)
-    for name in (*COUNTS, *FLAGS):
-        if any(map(attrgetter(name), batch)):
-            _add_numbers(columns, batch, [name])
-    for name, nothing in (("server", ServerTimings()), ("marks", Marks())):
-        if any(nested := list(map(attrgetter(name), batch))) and (is_wide or name == "server"):
-            fields = MARKS if name == "marks" else ServerTimings.__struct_fields__
-            _add_numbers(columns, [each or nothing for each in nested], fields)
+def _by_field(structs: Sequence[Struct]) -> Fields:
+    """Transposing once is three times as quick as reading each field of each."""
+    values = zip(*map(astuple, structs), strict=True)
+    return dict(zip(structs[0].__struct_fields__, values, strict=True))
 
-    texts = {name: list(map(attrgetter(name), batch)) for name in _LABELS}
-    if any(failures := [record.failure for record in batch]):
+
+def _columns(fields: Fields, own_names: dict[str, set[str]], is_wide: bool) -> Columns:
+    columns = Columns(np.array(fields["id"], TEXT), {})
+    _add_numbers(columns, fields, _NUMBERS)
+    _add_numbers(columns, fields, [name for name in COUNTS + FLAGS if any(fields[name])])
+    if any(fields["server"]):
+        timings = _by_field([each or ServerTimings() for each in fields["server"]])
+        _add_numbers(columns, timings, timings)
+    if is_wide and any(fields["marks"]):
+        _add_numbers(columns, _by_field([each or Marks() for each in fields["marks"]]), MARKS)
+
+    texts = {name: fields[name] for name in _LABELS}
+    if any(failures := fields["failure"]):
         texts["failure"] = [failure and failure.kind.value for failure in failures]
         texts["failure_message"] = [failure and failure.message for failure in failures]
-    if any(tools := [record.tools for record in batch]):
-        texts["tools"] = [",".join(names) or None for names in tools]
-    for name in dict.fromkeys(chain.from_iterable(record.tags for record in batch)):
+    if any(fields["tools"]):
+        texts["tools"] = [",".join(names) or None for names in fields["tools"]]
+    for name in dict.fromkeys(chain.from_iterable(fields["tags"])):
         if _has_room(own_names[TAG], name):
-            texts[TAG + name] = [record.tags.get(name) for record in batch]
-    columns.labels = {name: Labels.of(values) for name, values in texts.items() if any(values)}
-    _add_stages(columns, batch, own_names[STAGE])
+            texts[TAG + name] = [tags.get(name) for tags in fields["tags"]]
+    _add_labels(columns, texts)
+    _add_stages(columns, fields["stages"], own_names[STAGE])
     return columns
 
 
-def _add_numbers(columns: Columns, items: Sequence[Any], names: Iterable[str]) -> None:
+def _add_numbers(columns: Columns, fields: Fields, names: Iterable[str]) -> None:
     for name in names:
-        values = list(map(attrgetter(name), items))
+        values = fields[name]
         if values[0] is not None or values.count(None) < len(values):
             columns.numbers[name] = np.array(values, np.float64)
+
+
+def _add_labels(columns: Columns, texts: Fields) -> None:
+    columns.labels |= {name: Labels.of(values) for name, values in texts.items() if any(values)}
 
 
 def _has_room(names: set[str], name: str) -> bool:
@@ -88,43 +103,47 @@ def _has_room(names: set[str], name: str) -> bool:
     return name in names
 
 
-def _add_stages(columns: Columns, batch: list[Record], names: set[str]) -> None:
-    by_record = [record.stages for record in batch]
+def _add_stages(columns: Columns, by_record: Sequence[list[Stage]], names: set[str]) -> None:
     if not (stages := list(chain.from_iterable(by_record))):
         return
-    rows = np.repeat(np.arange(len(batch)), list(map(len, by_record)))
+    rows = np.repeat(np.arange(len(by_record)), list(map(len, by_record)))
     codes, seen = Labels.of([stage.name for stage in stages])
     for prefix, field in ((STAGE, "charged_ms"), (SHADOWED, "shadowed_ms")):
         values_ms = np.array(list(map(attrgetter(field), stages)))
         for code in np.unique(codes[values_ms != 0]):
             name = prefix + (own if _has_room(names, own := seen[code] or "") else "others")
-            sums_ms = np.bincount(rows, values_ms * (codes == code), len(batch))
+            sums_ms = np.bincount(rows, values_ms * (codes == code), len(by_record))
             columns.numbers[name] = sums_ms + columns.numbers.get(name, 0.0)
 
 
-def _add_traits(columns: Columns, batch: list[Record]) -> None:
-    if not any(map(attrgetter("traits"), batch)):
+def _add_traits(columns: Columns, traits: Sequence[Traits | None]) -> None:
+    if not any(traits):
         return
-    traits = [record.traits or Traits() for record in batch]
-    _add_numbers(columns, traits, ["attempt", "marks_cache"])
-    texts = {name: list(map(attrgetter(name), traits)) for name in ("api", "client", "gateway")}
-    texts["features"] = [",".join(each.features) or None for each in traits]
+    fields = _by_field([each or Traits() for each in traits])
+    _add_numbers(columns, fields, ["attempt", "marks_cache"])
+    texts = {name: fields[name] for name in ("api", "client", "gateway")}
+    texts["features"] = [",".join(features) or None for features in fields["features"]]
     texts["options"] = [
-        ",".join(f"{name}={value}" for name, value in sorted(each.options.items())) or None
-        for each in traits
+        ",".join(f"{name}={value}" for name, value in sorted(options.items())) or None
+        for options in fields["options"]
     ]
-    columns.labels |= {name: Labels.of(values) for name, values in texts.items() if any(values)}
+    _add_labels(columns, texts)
 
 
-def _add_clumps(columns: Columns, batch: list[Record]) -> None:
+def _add_pace(columns: Columns, batch: list[Record], fields: Fields) -> None:
+    is_plain = not any(
+        any(fields[name]) for name in ("token_gaps_ms", "buffered", "tokens_with_first")
+    )
+    if is_plain and None not in fields["mean_gap_ms"]:
+        columns.numbers["itl_ms"] = np.array(fields["mean_gap_ms"], np.float64)
+        return
+    _add_numbers(columns, {"itl_ms": [record.itl_ms for record in batch]}, ["itl_ms"])
     if any(clumps := list(map(Record.first_clump, batch))):
         tokens, gaps_ms = np.array([clump or (None, None) for clump in clumps], np.float64).T
         columns.numbers |= {"tokens_with_first": tokens, "later_gap_ms": gaps_ms}
 
 
 def _add_reuse(columns: Columns, batch: list[Record], finder: ReuseFinder) -> None:
-    if not any(map(attrgetter("fingerprints"), batch)):
-        return
     found = [Reuse(np.nan, np.nan, shared_share=np.nan, stranded_share=np.nan)] * len(batch)
     for row, record in sorted(enumerate(batch), key=lambda pair: pair[1].due_at):
         # A server that stores the history is sent only the end of each prompt.

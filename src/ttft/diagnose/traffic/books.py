@@ -128,7 +128,8 @@ class Traffic:
         """One value for each request, from what each server's part says."""
         values = np.zeros(len(self.chosen), np.float32)
         for at in self.servers:
-            values[at.rows] = read(at)
+            if np.any(own := read(at)):
+                values[at.rows] = own
         return values[self.chosen]
 
     def stages_ms(self, names: list[str]) -> Column:
@@ -143,11 +144,11 @@ class Traffic:
         rows = costs_ms > _AFFECTED_MS
         return Affected(costs_ms, rows, self.table.where(rows))
 
-    def missed_ms(self, *kinds: Miss) -> Column:
-        return self.gathered(lambda at: at.prompts.missed_ms(*kinds))
+    def missed_ms(self, kind: Miss) -> Column:
+        return self.gathered(lambda at: at.prompts.missed_ms(kind))
 
-    def misses(self, *kinds: Miss) -> Misses | None:
-        if not (met := self.affected_by(self.missed_ms(*kinds))):
+    def misses(self, kind: Miss) -> Misses | None:
+        if not (met := self.affected_by(self.missed_ms(kind))):
             return None
         is_judged = met.median_of(self.gathered(lambda at: at.cache.is_judged))
         how_known = "by the server's own counts"

@@ -93,8 +93,9 @@ class PromptTokens:
     # Whether the server or the clock shows that time goes to tokens. If not, `token_ms` is a bound.
     is_priced: bool
 
-    def missed_ms(self, *kinds: Miss) -> Floats:
-        return np.where(np.isin(self.why_missed, kinds), self.missed * self.token_ms, 0)
+    def missed_ms(self, kind: Miss) -> Floats | float:
+        is_kind = self.why_missed == kind
+        return np.where(is_kind, self.missed * self.token_ms, 0) if is_kind.any() else 0.0
 
     @property
     def usual_token_ms(self) -> float:
