@@ -13,7 +13,7 @@ from ttft.diagnose.prompts.replay import Fault, Replay
 from ttft.diagnose.traffic.books import Affected, Traffic
 from ttft.record.fingerprints import Edit
 from ttft.servers.clients import client_named
-from ttft.servers.remedy import Advice
+from ttft.servers.remedy import Advice, in_words
 
 KEEP_STABLE = Advice(
     "Keep timestamps, ids and retrieved text after all that repeats in a prompt; `ttft lint` shows "
@@ -139,8 +139,9 @@ def _in_prompts(replay: Replay) -> Iterator[Claim]:
         faults = _FAULTS | {Why.REWRITTEN: _RESULTS_REWRITTEN}
     client = client_named(max(replay.clients, key=replay.clients.__getitem__, default=None))
     for claim in replay.claims(faults):
-        if client and claim.where:
-            claim.remedies = [*client.prefix_remedies(claim.where), *claim.remedies]
+        if client and (switches := client.prefix_remedies(claim.where or "")):
+            general = Advice(f"If you write the prompt yourself: {in_words(claim.remedies)}")
+            claim.remedies = [*switches, general]
         yield claim
 
 
