@@ -63,6 +63,7 @@ def lint_file(path: Path, terms: Terms, profile: Path | None = None) -> LintDiag
         if not (recorded and recorded.knows_prompts and recorded.tokens):
             raise
         seen = Replay(requests=recorded.requests, tokens=recorded.tokens)
+        seen.prefill_ms = seen.requests * terms.prefill_ms(seen.tokens / seen.requests, 0)
         seen.counted_requests = 0 if recorded.tokens_are_estimated else recorded.requests
         _set_served(seen, recorded, terms)
         warnings.append(f"No text can be quoted. {error}")
@@ -90,9 +91,13 @@ def _read_records(path: Path) -> tuple[Recorded | None, list[str]]:
 def _set_served(seen: Replay, recorded: Recorded, terms: Terms) -> None:
     """What the server did overrules what a model of its cache would do."""
     mean_tokens = seen.tokens / seen.requests
-    share = recorded.cached_tokens / recorded.tokens
-    seen.served_tokens = share * seen.tokens
-    seen.prefill_ms = seen.requests * terms.prefill_ms(mean_tokens, share * mean_tokens)
+    served_tokens = seen.tokens * recorded.cached_tokens / recorded.tokens
+    seen.prefill_ms += seen.requests * (
+        terms.prefill_ms(mean_tokens, served_tokens / seen.requests)
+        - terms.prefill_ms(mean_tokens, seen.served_tokens / seen.requests)
+    )
+    seen.prefill_ms = max(seen.prefill_ms, 0.0)
+    seen.served_tokens = served_tokens
 
 
 def _conclude(
