@@ -72,6 +72,7 @@ CASES = {
     "unseen thinking": Case(Faults(unseen_thinking_s=0.5), "unexplained", "thinking"),
     "slow handshake": Case(Faults(fresh_s=0.35), "connection", "Reuse one client", 350),
     "nagle": Case(Faults(reused_s=0.2), "connection", "TCP_NODELAY", 200, f"--target 100 {TINY}"),
+    "crawling engine": Case(Faults(owner="llamacpp", floor_s=0.7, token_s=0.015), "long-prompt"),
     "first compile": Case(Faults(first_s=1.5), "cold-start", "first request", 1500),
 }
 
@@ -95,7 +96,7 @@ def examined(tmp_path_factory):
             result = ttft_json("doctor", url, "--out", folder / "run", *flags, env=environment)
         return result | {"seen": seen, "seen_behind": seen_behind, "folder": folder / "run"}
 
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(len(CASES)) as pool:
         return dict(zip(CASES, pool.map(examine, CASES), strict=True))
 
 
@@ -110,9 +111,10 @@ def test_the_reported_fault_is_the_first_finding(examined, name):
 
 
 def test_no_cause_is_named_without_its_evidence(examined):
-    for result in examined.values():
+    for name, result in examined.items():
         causes = {finding["cause"] for finding in result["findings"]}
-        assert causes.isdisjoint({"network", "slow-prefill", "contention"})
+        assert causes.isdisjoint({"network", "contention"})
+        assert ("slow-prefill" in causes) == (name == "crawling engine")
         assert "nginx" not in json.dumps(result["findings"])
         assert "/health" not in [request.path for request in result["seen"]]
 
@@ -132,6 +134,13 @@ def test_own_requests_are_fresh_capped_and_not_stored(examined):
     assert {body["max_tokens"] for body in own} == {16}
     assert not any("harbour" in path.read_text() for path in result["folder"].iterdir())
     assert ttft_json("report", result["folder"])["findings"] == result["findings"]
+
+
+def test_a_short_budget_goes_to_the_rate_and_the_cache(examined):
+    result = examined["crawling engine"]
+    assert result["profile"]["prefix_cache"] is True
+    assert result["profile"]["prefill_tokens_per_s"] == pytest.approx(1 / 0.015, rel=0.3)
+    assert result["reference_is_extrapolated"] and "not measured" in result["verdict"]
 
 
 def test_the_next_hop_is_not_sent_the_key(examined):

@@ -4,7 +4,6 @@ It speaks OpenAI's chat, and Ollama's. A word is a token, and every delay has lo
 """
 
 import json
-import os
 import random
 import threading
 import time
@@ -109,7 +108,7 @@ class Handler(BaseHTTPRequestHandler):
 
         words = " ".join(f"{each['role']} {each['content']}" for each in body["messages"]).split()
         if faults.can_rewind:
-            shared = [len(os.path.commonprefix([old, words])) for old in server.prompts]
+            shared = [common_words(old, words) for old in server.prompts]
         else:
             shared = [len(old) for old in server.prompts if words[: len(old)] == old]
         cached_tokens = max(shared, default=0)
@@ -166,6 +165,11 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
+
+
+def common_words(old, new):
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(old), len(new)))
 
 
 def sleep_until(at):

@@ -42,7 +42,9 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         text += " The model was not loaded."
     if facts.unloads_after_s is not None:
         text += f" It unloads again after {facts.unloads_after_s / 60:.3g} idle minutes."
-    yield seen.cold_start.claim(text, _remedies(seen.server, facts))
+    claim = seen.cold_start.claim(text, _remedies(seen.server, facts))
+    claim.unless = [model_reload.CAUSE.name]  # That is the same load, and it comes again.
+    yield claim
 
 
 def costs_ms(traffic: Traffic) -> Column:

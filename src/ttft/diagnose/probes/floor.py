@@ -58,10 +58,12 @@ def read_floor(seen: Probed) -> Floor:
     queue = _reported(samples.reported_ms(lambda timings: timings.queue_ms))
     load = _reported(samples.reported_ms(lambda timings: timings.load_ms))
     load = load if load.ms > WARM_LOAD_MS else Timing()
-    prefill = _reported(samples.reported_ms(lambda timings: timings.prefill_ms))
     known = (gateway, reused, queue, load, seen.concurrency.batch_wait)
-    rest_ms = min(seen.fit.a_ms, samples.tiny_wait_ms - prefill.ms)
+    rest_ms = min(seen.fit.a_ms, statistics.median(map(samples.outside_prefill_ms, samples.tiny)))
     rest_ms -= seen.round_trip_ms + timer_ms + sum(part.ms for part in known)
+    if seen.hop:  # A gateway may strip the timings that the server behind it gives.
+        undecided_ms = 0.0 if gateway.ms else max(seen.hop.on_tiny.ms, 0.0)
+        rest_ms = min(rest_ms, seen.hop.behind_outside_prefill_ms + undecided_ms)
     inside_ms = samples.reported_ms(_inside_ms)
     return Floor(
         gateway=gateway,

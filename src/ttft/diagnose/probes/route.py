@@ -32,8 +32,8 @@ class Route:
 
 def read_route(samples: Samples, examination: Examination) -> Route:
     fresh = samples.of(Step.FRESH_CONNECTION)
-    fresh_ms = list(map(samples.wait_ms, fresh))
-    reused_ms = list(map(samples.wait_ms, samples.of(Step.FLOOR)))
+    fresh_ms = list(map(samples.outside_prefill_ms, fresh))
+    reused_ms = list(map(samples.outside_prefill_ms, samples.of(Step.FLOOR)))
     lost_ms = examination.detour.lost_ms if examination.detour else 0.0
     connects_ms = [max(r.connect_ms - lost_ms, 0.0) for r in fresh if r.connect_ms is not None]
     connect, page = _usual(connects_ms), _usual(examination.round_trips_ms)

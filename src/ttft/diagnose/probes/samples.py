@@ -108,6 +108,10 @@ class Samples:
             unseen_tokens = record.hidden_reasoning_tokens
         return max(raw_wait_ms(record) - unseen_tokens * (self.itl_ms or 0.0), 0.0)
 
+    def outside_prefill_ms(self, record: Record) -> float:
+        """The wait less any prefill that the server reports, and so less the model's noise."""
+        return self.wait_ms(record) - ((record.server and record.server.prefill_ms) or 0.0)
+
     def uncached(self) -> list[tuple[int, float]]:
         """(tokens, wait) of each prompt that the server had never seen and had to itself."""
         records = self.of(*_NEVER_SEEN_AND_ALONE) or self.tiny

@@ -67,9 +67,10 @@ def _plan(
     if specimens:
         run = partial(own.probe_own_requests, specimens=specimens)
         plan.append(_Planned(Probe.OWN_REQUESTS, run, 90, 150))
-    plan.append(_Planned(Probe.CACHE, cache.probe_cache, 36, 50))
     if behind:
-        plan.append(_Planned(Probe.HOP, partial(hop.probe_hop, behind=behind), 50, 40))
+        plan.append(_Planned(Probe.HOP, partial(hop.probe_hop, behind=behind), 70, 40))
+    probe_cache = partial(hop.probe_cache_of_both, behind=behind) if behind else cache.probe_cache
+    plan.append(_Planned(Probe.CACHE, probe_cache, 36, 50))
     return [
         *plan,
         _Planned(Probe.CONCURRENCY, load.probe_concurrency, 28 if is_shared else 15, 14),
@@ -159,10 +160,17 @@ async def _run_probes(
 ) -> None:
     """What a probe leaves of its share goes to the later ones."""
     cut_short = lab.examination.cut_short
-    for index, planned in enumerate(plan):
+    remaining = list(plan)
+    while remaining:
+        order = [each.probe for each in remaining]
+        # The probes of the user's requests and of the next hop build on that of the answer.
+        can_wait = order[:3] == [Probe.ANSWER, Probe.PROMPT_LENGTH, Probe.CACHE]
+        if can_wait and lab.is_crawling:
+            # The headline needs the prefill's rate and the cache more than the pace of answers.
+            remaining.insert(order.index(Probe.CACHE), remaining.pop(0))
+        planned, now = remaining[0], time.monotonic()
         save()
         observer.on_probe(planned.probe)
-        now, remaining = time.monotonic(), plan[index:]
         time_share = planned.time_weight / sum(each.time_weight for each in remaining)
         token_share = planned.token_weight / sum(each.token_weight for each in remaining)
         lab.probe_deadline = now + (lab.deadline - now) * time_share
@@ -180,3 +188,4 @@ async def _run_probes(
         except asyncio.CancelledError:
             cut_short.update((each.probe, "interrupted") for each in remaining)
             raise
+        remaining.pop(0)

@@ -14,14 +14,15 @@ from ttft.net.contact import first_contact
 from ttft.net.detect import Detected, detect, read_settings
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.net.exchange import Until
-from ttft.record.record import Record
 from ttft.record.run import NextHop, Side, Step
-from ttft.runs.doctor.lab import ANSWER_TOKENS, Ask, Lab, ProbeStoppedError, shortened
+from ttft.runs.doctor.cache import probe_cache
+from ttft.runs.doctor.lab import Ask, Lab, ProbeStoppedError, shortened
 
 _USUAL_ROUNDS = 4
 _MAX_TINY_ROUNDS = 12
 _NEEDED_ROUNDS = 3  # The fewest that can tell a cost from noise.
 _LEAST_LONG_TOKENS = 256
+_ANSWER_TOKENS = 16
 _HINT = "For that hop, name a model with --behind-model, and a key with --behind-api-key-env."
 
 
@@ -66,7 +67,7 @@ async def meet(client: Client, fronts_model: str) -> Behind:
 
 
 async def probe_hop(lab: Lab, behind: Behind) -> None:
-    lab.require(2 * _NEEDED_ROUNDS * lab.cost_s())
+    lab.require(_NEEDED_ROUNDS * lab.cost_s())
     ask = lab.tiny()
     first = await first_contact(behind.client, behind.detected, ask.prompt)
     if first.failure:
@@ -80,50 +81,20 @@ async def probe_hop(lab: Lab, behind: Behind) -> None:
         connect_ms=behind.client.quickest_connect_ms,
     )
 
-    async def send(step: Step, side: Side, ask: Ask) -> Record:
-        client, detected = lab.client, lab.detected
-        if side is Side.BEHIND:
-            client, detected = behind.client, behind.detected
-        tokens = lab.scale.tokens_of(ask.words)
-        dialect = detected.dialect
-        record = await lab.send_body(
-            step,
-            dialect,
-            dialect.body(ask.prompt),
-            tokens=tokens + ask.prompt.max_tokens,
-            group=side,
-            until=lab.until(ask) if step is Step.HOP_TINY else Until.END,
-            client=client,
-            planned=ask,
-        )
-        await lab.recover_from([record])
-        return record
-
     async def send_both(step: Step, tokens: int = 0) -> None:
         for side in random.sample(list(Side), len(Side)):
-            await send(step, side, lab.never_seen(tokens) if tokens else lab.tiny())
+            await _send(lab, behind, step, side, lab.never_seen(tokens) if tokens else lab.tiny())
 
     for rounds in range(_MAX_TINY_ROUNDS):
         hop = read_hop(lab.samples, lab.fit, next_hop)
         is_settled = hop and (hop.on_tiny.is_decided or hop.on_tiny.error_ms < MIN_GAIN_MS / 2)
         if rounds >= _USUAL_ROUNDS and is_settled:
             break
-        # Half of the time is kept for what follows.
-        if rounds >= _NEEDED_ROUNDS and not lab.affords(4 * lab.cost_s()):
+        if rounds >= _NEEDED_ROUNDS and not lab.affords(2 * lab.cost_s()):
             break
         await send_both(Step.HOP_TINY)
-
-    if read_buffering(lab.samples, lab.reference).kind:
-        lab.require(lab.cost_s(output_tokens=ANSWER_TOKENS))
-        await send(Step.HOP_ANSWER, Side.BEHIND, lab.tiny(ANSWER_TOKENS))
-
-    cache = read_cache(lab.samples, lab.fit, None)
-    is_missed = cache.exists is False or cache.is_intermittent
-    if is_missed and lab.affords_prompts(2, cache.input_tokens):
-        prefix = lab.new_prefix(cache.prefix_tokens)
-        for step in (Step.WARM_UP, Step.HOP_REPEAT):
-            is_repeat = step is Step.HOP_REPEAT
-            await send(step, Side.BEHIND, lab.on_prefix(prefix, cache.input_tokens, is_repeat))
+        if rounds == 0 and read_buffering(lab.samples, lab.reference).kind:
+            await _send(lab, behind, Step.HOP_ANSWER, Side.BEHIND, lab.tiny(_ANSWER_TOKENS))
 
     tokens = shortened(
         lab.reference.input_tokens,
@@ -133,3 +104,31 @@ async def probe_hop(lab: Lab, behind: Behind) -> None:
     for _ in range(_USUAL_ROUNDS):
         if lab.affords_prompts(2, tokens):
             await send_both(Step.HOP_LONG, tokens)
+
+
+async def probe_cache_of_both(lab: Lab, behind: Behind) -> None:
+    """Where repeats miss through the endpoint, see whether they hit behind it."""
+    await probe_cache(lab)
+    cache = read_cache(lab.samples, lab.fit, None)
+    if lab.examination.next_hop and (cache.exists is False or cache.is_intermittent):
+        lab.require(2 * lab.cost_s(cache.input_tokens), 2 * cache.input_tokens)
+        prefix = lab.new_prefix(cache.prefix_tokens)
+        for step in (Step.WARM_UP, Step.HOP_REPEAT):
+            ask = lab.on_prefix(prefix, cache.input_tokens, is_repeat=step is Step.HOP_REPEAT)
+            await _send(lab, behind, step, Side.BEHIND, ask)
+
+
+async def _send(lab: Lab, behind: Behind, step: Step, side: Side, ask: Ask) -> None:
+    receiver = behind if side is Side.BEHIND else lab
+    dialect = receiver.detected.dialect
+    record = await lab.send_body(
+        step,
+        dialect,
+        dialect.body(ask.prompt),
+        tokens=lab.scale.tokens_of(ask.words) + ask.prompt.max_tokens,
+        group=side,
+        until=lab.until(ask) if step is Step.HOP_TINY else Until.END,
+        client=receiver.client,
+        planned=ask,
+    )
+    await lab.recover_from([record])

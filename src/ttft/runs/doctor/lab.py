@@ -20,6 +20,7 @@ from ttft.net.exchange import Until
 from ttft.record.profile import PrefillFit
 from ttft.record.record import FailureKind, Record
 from ttft.record.run import Examination, Reference, Step
+from ttft.servers.known import UNKNOWN, server_named
 from ttft.workload.text import FreshText, TokenScale
 
 QUESTION = "Explain tides in 100 words."
@@ -40,6 +41,7 @@ _USUAL_ITL_MS = 30.0  # Until one is measured.
 # much longer than any so far is taken to cost double.
 _SLOW_PREFILL_MS = 1000
 _DOUBLING_TOKENS = 6000
+_CRAWLING_MS = 700  # For a tiny prompt.
 _COUNT_ERROR = 0.02  # A prompt's count is a prediction.
 _LEAST_ANSWER_TOKENS = 16  # Some APIs answer in no fewer.
 _RUNS_ON_MS = 400  # Past its one token. Waiting that out on each request would waste the budget.
@@ -140,6 +142,13 @@ class Lab:
             samples = Samples(list(self.records))
             self._knowledge = samples, fit_prefill(samples.uncached())
         return self._knowledge
+
+    @property
+    def is_crawling(self) -> bool:
+        """Whether a known engine is so slow that the budget will hold few requests."""
+        server = server_named(self.detected.facts.kind)
+        is_engine = server is not UNKNOWN and not server.is_hosted
+        return is_engine and self.samples.tiny_wait_ms > _CRAWLING_MS
 
     def cost_s(
         self, input_tokens: int = 0, cached_tokens: int = 0, output_tokens: int = 1

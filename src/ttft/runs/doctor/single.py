@@ -4,6 +4,7 @@ import contextlib
 import random
 
 from ttft.diagnose.fit import Fitted, fit_with_uncertainty
+from ttft.diagnose.probes.cache import is_hit
 from ttft.diagnose.probes.evidence import prefill_rate
 from ttft.diagnose.probes.floor import is_material
 from ttft.diagnose.probes.route import read_route
@@ -83,6 +84,8 @@ async def probe_connection(lab: Lab) -> None:
 
 def _may_differ(lab: Lab) -> bool:
     """Whether new and open connections look apart, though noise may explain it."""
+    if lab.is_crawling:
+        return False
     route = read_route(lab.samples, lab.examination)
     gap = max(route.fresh_extra, route.reused_extra)
     return not gap.is_decided and is_material(Timing(gap.ms), lab.reference.target_ms)
@@ -168,6 +171,12 @@ async def probe_prompt_length(lab: Lab) -> None:
     lab.require(lab.cost_s())
     await _count_others(lab)
     wanted_tokens = max(2 * lab.examination.reference.input_tokens, _LEAST_TOP_TOKENS)
+    if lab.is_crawling and await _hits_at_once(lab):
+        # The cache is known. Prompts too short to show the slope would only waste the rest.
+        await _find_the_slope(lab, wanted_tokens)
+        await _overflow_context(lab)
+        await settle_the_slope(lab)
+        return
     await _find_the_slope(lab, wanted_tokens)
     await _overflow_context(lab)
     for rounds in range(_MAX_LADDER_ROUNDS):
@@ -187,6 +196,15 @@ async def probe_prompt_length(lab: Lab) -> None:
             return
         if top <= _PILOT_TOKENS < lab.longest_prompt_tokens:
             raise ProbeStoppedError(OUT_OF_TIME)
+
+
+async def _hits_at_once(lab: Lab) -> bool:
+    """One short prompt and its repeat, which show the slope and the cache for the price of one."""
+    tokens = min(_PILOT_TOKENS, lab.longest_prompt_tokens)
+    prefix = lab.new_prefix(tokens * 3 // 4)
+    await lab.send(Step.CACHE_PRIME, lab.on_prefix(prefix, tokens, is_repeat=False))
+    repeat = await lab.send(Step.CACHE_REPEAT, lab.on_prefix(prefix, tokens, is_repeat=True))
+    return repeat.ok and bool(is_hit(repeat, lab.samples, lab.fit))
 
 
 async def settle_the_slope(lab: Lab) -> None:
