@@ -131,7 +131,7 @@ def test_own_requests_are_fresh_capped_and_not_stored(examined):
     own = [body for body in posted(result["seen"]) if "harbour" in json.dumps(body)]
     assert {body["messages"][0]["content"] for body in own} == {INSTRUCTIONS}
     assert len({body["messages"][1]["content"] for body in own}) == len(own)
-    assert {body["max_tokens"] for body in own} == {16}
+    assert {body["max_tokens"] for body in own} <= {16, 200}  # The latter if it seemed held.
     assert not any("harbour" in path.read_text() for path in result["folder"].iterdir())
     assert ttft_json("report", result["folder"])["findings"] == result["findings"]
 

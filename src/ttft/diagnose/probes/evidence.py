@@ -29,6 +29,8 @@ _LEAST_RATE_TOKENS = 512
 # A slope is decided if the low end of its interval is this share of it, and this long.
 _DECIDED_SLOPE_SHARE = 1 / 3
 _LEAST_SLOPE_MS = 1.0
+_LONGER_TIMES = 3
+_RATES_FOR_A_RANGE = 5  # The range of so many holds their median 94 times in 100.
 # A first request is cold if it is this many times the noise slower, and this many times as far
 # from the usual as a slow warm one. If the server reports a load, less will do.
 _COLD_NOISES = 6
@@ -90,7 +92,7 @@ class Probed:
         return rate_tokens(self.fit, self.reference)
 
     def prefill_rate(self) -> tuple[float, Interval] | None:
-        return prefill_rate(self.fitted, self.reference)
+        return prefill_rate(self.fitted, self.reference) or _reported_rate(self.samples)
 
     def profile(self) -> Profile:
         rate, rate_interval = self.prefill_rate() or (None, None)
@@ -144,6 +146,30 @@ def prefill_rate(fitted: Fitted, reference: Reference) -> tuple[float, Interval]
         return None
     rate, slowest, fastest = (round(1000 * tokens / ms, 1) for ms in (prefill_ms, high_ms, low_ms))
     return rate, (slowest, fastest)
+
+
+def _reported_rate(samples: Samples) -> tuple[float, Interval] | None:
+    """By the server's own clock, where it shows every longer prompt to cost more than any tiny one.
+
+    The interval is the range of all rates, tiny prompts' too, which errs on the wide side.
+    """
+
+    def timed(*steps: Step) -> list[tuple[int, float]]:
+        return [
+            (record.input_tokens - (record.cached_tokens or 0), record.server.prefill_ms)
+            for record in samples.of(*steps)
+            if record.input_tokens and record.server and record.server.prefill_ms
+        ]
+
+    tiny = timed(Step.FLOOR, Step.FRESH_CONNECTION)
+    least_tokens = _LONGER_TIMES * max((tokens for tokens, _ in tiny), default=0)
+    longer = [each for each in timed(Step.LADDER, Step.CACHE_PRIME) if each[0] >= least_tokens]
+    if not (tiny and longer) or len(tiny + longer) < _RATES_FOR_A_RANGE:
+        return None
+    if min(ms for _, ms in longer) <= max(ms for _, ms in tiny):
+        return None
+    rates = [round(1000 * tokens / ms, 1) for tokens, ms in tiny + longer]
+    return statistics.median(rates[len(tiny) :]), (min(rates), max(rates))
 
 
 def gather(info: RunInfo, records: list[Record]) -> Probed | None:

@@ -9,8 +9,9 @@ from ttft.apis.known import output_limit
 from ttft.apis.request import Body, merged
 from ttft.apis.segments import prompt_text, segments_of
 from ttft.apis.traits import features_of, without_feature
+from ttft.diagnose.probes.answer import read_buffering
 from ttft.diagnose.probes.own import read_own, visible_wait_ms
-from ttft.diagnose.probes.samples import CLUMP_TOKENS, first_clump_tokens
+from ttft.diagnose.probes.samples import came_at_once
 from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.net.exchange import Until
 from ttft.record.record import FailureKind, Record
@@ -162,12 +163,17 @@ class _Trials:
                 return False
         if record.ttfv_ms is None and (record.reasoning_events or record.reasoning_tokens):
             trial.output_tokens = THINKING_TOKENS
-        elif record.ttfv_ms is None or first_clump_tokens(record) >= CLUMP_TOKENS:
+        elif record.ttfv_ms is None or self._is_held(record):
             # A stream that is held shows its true wait only on an answer of the true length.
             trial.output_tokens = min(
                 max(lab.reference.output_tokens, _ANSWER_TOKENS), THINKING_TOKENS
             )
         return True
+
+    def _is_held(self, record: Record) -> bool:
+        """Any answer may be, or only one such as this, whose tool call is parsed whole."""
+        lab = self._lab
+        return came_at_once(record) or read_buffering(lab.samples, lab.reference).held.is_decided
 
     async def _measure(self, trial: _Trial) -> None:
         """First restore what a request in between displaced, and pay what only a first one pays."""

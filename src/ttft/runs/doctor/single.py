@@ -29,7 +29,7 @@ _FLOOR_TURNS = 13
 _NEEDED_FLOOR_TURNS = 2  # One on a new connection and one on an open one, whatever they cost.
 _FRESH_EVERY = 3
 _MORE_PAIRS = 20  # Of a new and an open connection, while noise may hide a difference.
-_SPARE_SHARE = 0.1
+_SPARE_SHARE = 0.2
 _ROUND_TRIPS = 5
 _BUSY_STATUSES = (429, 503)
 
@@ -54,7 +54,6 @@ _ENOUGH_PRECISION_MS = 2
 
 async def probe_connection(lab: Lab) -> None:
     lab.require(0)
-    share_s = lab.time_left_s
     await lab.send(Step.FLOOR, lab.tiny())
     if idle := lab.client.idle.still_open():
         lab.examination.detour = idle[-1].connection.detour
@@ -68,8 +67,8 @@ async def probe_connection(lab: Lab) -> None:
                 break
             lab.require(lab.cost_s())
         await lab.send(Step.FLOOR if turn % _FRESH_EVERY else Step.FRESH_CONNECTION, lab.tiny())
-    # A difference could be the whole finding, so it may take as much time again.
-    lab.probe_deadline += min(share_s, _SPARE_SHARE * lab.total_left_s) if _may_differ(lab) else 0
+    if _may_differ(lab):  # That could be the whole finding, so it is worth more than the share.
+        lab.probe_deadline += _SPARE_SHARE * lab.total_left_s
     for _ in range(_MORE_PAIRS):
         if not (_may_differ(lab) and lab.affords(2 * lab.cost_s())):
             break
