@@ -149,7 +149,7 @@ def prefill_rate(fitted: Fitted, reference: Reference) -> tuple[float, Interval]
 
 
 def _reported_rate(samples: Samples) -> tuple[float, Interval] | None:
-    """By the server's own clock, where it shows every longer prompt to cost more than any tiny one.
+    """By the server's own clock, where it shows longer prompts to cost more than any tiny one.
 
     The interval is the range of all rates, tiny prompts' too, which errs on the wide side.
     """
@@ -166,7 +166,7 @@ def _reported_rate(samples: Samples) -> tuple[float, Interval] | None:
     longer = [each for each in timed(Step.LADDER, Step.CACHE_PRIME) if each[0] >= least_tokens]
     if not (tiny and longer) or len(tiny + longer) < _RATES_FOR_A_RANGE:
         return None
-    if min(ms for _, ms in longer) <= max(ms for _, ms in tiny):
+    if statistics.median(ms for _, ms in longer) <= max(ms for _, ms in tiny):
         return None
     rates = [round(1000 * tokens / ms, 1) for tokens, ms in tiny + longer]
     return statistics.median(rates[len(tiny) :]), (min(rates), max(rates))
