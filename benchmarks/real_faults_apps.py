@@ -16,9 +16,9 @@ from benchmarks.servers import LITELLM_KEY
 from ttft.workload.text import WORDS
 
 SYSTEM_TOKENS = 600
-TURNS = 14
+TURNS = 10
 SHORT_ANSWER_TOKENS = 8
-LONG_ANSWER_TOKENS = 48
+LONG_ANSWER_TOKENS = 40
 
 
 class Chat:
@@ -110,7 +110,7 @@ def conversation(chat):
 
 
 def long_answers(chat):
-    for history in _turns(chat, system_tokens=50, turns=12):
+    for history in _turns(chat, system_tokens=50, turns=TURNS):
         _answer(chat, history, tokens=LONG_ANSWER_TOKENS)
 
 
@@ -149,14 +149,14 @@ def fitted_context(chat):
 
 def pasted_notes(chat):
     """Each question brings 60 more tokens of notes."""
-    for history in _turns(chat, system_tokens=200, turns=16):
+    for history in _turns(chat, system_tokens=200, turns=12):
         history[-1]["content"] += f" Use these notes: {chat.words(60)}"
         _answer(chat, history)
 
 
 def four_users(chat, tokens=LONG_ANSWER_TOKENS):
     def user():
-        for _ in range(5):
+        for _ in range(4):
             time.sleep(chat.random.uniform(0, 1))
             chat.ask([_story_request(chat)], tokens)
 
@@ -170,16 +170,16 @@ def four_users_with_short_answers(chat):
 def questions_beside_documents(chat):
     """One user asks short questions. Now and then, another sends a long document."""
     with ThreadPoolExecutor(1) as pool:
-        for question in range(24):
+        for question in range(18):
             if question % 6 == 3:
-                pool.submit(chat.ask, [say("user", f"Summarise this: {chat.words(1000)}")])
+                pool.submit(chat.ask, [say("user", f"Summarise this: {chat.words(800)}")])
             time.sleep(chat.random.uniform(0.1, 0.3))
             chat.ask([_story_request(chat)])
 
 
 def short_conversations(chat):
     """Each is about a document of its own."""
-    for _ in range(6):
+    for _ in range(4):
         for history in _turns(chat, turns=3):
             _answer(chat, history)
 
@@ -224,5 +224,5 @@ def aider_questions(chat, program, flags):
         command = [program, "--model", "openai/demo", "--chat-mode", "ask", "--map-tokens", "512"]
         command += ["--no-analytics", "--no-check-update", "--no-show-model-warnings"]
         command += ["--no-show-release-notes", "--no-gitignore", *flags]
-        questions = [f"What does {name} do?\n" for name in chat.random.sample(functions, 12)]
+        questions = [f"What does {name} do?\n" for name in chat.random.sample(functions, 8)]
         subprocess.run(command, input="".join(questions), text=True, timeout=600, **options)

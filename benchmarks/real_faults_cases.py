@@ -10,6 +10,8 @@ import ollama
 from benchmarks import real_faults_apps as apps
 from benchmarks import servers
 
+THREADS = 1  # On two cores, this leaves one for the client, the proxy and the gateway.
+
 SLOW_HOOK = """
 import asyncio
 
@@ -46,7 +48,7 @@ def _warm(chat):
 
 @contextmanager
 def llama_server(case, programs):
-    with servers.llama_server(servers.demo_gguf(), f"-c 8192 {case.flags}") as url:
+    with servers.llama_server(servers.demo_gguf(), f"-c 8192 {case.flags}", THREADS) as url:
         _warm(apps.OpenAiChat(url, {}))
         yield [url]
 
@@ -55,7 +57,7 @@ def llama_server(case, programs):
 def ollama_server(case, programs):
     # Two names for one file would share a runner.
     small = ("small", servers.demo_gguf("q4_0"))
-    with servers.ollama(servers.demo_gguf(), [small], **case.environment) as url:
+    with servers.ollama(servers.demo_gguf(), [small], THREADS, **case.environment) as url:
         ollama.Client(host=url).generate(model="demo")
         yield [url]
 
@@ -102,7 +104,7 @@ litellm_one_at_a_time = partial(
 )
 litellm_low_rpm = partial(
     litellm,
-    deployment={"rpm": 12},
+    deployment={"rpm": 10},
     router={"num_retries": 0, "optional_pre_call_checks": ["enforce_model_rate_limits"]},
 )
 nginx_gzip = partial(nginx, directives="gzip on; gzip_types text/event-stream;")

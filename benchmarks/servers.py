@@ -8,6 +8,7 @@ import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -20,6 +21,7 @@ LITELLM_KEY = "sk-benchmark-on-loopback"
 _START_TIMEOUT_S = 600  # vLLM takes minutes on a CPU.
 
 
+@cache
 def demo_gguf(quantization="q8_0"):
     done = ttft("pull", DEMO_MODEL, "--quantize", quantization)
     assert done.returncode == 0, done.stderr
@@ -61,9 +63,9 @@ def serving(command, port, ready_path, environment=None):
             process.terminate()
 
 
-def llama_server(gguf, flags=""):
+def llama_server(gguf, flags="", threads=THREADS):
     port = free_port()
-    command = ["llama-server", "-m", gguf, "--port", port, "-t", THREADS, *flags.split()]
+    command = ["llama-server", "-m", gguf, "--port", port, "-t", threads, *flags.split()]
     return serving(command, port, "/health")
 
 
@@ -74,7 +76,7 @@ def ttft_serve(gguf, flags=""):
 
 
 @contextmanager
-def ollama(gguf, other_models=(), **settings):
+def ollama(gguf, other_models=(), threads=THREADS, **settings):
     """With the model `demo`, and any others as (name, GGUF), created and not yet loaded."""
     port = free_port()
     with tempfile.TemporaryDirectory() as home:
@@ -87,7 +89,7 @@ def ollama(gguf, other_models=(), **settings):
         with serving(["ollama", "serve"], port, "/api/version", environment) as url:
             modelfile = Path(home) / "Modelfile"
             for name, path in [("demo", gguf), *other_models]:
-                modelfile.write_text(f"FROM {path}\nPARAMETER num_thread {THREADS}\n")
+                modelfile.write_text(f"FROM {path}\nPARAMETER num_thread {threads}\n")
                 create = ["ollama", "create", name, "-f", modelfile]
                 subprocess.run(create, env=environment, check=True, capture_output=True)
             yield url
