@@ -17,8 +17,10 @@ from ttft.workload.text import WORDS
 
 SYSTEM_TOKENS = 600
 TURNS = 10
-SHORT_ANSWER_TOKENS = 8
-LONG_ANSWER_TOKENS = 40
+# A BLAS build of llama.cpp is many times slower on a batch of fewer than 32 tokens.
+QUESTION_WORDS = (24, 32)
+SHORT_ANSWER_TOKENS = 4
+LONG_ANSWER_TOKENS = 24
 
 
 class Chat:
@@ -82,7 +84,9 @@ def say(role, content):
 
 def _story_request(chat):
     """The demo model answers this at length."""
-    return say("user", f"Write a long story about: {chat.words(chat.random.randint(6, 16))}.")
+    return say(
+        "user", f"Write a long story about: {chat.words(chat.random.randint(*QUESTION_WORDS))}."
+    )
 
 
 def _turns(chat, system_tokens=SYSTEM_TOKENS, turns=TURNS):

@@ -108,16 +108,16 @@ litellm_low_rpm = partial(
     router={"num_retries": 0, "optional_pre_call_checks": ["enforce_model_rate_limits"]},
 )
 nginx_gzip = partial(nginx, directives="gzip on; gzip_types text/event-stream;")
-_ONE_A_SECOND = "limit_req_zone $server_port zone=all:1m rate=1r/s;"
+_RATE_LIMIT = "limit_req_zone $server_port zone=all:1m rate=20r/m;"
 nginx_delaying = partial(
     nginx,
     directives="proxy_buffering off; limit_req zone=all burst=20;",
-    http_directives=_ONE_A_SECOND,
+    http_directives=_RATE_LIMIT,
 )
 nginx_refusing = partial(
     nginx,
     directives="proxy_buffering off; limit_req zone=all; limit_req_status 429;",
-    http_directives=_ONE_A_SECOND,
+    http_directives=_RATE_LIMIT,
 )
 
 DOCTOR = None

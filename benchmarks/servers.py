@@ -155,6 +155,7 @@ def nginx(upstream, directives, launcher=(), http_directives=""):
         )
         config = Path(folder) / "nginx.conf"
         config.write_text(
+            "user root; "  # In a user namespace, there is no "nobody" to own its folders.
             f"daemon off; master_process off; pid {folder}/pid; error_log {folder}/log; "
             "events { worker_connections 4096; }"
             f"http {{ access_log off; {temp_paths} {http_directives}"
