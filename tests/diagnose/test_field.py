@@ -25,6 +25,7 @@ FAULTS = {
     "ollama-reload+embed-then-chat": ("model-reload", "other-model", "OLLAMA_MAX_LOADED_MODELS"),
     "ollama-reload+swap": ("model-reload", "other-model", "small"),
     "healthy-ollama+titles": ("cache-eviction", "evicted", "side requests"),
+    "ollama-titles": ("cache-eviction", "evicted", "OLLAMA_NUM_PARALLEL=2"),
     "healthy-llama+two": ("cache-eviction", "evicted", "another conversation"),
     "expire+pauses": ("cache-eviction", "expired", "pause"),
     "expire-blind+pauses": ("cache-eviction", "expired", "never sent"),

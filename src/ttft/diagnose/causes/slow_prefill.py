@@ -73,7 +73,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if traffic.hides_decoding:
         return
     token_ms = traffic.busiest.prompts.usual_token_ms
-    rate = f"Prefill runs at about {1000 / token_ms:,.0f} tokens a second." if token_ms else ""
+    rate = f"New tokens are prefilled at about {1000 / token_ms:,.0f} a second." if token_ms else ""
     if met := traffic.affected_by(traffic.gathered(excess_ms)):
         typical_ms = float(np.median(met.costs_ms)) + allowed_ms
         text = (

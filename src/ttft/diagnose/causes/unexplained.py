@@ -135,7 +135,9 @@ def _suspects(traffic: Traffic, is_fixed: bool) -> Iterator[str]:
         yield f"what most requests ask for ({features.replace(',', ', ')})"
     if is_fixed and not visits.tells_prefill:
         yield "thinking that is not shown"
-        yield "a gateway or filter before the model"
+        if np.isnan(table["gateway_ms"]).all():
+            yield "a gateway or filter before the model"
+        yield "a server that takes that long over even a short prompt"
     if not traffic.neighbours.other_model.among([None]).all():
         yield "a swap of models"
     if not visits.knows_network:

@@ -23,7 +23,9 @@ _MOSTLY = 0.6
 _ENOUGH_FOR_A_TREND = 5
 
 
-def judge_misses(took_ms: Floats, tokens: Floats, shared: Floats, is_alone: Mask) -> Mask | None:
+def judge_misses(
+    took_ms: Floats, tokens: Floats, shared: Floats, is_alone: Mask, is_reported: bool
+) -> Mask | None:
     """Which requests missed the cache. None if the clock can't tell."""
     rows = np.flatnonzero(is_alone & (took_ms > 0) & (tokens > 0))
     is_new = tokens[rows] - shared[rows] > _NEW_SHARE * tokens[rows]
@@ -68,7 +70,8 @@ def judge_misses(took_ms: Floats, tokens: Floats, shared: Floats, is_alone: Mask
     is_miss = is_slow & (_log_error(took_ms, miss_ms) < _NEAR_LOG)
     if not is_telling.any() or is_miss.sum() < _MOSTLY * is_slow.sum():
         return None
-    if is_miss.sum() >= _ENOUGH_FOR_A_TREND:
+    # A fixed delay might pass for misses, but not inside a prefill that the server itself timed.
+    if is_miss.sum() >= _ENOUGH_FOR_A_TREND and not is_reported:
         by_constant_ms = hit_ms[is_slow] + np.median((took_ms - hit_ms)[is_slow])
         by_rate = _log_error(took_ms[is_slow], miss_ms[is_slow]).mean()
         if by_rate > _log_error(took_ms[is_slow], by_constant_ms).mean() + _NEAR_LOG / 4:

@@ -63,7 +63,8 @@ def cached_tokens(table: Table, took_ms: Floats, is_alone: Mask, was_cut: Mask) 
     is_miss = None
     # Some gateways report 0 whatever happened, but only a plain saving on the clock overrules that.
     if shared.any() and not is_hit.any():
-        is_miss = judge_misses(took_ms, whole, shared, is_alone)
+        is_reported = not np.isnan(table["prefill_ms"]).any()
+        is_miss = judge_misses(took_ms, whole, shared, is_alone, is_reported)
     if is_miss is None or (is_told.any() and is_miss[shared > 0].mean() > _ROUGH_SHARE):
         due = np.where(was_cut, 0, shared)  # A cut moves as the prompt grows.
         cached = np.where(is_told, reported, due)
