@@ -91,6 +91,8 @@ def _answer(seen: Probed) -> _Shown:
         return _Shown([])
     if seen.samples.itl_ms is None:
         return _Shown([f"the answers were too short, and {_UNDECIDED}"], is_decided=False)
+    if _is_open(seen.buffering.held):
+        return _Shown([f"tokens came in a clump, as if held, but {_UNDECIDED}"], is_decided=False)
     thinking = seen.thinking
     is_held = is_material(seen.buffering.held, seen.reference.target_ms)
     parts = [
