@@ -24,9 +24,9 @@ from benchmarks.servers import LITELLM_KEY
 from tests.support.processes import exported, proxied, ttft_json
 
 # One target for healthy and faulty cases alike. It suits the demo model on one core.
-TARGET_MS = 1000
+TARGET_MS = 2500
 # A late turn of the applications' conversation.
-DOCTOR_FLAGS = "--input-tokens 640 --shared-tokens 600 --output-tokens 24 --budget 25"
+DOCTOR_FLAGS = "--input-tokens 640 --shared-tokens 560 --output-tokens 24 --budget 25"
 
 
 def missing(case, programs):

@@ -15,10 +15,10 @@ import openai
 from benchmarks.servers import LITELLM_KEY
 from ttft.workload.text import WORDS
 
-SYSTEM_TOKENS = 600
-TURNS = 10
-# A BLAS build of llama.cpp is many times slower on a batch of fewer than 32 tokens.
-QUESTION_WORDS = (24, 32)
+SYSTEM_TOKENS = 520
+TURNS = 8
+# Some CPU builds of llama.cpp take longer over 45 new tokens than over 75, several times over.
+QUESTION_WORDS = (58, 66)
 SHORT_ANSWER_TOKENS = 4
 LONG_ANSWER_TOKENS = 24
 
@@ -153,14 +153,14 @@ def fitted_context(chat):
 
 def pasted_notes(chat):
     """Each question brings 60 more tokens of notes."""
-    for history in _turns(chat, system_tokens=200, turns=12):
+    for history in _turns(chat, system_tokens=200, turns=TURNS):
         history[-1]["content"] += f" Use these notes: {chat.words(60)}"
         _answer(chat, history)
 
 
 def four_users(chat, tokens=LONG_ANSWER_TOKENS):
     def user():
-        for _ in range(4):
+        for _ in range(3):
             time.sleep(chat.random.uniform(0, 1))
             chat.ask([_story_request(chat)], tokens)
 

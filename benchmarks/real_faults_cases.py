@@ -20,7 +20,7 @@ from litellm.integrations.custom_logger import CustomLogger
 
 class SlowCheck(CustomLogger):
     async def async_pre_call_hook(self, user_api_key_dict, cache, data, call_type):
-        await asyncio.sleep(0.8)
+        await asyncio.sleep(3)
         return data
 
 
@@ -104,11 +104,11 @@ litellm_one_at_a_time = partial(
 )
 litellm_low_rpm = partial(
     litellm,
-    deployment={"rpm": 10},
+    deployment={"rpm": 7},
     router={"num_retries": 0, "optional_pre_call_checks": ["enforce_model_rate_limits"]},
 )
 nginx_gzip = partial(nginx, directives="gzip on; gzip_types text/event-stream;")
-_RATE_LIMIT = "limit_req_zone $server_port zone=all:1m rate=20r/m;"
+_RATE_LIMIT = "limit_req_zone $server_port zone=all:1m rate=12r/m;"
 nginx_delaying = partial(
     nginx,
     directives="proxy_buffering off; limit_req zone=all burst=20;",
