@@ -158,7 +158,7 @@ def test_at_the_deadline_the_fallback_answers_with_its_own_key(stack, truth, pro
 @pytest.mark.parametrize("spare", [(401, {}, {}), (503, {}, {})])
 def test_a_late_answer_is_kept_if_the_fallback_refuses(stack, truth, proxy, ask, spare):
     url, seen = stack.enter_context(scripted({CHAT: spare}))
-    running = proxy(truth("--ttft-ms 200").url, fallback=url, deadline_ms=30)
+    running = proxy(truth("--ttft-ms 600").url, fallback=url, deadline_ms=30)
     assert "[DONE]" in ask(running).text and len(seen) == 1
     assert running.records(1)[0].duplicated_tokens is None
 

@@ -70,7 +70,7 @@ def test_bench_sends_each_level_of_a_sweep(tmp_path, heard):
 
 def test_compare_loads_two_endpoints_in_turn(tmp_path, heard):
     paths = (tmp_path / "slow.jsonl", tmp_path / "quick.jsonl")
-    with truth_server("--ttft-ms 150") as slow, truth_server("--ttft-ms 5") as quick:
+    with truth_server("--ttft-ms 400") as slow, truth_server("--ttft-ms 5") as quick:
         endpoints = tuple(Endpoint(EndpointOptions(each.url)) for each in (slow, quick))
         comparison = compare_endpoints(endpoints, small_plan(8), paths, heard)
     slow_ids = {entry["request_id"] for entry in slow.log}

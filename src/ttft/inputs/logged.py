@@ -22,7 +22,8 @@ _WRAPPERS = ("body", "params", "request", "proxy_server_request")
 _TIMES = ("due_at", "timestamp", "request_received_at", "created_at", "time", "ts")
 _OUR_LINES = ("request", "run", "paint", "side")
 _OUR_OPENING = re.compile(rf'\{{"type": ?"({"|".join(_OUR_LINES)})", ?"version"')
-_NOT_STORED: tuple[object, ...] = ("{}", {})  # What LiteLLM's spend log has for messages, by default.
+# What LiteLLM's spend log has for messages, by default.
+_NOT_STORED: tuple[object, ...] = ("{}", {})
 
 
 class Logged(NamedTuple):
