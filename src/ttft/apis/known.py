@@ -2,7 +2,16 @@
 
 from functools import lru_cache
 
-from ttft.apis import anthropic, gemini, ollama, openai_chat, openai_completions, openai_responses
+from ttft.apis import (
+    anthropic,
+    gemini,
+    llama_completion,
+    ollama,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+    sglang_generate,
+)
 from ttft.apis.api import Api
 from ttft.apis.request import Body
 
@@ -14,6 +23,8 @@ APIS: list[Api] = [
     anthropic.ANTHROPIC,
     ollama.OLLAMA,
     gemini.GEMINI,
+    llama_completion.LLAMA_COMPLETION,
+    sglang_generate.SGLANG_GENERATE,
 ]
 
 API_NAMES = [api.name for api in APIS]

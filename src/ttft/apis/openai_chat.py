@@ -51,15 +51,7 @@ class OpenAiChat(Api):
         if usage := event.get("usage"):
             read_usage(usage, "prompt", "completion", reading)
         if timings := event.get("timings"):  # llama.cpp, and ttft serve with more fields
-            reading.server = ServerTimings(
-                tokenize_ms=ms_in(timings, "tokenize_ms"),
-                queue_ms=ms_in(timings, "queue_ms"),
-                prefill_ms=ms_in(timings, "prompt_ms"),
-                decode_ms=ms_in(timings, "predicted_ms"),
-                transfer_ms=ms_in(timings, "transfer_ms"),
-            )
-            if reading.cached_tokens is None:
-                reading.cached_tokens = count_in(timings, "cache_n")
+            read_timings(timings, reading)
         elif metrics := event.get("metrics"):  # vLLM, whose TTFT starts at scheduling
             reading.server = ServerTimings(
                 queue_ms=ms_in(metrics, "queue_time_ms"),
@@ -102,6 +94,18 @@ def read_usage(usage: Event, input_name: str, output_name: str, reading: Reading
     cached_tokens = count_in(usage.get(f"{input_name}_tokens_details"), "cached_tokens")
     if cached_tokens is not None:
         reading.cached_tokens = cached_tokens
+
+
+def read_timings(timings: Event, reading: Reading) -> None:
+    reading.server = ServerTimings(
+        tokenize_ms=ms_in(timings, "tokenize_ms"),
+        queue_ms=ms_in(timings, "queue_ms"),
+        prefill_ms=ms_in(timings, "prompt_ms"),
+        decode_ms=ms_in(timings, "predicted_ms"),
+        transfer_ms=ms_in(timings, "transfer_ms"),
+    )
+    if reading.cached_tokens is None:
+        reading.cached_tokens = count_in(timings, "cache_n")
 
 
 def _read_other_deltas(delta: Event, reading: Reading) -> None:

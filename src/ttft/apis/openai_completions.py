@@ -1,7 +1,10 @@
 """OpenAI's plain completions, which take one text. They stream as its chat does."""
 
 from ttft.apis.api import Dialect
+from ttft.apis.events import Event
+from ttft.apis.llama_completion import LLAMA_COMPLETION
 from ttft.apis.openai_chat import OpenAiChat, ignore_eos_field
+from ttft.apis.reading import Reading
 from ttft.apis.request import Body, TextPrompt
 
 
@@ -11,8 +14,15 @@ class OpenAiCompletions(OpenAiChat):
     prompt_field = "prompt"
 
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
-        text = "\n\n".join(filter(None, (prompt.system, *prompt.history, prompt.user)))
+        text = prompt.as_one_text()
         return {"prompt": text, "max_tokens": prompt.max_tokens, **ignore_eos_field(dialect)}
+
+    def read_event(self, event: Event, reading: Reading) -> None:
+        if "content" in event and "choices" not in event:
+            # At /completions without /v1, llama-server answers in its own API.
+            LLAMA_COMPLETION.read_event(event, reading)
+        else:
+            super().read_event(event, reading)
 
 
 OPENAI_COMPLETIONS = OpenAiCompletions()

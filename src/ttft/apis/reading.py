@@ -19,6 +19,7 @@ class Reading:
         self.now_ns = 0
         self.has_output = False  # Whether the current event holds any.
         self.last_text: str | None = None
+        self.repeated_text = ""  # The answer so far, where each event gives all of it again.
         self.token_times_ns: list[int] = []
         self.first_visible_ns: int | None = None
         self.reasoning_events = 0

@@ -26,6 +26,9 @@ class TextPrompt:
         opening = [{"role": "system", "content": self.system}] if self.system else []
         return opening + self.turns()
 
+    def as_one_text(self) -> str:
+        return "\n\n".join(filter(None, (self.system, *self.history, self.user)))
+
     def without_system_role(self) -> "TextPrompt":
         """Its instructions open the first turn instead."""
         if not self.system:

@@ -100,8 +100,8 @@ CaFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Trust this certificate authority (PEM).")
 ]
 _API_HELP = (
-    "openai-chat, openai-completions, openai-responses, anthropic, gemini, ollama. "
-    "Detected if omitted."
+    "openai-chat, openai-completions, openai-responses, anthropic, gemini, ollama, "
+    "llama-completion, sglang-generate. Detected if omitted."
 )
 URL_HELP = "The endpoint: bare, with /v1, or the full path."
 FILES_HELP = "Records, tables, OTLP JSON or other load testers' results; or folders of them."

@@ -105,6 +105,8 @@ def proxy(
         run(server.serve(on_ready, warn))
     done = server.recorder
     say(f"{counted(done.requests, 'request')}, {done.failed:,} failed.")
+    if notice := done.unread.notice():
+        warn(notice)
     if done.second_tries:
         twice = f"{done.duplicated_tokens:,} prompt tokens paid twice"
         say(f"{done.second_tries:,} sent more than once, for {twice}.")

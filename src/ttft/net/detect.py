@@ -139,7 +139,7 @@ def _listing_path(client: Client, api: Api) -> str:
 
 async def _other_listings(client: Client) -> tuple[Api | None, list[Body]]:
     for api in APIS:
-        if (api.version, api.models_path) == (OPENAI_CHAT.version, OPENAI_CHAT.models_path):
+        if f"{api.version or ''}{api.models_path}" == "/v1/models":  # It was asked for first.
             continue
         if models := _entries(await _try_get(client, _listing_path(client, api), api)):
             return api, models

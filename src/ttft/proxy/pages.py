@@ -112,6 +112,7 @@ class Pages:
             recorder.requests,
             recorder.second_tries,
             recorder.duplicated_tokens,
+            recorder.unread.notice(),
         )
 
     def _pool(self) -> ProcessPoolExecutor:

@@ -14,7 +14,8 @@ from ttft.proxy.asked import Asked, storable
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.messages import Incoming
 from ttft.proxy.metrics import Metrics
-from ttft.proxy.side_calls import side_call_of
+from ttft.proxy.side_calls import is_known_side_path, side_call_of
+from ttft.proxy.unread import UnreadPosts
 from ttft.record.file import MAX_LINE_CHARS
 from ttft.record.record import Failure, Line, Record, SideCall
 from ttft.servers.describing import describe
@@ -49,6 +50,7 @@ class Recorder:
     ) -> None:
         self.recent: deque[bytes] = deque(maxlen=RECENT_RECORDS)
         self.requests = self.failed = self.second_tries = self.duplicated_tokens = 0
+        self.unread = UnreadPosts()
         self.runner_options: Body = {}  # As clients last gave them for the model kept loaded.
         self._write, self._metrics, self._keeps_prompts = write, metrics, keeps_prompts
         self._loaded_model = loaded_model and loaded_model.removesuffix(":latest")
@@ -59,6 +61,8 @@ class Recorder:
         if not (asked and request.api):
             if side_call := _side_call_of(passage):
                 self._write(side_call)
+            if request.method == b"POST" and not is_known_side_path(request.path):
+                self.unread.add(request.path)
             return
         record = _record_of(passage, asked)
         headers = {

@@ -25,6 +25,12 @@ class _Naming(msgspec.Struct):
     model: str | None = None
 
 
+def is_known_side_path(path: str) -> bool:
+    """Whether a request to it is sure to ask for no answer."""
+    path = unquote(path).rstrip("/")
+    return any(pattern.search(path) for pattern in (_HOUSEKEEPING, *_KINDS.values()))
+
+
 def side_call_of(request: Incoming) -> tuple[str, str | None] | None:
     """Its kind and its model, if it is such a call."""
     path = unquote(request.path).rstrip("/")

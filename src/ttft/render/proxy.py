@@ -28,6 +28,8 @@ def proxy_report(state: ProxyState) -> Report:
     if len(records) < state.requests:
         subject += f", of which the last {len(records):,} are shown"
     (headline, *diagnosed), warnings = _diagnosed(records, requests)
+    if state.unread_notice:
+        warnings = [state.unread_notice, *warnings]
     blocks = [headline, _upstreams(state, requests), *diagnosed]
     return Report("ttft proxy", subject, blocks, warnings)
 

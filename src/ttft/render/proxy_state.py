@@ -19,3 +19,4 @@ class ProxyState(NamedTuple):
     requests: int
     second_tries: int
     duplicated_tokens: int
+    unread_notice: str | None = None

@@ -2,7 +2,16 @@
 
 from dataclasses import dataclass
 
-from ttft.apis import anthropic, gemini, ollama, openai_chat, openai_completions, openai_responses
+from ttft.apis import (
+    anthropic,
+    gemini,
+    llama_completion,
+    ollama,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+    sglang_generate,
+)
 from ttft.apis.api import Api, Dialect
 from ttft.apis.request import Body, TextPrompt, merged
 from ttft.apis.segments import INSTRUCTION_FIELDS, PROMPT_FIELDS, SYSTEM, TOOLS, segments_of
@@ -45,6 +54,10 @@ def api_of_body(body: Body, spoken: Api) -> Api:
             return api
     if body.keys() & _OLLAMA_FIELDS or any("images" in each for each in _objects(body, "messages")):
         return ollama.OLLAMA
+    if isinstance(body.get("text"), str):
+        return sglang_generate.SGLANG_GENERATE
+    if "messages" not in body and "n_predict" in body:
+        return llama_completion.LLAMA_COMPLETION
     if "messages" not in body:
         return openai_completions.OPENAI_COMPLETIONS
     messages = _objects(body, "messages")
