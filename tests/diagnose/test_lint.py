@@ -304,3 +304,26 @@ def test_a_bad_file_names_the_cause(cli, tmp_path, content, message):
     (tmp_path / "file").write_text(content)
     outcome = cli("lint", "file")
     assert outcome.status == 2 and message in outcome.words
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "expected"),
+    [
+        ("qwen3", (), {"timestamp": FIRST}),
+        ("qwen3", ("--provider", "ollama"), {"timestamp": FIRST}),
+        ("m", ("--provider", "openai"), {}),
+        ("claude-sonnet-4-5", (), {}),
+    ],
+)
+def test_a_clock_at_the_end_of_the_system_text_strands_an_open_models_tools(
+    lint, model, flags, expected
+):
+    bodies = [chat(f"{SYSTEM}\n{stamp(n)}", ask(), tools=TOOLS, model=model) for n in range(20)]
+    assert found(lint(bodies, *flags)) == expected
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(10, {"sliding-history": "prompt"}), (99, {})])
+def test_a_conversation_in_one_text(lint, kept, expected):
+    turns = [f"You: {prose(draw, 200)}\nBot: {prose(draw, 200)}\n" for _ in range(30)]
+    prompts = [SYSTEM + "".join(turns[:count][-kept:]) + "You:" for count in range(10, 30)]
+    assert found(lint([{"prompt": prompt} for prompt in prompts])) == expected

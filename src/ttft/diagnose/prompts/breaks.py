@@ -8,6 +8,7 @@ from ttft.diagnose.prompts.changes import (
     SMALL_CHARS,
     Why,
     are_keys_reordered,
+    has_slid,
     is_timestamp,
     matches,
     why_text_differs,
@@ -169,6 +170,10 @@ class Alignment:
             self._repeat(number, at, len(ours), is_sure=True)
             return True
         found = list(matches(ours, theirs))
+        if len(self._ours) == 1 and found and has_slid(ours, theirs, found[0]):
+            self._break(Why.SLIDING, segment, other, at, at)
+            self._repeat(number, found[0].start, found[0].end, is_sure=True)
+            return False
         self._may_be_chance |= segment.role != SYSTEM and any(m.follows_much for m in found)
         for match in found:
             why = why_text_differs(ours, theirs, match)

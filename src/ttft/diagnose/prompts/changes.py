@@ -123,6 +123,20 @@ def is_timestamp(ours: str, theirs: str, match: Match) -> bool:
     )
 
 
+def has_slid(ours: str, theirs: str, match: Match) -> bool:
+    """For a whole conversation in one text: some is left out, the rest kept, and more added."""
+    kept_chars = match.end - match.start
+    dropped_chars = match.their_start - match.their_changed
+    their_rest_chars = len(theirs) - match.their_start - kept_chars
+    return (
+        match.start == match.changed
+        and dropped_chars > 0
+        and kept_chars > SMALL_CHARS
+        and their_rest_chars <= _WINDOW_CHARS  # The cue for the answer may not be sent again.
+        and len(ours) - match.end > their_rest_chars + _WINDOW_CHARS
+    )
+
+
 def why_text_differs(ours: str, theirs: str, match: Match) -> Why:
     at = match.changed
     if match.follows_much:

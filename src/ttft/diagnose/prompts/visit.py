@@ -10,6 +10,7 @@ from ttft.diagnose.prompts.breaks import Alignment, Break
 from ttft.diagnose.prompts.changes import OF_A_VALUE, OF_HISTORY, Why, label_before
 from ttft.diagnose.prompts.content import dead_weight, parts_of
 from ttft.diagnose.prompts.history import History, Sent
+from ttft.diagnose.prompts.order import reads_tools_first, with_tools_after_system
 from ttft.diagnose.prompts.replay import DEFAULT_FIT, Replay, Tally, Terms
 from ttft.inputs.logged import Logged
 from ttft.servers.caching import CacheRules
@@ -41,8 +42,9 @@ def replay(requests: Iterable[Logged], terms: Terms) -> Replay:
         texts = [segment.text for logged in sample for segment in logged.segments]
         bytes_with_separators = sum(map(size_bytes, texts)) + len(texts)
         tokens_per_byte = sum(map(terms.count_tokens, texts)) / bytes_with_separators
+    are_tools_first = reads_tools_first(sample, terms.provider)
     for logged in chain(sample, requests):
-        seen = Sent.of(logged)
+        seen = Sent.of(logged if are_tools_first else with_tools_after_system(logged))
         rules = terms.provider.cache_rules(logged.model, logged.body)
         if terms.min_prefix_tokens is not None:
             rules = rules._replace(min_tokens=terms.min_prefix_tokens)

@@ -21,6 +21,7 @@ from ttft.servers.known import UNKNOWN, server_of_model
 from ttft.units import counted
 
 _LEAST_REQUESTS = 5
+_FIXED_PREFILL_MS = 100  # Even a prompt that is all cached may take this long.
 _LEAST_BETTER_SHARE = 0.005  # Less would round to the same percentage.
 
 
@@ -107,13 +108,17 @@ def _conclude(
     in_text = [each for each in findings_of(claims_on(seen)) if not _is_overruled(each, costs)]
     costs = [cost for cost in costs if not _is_told(cost.finding, in_text)]
     findings = [_from_text(each, seen) for each in in_text]
-    findings += [_from_records(cost, seen.requests) for cost in costs]
+    findings += [_from_records(cost, seen) for cost in costs]
 
     tallies = [seen.faults[Why(each.why or "")] for each in in_text]
     regained_tokens = sum(tally.regained_tokens for tally in tallies)
     regained_ms = sum(tally.ms for tally in tallies if tally.regained_tokens) / seen.requests
     cached_share = seen.served_tokens / seen.tokens
     prefill_ms = seen.prefill_ms / seen.requests
+    is_slower_than_counted = False
+    if recorded and recorded.prefill_ms is not None:
+        is_slower_than_counted = recorded.prefill_ms > 2 * prefill_ms + _FIXED_PREFILL_MS
+        prefill_ms = recorded.prefill_ms
     if recorded_tokens := sum(cost.tokens for cost in costs):
         regained_tokens += recorded_tokens
         regained_ms += prefill_ms * recorded_tokens / max(seen.tokens - seen.served_tokens, 1)
@@ -123,6 +128,8 @@ def _conclude(
     verdict = f"A cache serves {cached_share:.0%} of the prompt tokens"
     if cacheable_share > cached_share + _LEAST_BETTER_SHARE:
         verdict += f", and could serve {cacheable_share:.0%}."
+    elif is_slower_than_counted:
+        verdict += ", or fewer: the server's prefill takes longer than the rest should."
     elif recorded and recorded.missed_tokens > _LEAST_BETTER_SHARE * recorded.tokens:
         verdict += ". Some more repeat, and were not served."
     else:
@@ -173,15 +180,23 @@ def _from_text(finding: Finding, seen: Replay) -> LintFinding:
     )
 
 
-def _from_records(cost: Cost, requests: int) -> LintFinding:
+def _from_records(cost: Cost, seen: Replay) -> LintFinding:
+    """A change too rare in the text to be a finding there may still be the one to quote."""
+    requests = seen.requests
+    examples = [
+        tally
+        for tally in seen.faults.values()
+        if tally.excerpts and tally.example_place == cost.finding.where
+    ]
+    example = max(examples, key=lambda tally: tally.tokens, default=None)
     fields = asdict(cost.finding)
     fields["gain_ms"] = None if cost.ms is None else round(cost.ms / requests, 1)
     return LintFinding(
         **fields,
         tokens=round(cost.tokens / requests),
         requests=cost.requests,
-        lines=(),
-        excerpts=(),
+        lines=example.lines if example else (),
+        excerpts=example.excerpts if example else (),
     )
 
 

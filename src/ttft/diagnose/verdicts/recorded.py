@@ -18,6 +18,7 @@ from ttft.diagnose.traffic.keeping import Assumptions
 from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.inputs.sources import Loaded
 
+_MOST_UNREPORTED_SHARE = 0.5
 _PREFIX_CAUSES = {
     each.CAUSE.name: each.CAUSE
     for each in (
@@ -52,6 +53,7 @@ class Recorded:
     knows_prompts: bool  # By their fingerprints.
     token_ms: float
     is_priced: bool  # If not, `token_ms` is at most that.
+    prefill_ms: float | None  # The mean by the server's own figures, if most requests have one.
     costs: list[Cost]
 
     @classmethod
@@ -59,6 +61,8 @@ class Recorded:
         diagnosis = diagnose_traffic(loaded, Assumptions())
         largest = diagnosis.traffics[0]
         servers = largest.servers  # Of all groups.
+        prefills_ms = np.concatenate([each.table["prefill_ms"] for each in diagnosis.traffics])
+        is_reported = np.isnan(prefills_ms).mean() < _MOST_UNREPORTED_SHARE
         return cls(
             requests=sum(len(at.rows) for at in servers),
             tokens=sum(float(at.cache.tokens.sum()) for at in servers),
@@ -69,6 +73,7 @@ class Recorded:
             knows_prompts=not np.isnan(largest.table["shared_share"]).all(),
             token_ms=largest.busiest.prompts.usual_token_ms,
             is_priced=largest.busiest.prompts.is_priced,
+            prefill_ms=float(np.nanmean(prefills_ms)) if is_reported else None,
             costs=[
                 _cost(finding, traffic)
                 for group, traffic in zip(diagnosis.groups, diagnosis.traffics, strict=True)
