@@ -39,6 +39,8 @@ FAULTS = {
     "healthy-llama+sliding": ("unstable-prefix", "sliding-history", "oldest turns"),
     "healthy-ollama+clock": ("unstable-prefix", "changing-value", "messages[0].content"),
     "aider-conversation": ("unstable-prefix", "changing-value", "messages[5].content changes in 5"),
+    "ollama-tools+assistant-clock": ("unstable-prefix", "changing-value", "messages[0].content"),
+    "ollama-tools+satellites": ("unstable-prefix", "changing-value", "messages[0].content"),
     "thinking-dropped+conversation": ("no-prefix-cache", "thinking-dropped", "template"),
     "hybrid+mixedh": ("no-prefix-cache", "no-rewind", "checkpoints"),
     "hybrid+faq": ("no-prefix-cache", "off", "this model can't use it"),
@@ -46,6 +48,10 @@ FAULTS = {
     "vllm-cache-off": ("no-prefix-cache", "off", "cache is off"),
     "one-at-a-time": ("no-prefix-cache", "uncached", "uncached"),
     "lottery+conversation": ("cache-routing", "scattered", "replicas"),
+    "replicas+conversations": ("cache-routing", "scattered", "replicas"),
+    "one-slot+users": ("queueing", None, "only 1 being answered. Start Ollama with OLLAMA_NUM"),
+    "vision+photos": ("request-feature", "images", "Scale images down"),
+    "compiling+lengths": ("unexplained", None, "Suspects: a server that had just started"),
     "cut+ollama-chat": ("context-truncated", None, "OLLAMA_CONTEXT_LENGTH=8192"),
     "grammar+schema": ("request-feature", "schema", "response_format"),
     "images+images": ("request-feature", "images", "images"),
@@ -77,6 +83,11 @@ def path_of(name):
 
 def causes(result):
     return [finding["cause"] for finding in result["findings"]]
+
+
+def test_a_queue_that_never_clears_is_not_overhead(cli):
+    result = cli("diagnose", path_of("one-slot+users"), "--json").json
+    assert causes(result) == ["queueing", "cache-eviction"]
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -156,7 +156,8 @@ _PART_LISTS = ("content", "parts", "output")
 _MAX_DEPTH = 3  # A message, a tool's result in it, and an image in that.
 _IN_PLACE_OF_MEDIA = "(left out)"
 
-FEATURES = tuple(dict.fromkeys([*_FIELDS, *_MEDIA_OF_TYPE.values()]))
+MEDIA = tuple(dict.fromkeys(_MEDIA_OF_TYPE.values()))
+FEATURES = tuple(dict.fromkeys([*_FIELDS, *MEDIA]))
 
 _FIELDS_UNDER: dict[str, list[tuple[str, _Field]]] = {}
 for _feature, _fields in _FIELDS.items():
@@ -189,7 +190,7 @@ def without_feature(body: Body, name: str) -> Body:
         body = _with_value(body, "tools", others or None)
     if name in ("tools", *_TOOL_KINDS) and not body.get("tools") and not body.get("functions"):
         body = {key: value for key, value in body.items() if key not in _TOOL_SETTINGS}
-    if name in _MEDIA_OF_TYPE.values():
+    if name in MEDIA:
         for key in PROMPT_FIELDS:
             if items := _list_at(body, key):
                 body[key] = [_without_media(item, name, _MAX_DEPTH) for item in items]

@@ -21,6 +21,8 @@ _MOVED_SHARE = 0.6  # Of the pieces of tools that were only shuffled, fewer than
 # A change matters if this much behind it was sent before. Between strangers, also this share.
 _LEAST_STRANDED_BYTES, _LEAST_STRANDED_SHARE = 256, 0.25
 _PROBED_PIECES = 4
+_ALIKE_SIZE_SHARE = 0.1  # Two system prompts this near in size are taken for one, edited.
+_VARIANT_SHARE = 0.5  # Of a prompt, stranded had only the one before it been cached.
 _CACHE_KEY = "cache_salt or prompt_cache_key"
 _KEY_VALUES = 1 << 24  # As many as a compact column tells apart.
 
@@ -46,6 +48,7 @@ class Reuse(NamedTuple):
     shared_age_s: float = float("nan")  # Since that was last sent.
     shared_elsewhere: float = 0  # 1 if it went to another host then.
     stranded_share: float = 0  # Sent before too, but behind a change.
+    # With nothing stranded: it was sent before, but the prompt just before it differed here.
     broke_at: str | None = None
     broke_role: str | None = None
     broke_how: Edit | None = None
@@ -83,6 +86,7 @@ class ReuseFinder:
     def __init__(self) -> None:
         self._prefixes, self._endings, self._texts = _Latest(), _Latest(), _Latest()
         self._keys = 0
+        self._last: _Sent | None = None
         self._conversations, self._arrivals = count(1), count()
         self._prefilling: list[tuple[float, int, _Sent]] = []
 
@@ -119,7 +123,8 @@ class ReuseFinder:
 
         total_bytes = sum(part.size_bytes for part in parts) or 1
         inside_bytes = pieces * _piece_bytes(parts[first]) if pieces else 0.0
-        shared_bytes = sum(part.size_bytes for part in parts[:first]) + inside_bytes
+        tools_bytes = _tools_behind(parts, first)
+        shared_bytes = sum(part.size_bytes for part in parts[:first]) + inside_bytes - tools_bytes
         reuse = Reuse(
             conversation=sent.conversation,
             turn=sent.turn,
@@ -130,20 +135,27 @@ class ReuseFinder:
             shared_age_s=sent.at - holder.at if holder else float("nan"),
             shared_elsewhere=holder is not None and holder.host != sent.host,
         )
-        if not (earlier and has_broken and first < len(parts)):
-            return reuse
-        ours, theirs = parts[first:], earlier.parts[common:]
-        stranded_bytes = _stranded_bytes(ours, theirs, pieces, is_conversation=bool(previous))
+        if tools_bytes and holder and not earlier:
+            earlier, common, has_broken = holder, first, True
+        stranded_bytes = 0.0
+        if earlier and has_broken and first < len(parts) and common < len(earlier.parts):
+            ours, theirs = parts[first:], earlier.parts[common:]
+            stranded_bytes = _stranded_bytes(ours, theirs, pieces, is_conversation=bool(previous))
+            if previous or stranded_bytes or _is_alike_in_size(ours[0], theirs[0]):
+                stranded_bytes += tools_bytes
         behind_bytes = total_bytes - shared_bytes
         least_bytes = 0.0 if previous else _LEAST_STRANDED_SHARE * behind_bytes
-        if stranded_bytes < max(_LEAST_STRANDED_BYTES, least_bytes):
-            return reuse
-        return reuse._replace(
-            stranded_share=min(stranded_bytes, behind_bytes) / total_bytes,
-            broke_at=ours[0].where if sent.chains[0] == earlier.chains[0] else _CACHE_KEY,
-            broke_role=ours[0].role or None,
-            broke_how=_edit_of(ours, theirs, is_conversation=bool(previous)),
-        )
+        if earlier and stranded_bytes >= max(_LEAST_STRANDED_BYTES, least_bytes):
+            return reuse._replace(
+                stranded_share=min(stranded_bytes, behind_bytes) / total_bytes,
+                broke_at=ours[0].where if sent.chains[0] == earlier.chains[0] else _CACHE_KEY,
+                broke_role=ours[0].role or None,
+                broke_how=_edit_of(ours, theirs, is_conversation=bool(previous)),
+            )
+        last = None if previous or holder in (None, self._last) else self._last
+        if last and (part := _variation(sent, last, _VARIANT_SHARE * total_bytes)):
+            return reuse._replace(broke_at=part.where, broke_role=part.role, broke_how=Edit.CHANGED)
+        return reuse
 
     def _longest_prefix(self, sent: _Sent) -> tuple[int, int, _Sent | None]:
         """In whole parts and then pieces, with the last prompt that began so."""
@@ -181,7 +193,7 @@ class ReuseFinder:
         return max(votes, key=lambda sent: (votes[sent], sent.at), default=None)
 
     def _remember(self, sent: _Sent) -> None:
-        parts, last = sent.parts, len(sent.parts) - 1
+        parts, last, self._last = sent.parts, len(sent.parts) - 1, sent
         self._prefixes.new.update(dict.fromkeys(sent.chains[1:], sent))
         self._endings.new[_pair_key(parts, last)] = sent
         self._endings.new[hash(parts[last].digests)] = sent
@@ -234,6 +246,34 @@ def _has_broken(sent: _Sent, earlier: _Sent, common: int) -> bool:
     if len(sent.parts) > len(earlier.parts):
         return common < len(earlier.parts) - 1
     return common < len(sent.parts)
+
+
+def _tools_behind(parts: list[Fingerprint], changed: int) -> int:
+    """Most chat templates put the tools after the system prompt, so a change there loses them.
+
+    A server that puts them first says so by its cached count.
+    """
+    if not 0 < changed < len(parts) or parts[0].where != "tools":
+        return 0
+    is_system = all(part.role == "system" for part in parts[1 : changed + 1])
+    return parts[0].size_bytes if is_system else 0
+
+
+def _is_alike_in_size(part: Fingerprint, other: Fingerprint) -> bool:
+    return abs(part.size_bytes - other.size_bytes) <= _ALIKE_SIZE_SHARE * part.size_bytes
+
+
+def _variation(sent: _Sent, last: _Sent, least_bytes: float) -> Fingerprint | None:
+    """The system prompt in which the two differ, if much of what follows is the same."""
+    common = _common_parts(sent, last)
+    ours, theirs = sent.parts[common:], last.parts[common:]
+    if sent.chains[0] != last.chains[0] or not (ours and theirs and ours[0].role == "system"):
+        return None
+    if not _is_alike_in_size(ours[0], theirs[0]):
+        return None
+    pieces = _common_pieces(ours[0], theirs[0])
+    stranded_bytes = _stranded_bytes(ours, theirs, pieces, is_conversation=False)
+    return ours[0] if stranded_bytes + _tools_behind(sent.parts, common) >= least_bytes else None
 
 
 def _stranded_bytes(

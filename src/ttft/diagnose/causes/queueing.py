@@ -122,7 +122,14 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             f"`ttft doctor --concurrency {at_once}` finds compute to spare."
         )
         model = traffic.table.labels("model").commonest()
-        remedies += [Advice(condition), *_more_slots(traffic.server, at_once, model)]
+        slots = _more_slots(traffic.server, at_once, model)
+        answering = int(np.quantile(timeline.answering_at(timeline.first_ms), 0.95)) + 1
+        answer_ms = np.median(timeline.end_ms - timeline.first_ms)
+        if 2 * answering <= at_once and answer_ms > np.median(traffic.busiest.time.prefill_ms):
+            text += f" and only {answering} being answered"
+            remedies = [*slots, Advice(condition), *remedies]
+        else:
+            remedies += [Advice(condition), *slots]
     yield met.claim(f"{text}.", remedies)
 
 

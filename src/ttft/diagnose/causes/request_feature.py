@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ttft.apis.traits import MEDIA
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
@@ -33,6 +34,9 @@ def remedies(server: Server, features: list[str], model: str = "") -> list[Remed
     if _COMPILED.intersection(features):
         advice = "Keep to a few simple schemas that do not change, so that each is compiled once."
         found += remedies_for(server, Lever.STRUCTURED_OUTPUT, own=advice)
+    if "images" in features:
+        advice = "Scale images down before sending them: their tokens grow with their area."
+        found.insert(0, Advice(advice))
     if "thinking" in features:
         found += server.remedies(Lever.THINKING_OFF, model=model)
     return found
@@ -59,6 +63,21 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     for effect in found.values():
         if effect.trait in (Trait.FEATURE, Trait.BESIDE):
             yield from _claims(traffic, effect)
+    yield from _attachments(traffic)
+
+
+def _attachments(traffic: Traffic) -> Iterator[Claim]:
+    costs_ms = traffic.gathered(
+        lambda at: at.prompts.attached * at.prompts.token_ms * at.prompts.is_priced
+    )
+    if met := traffic.affected_by(costs_ms):
+        media = [name for name in MEDIA if met.table.has_feature(name).any()]
+        tokens = met.median_of(traffic.gathered(lambda at: at.prompts.attached))
+        text = (
+            f"{met.who} bring {in_words(media)}, of about {tokens:,.0f} tokens by the server's "
+            f"count. Those typically take {met.usual}."
+        )
+        yield met.claim(text, remedies(traffic.server, media), why=",".join(media))
 
 
 def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:

@@ -63,7 +63,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         """A faster server speeds all prompts alike, until the typical one is quick enough."""
         prompts = at.prompts
         if at.visits.tells_prefill and prompts.is_priced:
-            needed_ms = at.time.prefill_ms - (prompts.missed + prompts.stranded) * prompts.token_ms
+            others = prompts.missed + prompts.stranded + prompts.attached
+            needed_ms = at.time.prefill_ms - others * prompts.token_ms
         elif _is_slow(at):
             needed_ms = prompts.new * prompts.token_ms
         else:

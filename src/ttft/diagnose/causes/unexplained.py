@@ -26,7 +26,9 @@ def _fixed_ms(at: AtServer, allowed_ms: float) -> Floats | float:
     prompts = at.prompts
     if at.visits.tells_prefill and prompts.is_priced:
         return 0.0
-    tokens = prompts.missed + prompts.stranded + (prompts.new if prompts.is_priced else 0)
+    tokens = prompts.missed + prompts.stranded
+    if prompts.is_priced:
+        tokens = tokens + prompts.attached + prompts.new
     return np.maximum(at.time.prefill_ms - tokens * prompts.token_ms - allowed_ms, 0)
 
 
@@ -123,6 +125,11 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
 def _suspects(traffic: Traffic, is_fixed: bool) -> Iterator[str]:
     at, table = traffic.busiest, traffic.table
     visits, features = at.visits, table.labels("features").commonest()
+    if at.time.dies_away:
+        yield (
+            "a server that had just started, and compiled kernels for each new shape of prompt, as "
+            "only early requests are slow (then send it prompts of all lengths before users come)"
+        )
     if at.cache.is_assumed.any():
         yield "a prefix cache that misses"
     if visits.tells_prefill:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ttft.apis.traits import MEDIA
 from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.ledger import Ledger, Origin
 from ttft.diagnose.thresholds import is_cache_hit
@@ -134,7 +135,10 @@ def examine_server(
         was_loaded=was_loaded,
         was_cut=was_cut,
     )
-    prompts = split_prompts(table, cache, why_missed(outcomes), time.prefill_ms, time.baseline)
+    has_priced_media = any(name in MEDIA for each in effects for name in each.name.split(","))
+    prompts = split_prompts(
+        table, cache, why_missed(outcomes), time.prefill_ms, time.baseline, not has_priced_media
+    )
     return AtServer(rows, table, server, neighbours, visits, time, cache, prompts, effects, was_cut)
 
 

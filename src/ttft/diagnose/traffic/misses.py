@@ -14,6 +14,7 @@ from ttft.servers.server import Server
 
 _NEVER_SHARE = 0.1  # With fewer hits than this, the few may be luck or a mistake of the clock.
 _SEPARATES = 0.8  # A miss must exceed a hit in some trait this often for the trait to explain it.
+_KEPT_SHARE = 0.25  # Turns that hit although others came between, for each miss.
 _LEAST_PAUSE_S = 1.0
 # Not even runs of spaces take this many bytes a token. A count that grows slower was cut.
 _MOST_BYTES_A_TOKEN = 10
@@ -129,6 +130,8 @@ def _by_contrast(seen: Outcomes, misses: Mask) -> Miss:
     if by_age >= _SEPARATES and np.nanmedian(ages_s[misses]) >= _LEAST_PAUSE_S:
         return Miss.EXPIRED
     # One replica keeps an opening that all prompts share, and drops each conversation's own part.
-    if is_displaced and seen.server.caches_by_slot:
+    outlasts_others = hits & extends & (between > 0)
+    is_kept_at_times = outlasts_others.sum() > _KEPT_SHARE * misses.sum()
+    if is_displaced and seen.server.caches_by_slot and not is_kept_at_times:
         return Miss.EVICTED
     return Miss.SCATTERED

@@ -9,6 +9,7 @@ from ttft.record.table import Mask
 _WORK_MARGIN = 1.3  # Others' work is a fit, and may have taken this much longer.
 _SATURATED_SLOW_SHARE = 0.75
 _OWN_EXCESS_SHARE = 0.8
+_HANDED_SHARE = 0.75
 _FULLER_CHANCE = 0.85
 _LEAST_BATCH = 4
 # A prompt is long if its work is this many times a short one's, and this much more.
@@ -22,10 +23,13 @@ _REPORTED_ERROR_SHARE, _REPORTED_ERROR_MS = 0.05, 40
 def own_load_ms(timeline: Timeline, work_ms: Floats, excess_ms: Floats, noise_ms: Floats) -> Floats:
     """Of each request's excess, what the others of ours account for."""
     passed_ms = np.minimum(excess_ms, _WORK_MARGIN * timeline.work_passed_ms(work_ms))
-    own_ms = np.where(timeline.starts_at_a_handover(work_ms), excess_ms, passed_ms)
+    is_handed = timeline.starts_at_a_handover(work_ms)
     is_slow, has_company = excess_ms > noise_ms, timeline.idle_ms < 0
     if not (is_slow & has_company).any():
-        return np.zeros(len(own_ms))
+        return np.zeros(len(work_ms))
+    if is_handed[is_slow & has_company].mean() > _HANDED_SHARE:
+        is_handed |= ~timeline.has_none_ahead  # The others' moment was only missed.
+    own_ms = np.where(is_handed, excess_ms, passed_ms)
     # Under a constant load there is nothing to correlate, but only those with none ahead are quick.
     is_saturated = is_slow.mean() > _SATURATED_SLOW_SHARE and is_slow[~has_company].mean() < 0.5
     # In light traffic, the few slow requests are just those that had company.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ttft.apis.traits import MEDIA
 from ttft.diagnose.thresholds import TEMPLATE_TOKENS, is_cache_hit
 from ttft.diagnose.traffic.baseline import Baseline
 from ttft.diagnose.traffic.hits import judge_misses
@@ -15,6 +16,7 @@ from ttft.record.table import Mask, Table
 _LEAST_HITS = 3  # To tell from them what the misses could have had.
 # Shares of bytes are not quite shares of tokens, and caches work in blocks.
 _ROUGH_SHARE = 0.2
+_DENSE_BYTES = 3  # A token, in text as dense as code.
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,10 +86,11 @@ def _like_the_hits(tokens: Floats, hit_tokens: Floats, hit_lengths: Floats) -> F
 
 @dataclass(frozen=True, slots=True)
 class PromptTokens:
-    """The three counts sum to what was computed."""
+    """The four counts sum to what was computed."""
 
     missed: Floats  # Sent before, unchanged.
     stranded: Floats  # Sent before, but behind a change.
+    attached: Floats  # Of images, sound and files.
     new: Floats
     why_missed: NDArray[np.int8]  # Of `Miss`.
     token_ms: Floats
@@ -101,8 +104,14 @@ class PromptTokens:
     @property
     def usual_token_ms(self) -> float:
         """Long prompts count for more, as short ones are mostly floor."""
-        computed = self.missed + self.stranded + self.new
+        computed = self.missed + self.stranded + self.attached + self.new
         return float(np.median(self.token_ms[computed >= np.median(computed)]))
+
+
+def _attached_tokens(table: Table, tokens: Floats) -> Floats:
+    """Those that the text can't account for, where a request brings something else too."""
+    has_media = np.any([table.has_feature(name) for name in MEDIA], axis=0)
+    return np.where(has_media, np.nan_to_num(tokens - table["prompt_bytes"] / _DENSE_BYTES), 0)
 
 
 def split_prompts(
@@ -111,6 +120,7 @@ def split_prompts(
     why_missed: NDArray[np.int8],
     prefill_ms: Floats,
     baseline: Baseline | None,
+    prices_media: bool,
 ) -> PromptTokens:
     tokens, cached = cache.tokens, cache.cached
     computed = np.maximum(tokens - cached, 1)
@@ -122,13 +132,20 @@ def split_prompts(
     missed = np.minimum(cache.missed, computed - 1)
     # A server that found more than the prefix did not compute it again.
     stranded = table.known("stranded_share") * tokens - np.maximum(cached - cache.shared, 0)
-    stranded = np.clip(stranded, 0, computed - missed - 1)
+    # Variants of one prompt that push each other out of the cache are missed for that change.
+    is_variant = (why_missed == Miss.EVICTED) & ~table.labels("broke_at").among([None])
+    stranded = np.maximum(stranded, 0) + np.where(is_variant, missed, 0)
+    missed = np.where(is_variant, 0, missed)
+    stranded = np.minimum(stranded, computed - missed - 1)
+    new = computed - missed - stranded
+    attached = np.clip(_attached_tokens(table, tokens), 0, new - 1) if prices_media else 0 * new
     # A reported prefill gives a token's cost only if it is known which tokens were computed.
     is_reported = is_told and cache.is_assumed.mean() < 0.5
     return PromptTokens(
         missed=missed,
         stranded=stranded,
-        new=computed - missed - stranded,
+        attached=attached,
+        new=new - attached,
         why_missed=why_missed,
         token_ms=by_tokens_ms / computed,
         is_priced=bool(has_slope or is_reported) or cache.is_judged,

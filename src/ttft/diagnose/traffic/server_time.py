@@ -17,7 +17,7 @@ _NOISE_MS = 20.0
 _LEAST_REQUESTS = 5  # For any inference.
 # Time outside a reported prefill is usual up to this much over that of the quickest 5%.
 _USUAL_OUTSIDE_FACTOR, _USUAL_OUTSIDE_MS = 1.5, 2
-_FEW_ALONE_SHARE = 0.05
+_EARLY_SHARE, _BY_CHANCE = 0.6, 0.001
 _MAX_REGIONS, _REGION_REQUESTS = 32, 20
 # A region is farther if its quickest fifth is slower by this much, and by this share of the wait.
 _REGION_MS, _REGION_SHARE = 30.0, 0.25
@@ -66,6 +66,7 @@ class ServerTime:
     prefill_ms: Floats  # With the floor, unless it was reported.
     is_behind_long: Mask  # A short prompt whose queue is owed to a long one.
     cold_after_ms: float
+    dies_away: bool  # The first request and some after it were slow, unaccountably, and no later.
     baseline: Baseline | None
     phases: list[tuple[str, Origin, Floats]]  # The same time, as a waterfall shows it.
 
@@ -144,6 +145,7 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
         prefill_ms=prefill_ms,
         is_behind_long=is_behind_long(timeline, due_ms, queue_ms) if timeline else nothing > 0,
         cold_after_ms=cold_after_ms,
+        dies_away=_dies_away(other_ms > COLD_MS),
         baseline=baseline,
         phases=phases,
     )
@@ -157,8 +159,9 @@ def _outside(
     if not visits.tells_prefill:
         return nothing, nothing, nothing
     usual_ms = _USUAL_OUTSIDE_FACTOR * np.quantile(left_ms, 0.05) + _USUAL_OUTSIDE_MS
-    if timeline and timeline.has_none_ahead.mean() < _FEW_ALONE_SHARE:
-        usual_ms = min(usual_ms, left_ms[timeline.has_none_ahead].min())
+    if timeline:  # Under a constant load, even the quickest 5% have queued.
+        alone_ms = np.median(left_ms[timeline.idle_ms > 0])
+        usual_ms = min(usual_ms, _USUAL_OUTSIDE_FACTOR * alone_ms + _USUAL_OUTSIDE_MS)
     beyond_ms = np.maximum(left_ms - usual_ms, 0)
     if not visits.tells_queue:
         return left_ms - beyond_ms, beyond_ms, nothing
@@ -204,6 +207,14 @@ def _cold_ms(timeline: Timeline | None, delay_ms: Floats, noise_ms: Floats) -> t
     is_slow = delay_ms > COLD_FACTOR * usual_ms + np.maximum(noise_ms, COLD_MS)
     is_cold, after_ms = timeline.after_idle(is_slow)
     return np.where(is_cold, delay_ms - usual_ms, 0), after_ms
+
+
+def _dies_away(is_slow: Mask) -> bool:
+    if not is_slow[0]:
+        return False
+    early_share = (np.flatnonzero(is_slow)[-1] + 1) / len(is_slow)
+    by_chance = early_share ** (is_slow.sum() - 1)
+    return bool(early_share < _EARLY_SHARE and by_chance < _BY_CHANCE)
 
 
 def _comes_in_spells(is_slow: Mask) -> bool:

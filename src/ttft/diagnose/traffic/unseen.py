@@ -10,6 +10,7 @@ from ttft.record.stats import follows
 from ttft.record.table import Column, Table
 
 _LEAST_MORE_TOKENS = 4  # Between answers, for their times to show the cost of a token.
+_OVERSHOOT_SHARE = 0.25
 
 
 def held_tokens(table: Table) -> Column:
@@ -40,7 +41,13 @@ def unseen_decoding(
     else:
         usual_ms = (profile and profile.itl_ms) or _slope_ms(hidden + held, server_ms)
     gaps_ms[np.isnan(gaps_ms)] = usual_ms
-    yield "thinking", hidden * gaps_ms
+    thinking_ms = hidden * gaps_ms
+    # Some servers think faster than they stream, which shows as more thinking than there was time.
+    if (thinking_ms > server_ms).mean() > _OVERSHOOT_SHARE and (
+        slope_ms := _slope_ms(hidden + held, server_ms)
+    ):
+        thinking_ms = np.minimum(thinking_ms, hidden * slope_ms)
+    yield "thinking", thinking_ms
     yield "held back", held * gaps_ms
 
 

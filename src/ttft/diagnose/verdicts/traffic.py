@@ -183,14 +183,24 @@ def _ranking_percentile(
     scale: Scale, gains: dict[Claim, dict[str, Gain]], shown_at: dict[Claim, set[str]]
 ) -> str:
     """The first that the costliest fault cuts by much, and by more than any other fault does."""
-    faults = [claim for claim in gains if not claim.contest]  # Prefill is much of any wait.
-    faults.sort(key=lambda claim: -claim.total_cost_ms)
+    claims = sorted(gains, key=lambda claim: -claim.total_cost_ms)
+    faults = [claim for claim in claims if not claim.contest]  # Prefill is much of any wait.
+
+    def led_by(claim: Claim, rivals: list[Claim], least_share: float) -> list[str]:
+        return [
+            name
+            for name in sorted(shown_at[claim])
+            if gains[claim][name].ms >= max(gains[other][name].ms for other in rivals)
+            and gains[claim][name].ms > least_share * scale.wait_ms[name]
+        ]
+
+    # Where half the requests are slow, a lesser cause can tip the median and seem the greater.
+    for least_share in (_RANKING_SHARE, 0):
+        if faults and faults[0] is claims[0] and (names := led_by(faults[0], claims, least_share)):
+            return names[0]
     for claim in faults:
-        for name in sorted(shown_at[claim]):
-            gain_ms = gains[claim][name].ms
-            is_first = all(gain_ms >= gains[other][name].ms for other in faults)
-            if is_first and gain_ms > _RANKING_SHARE * scale.wait_ms[name]:
-                return name
+        if names := led_by(claim, faults, _RANKING_SHARE):
+            return names[0]
     return min(set[str]().union(*shown_at.values()) or JUDGED)
 
 
