@@ -82,3 +82,18 @@ def test_a_torn_line_is_skipped_with_a_warning(cli, tmp_path):
     (tmp_path / "r.jsonl").write_text("\n".join(lines))
     lint = cli("lint", "r.jsonl", "--json").json
     assert lint["requests"] == 23 and "line 4" in lint["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("ollama-tools+assistant-clock", "time is"), ("ollama-tools+satellites", "in area")],
+)
+def test_the_lint_quotes_the_change_and_keeps_to_the_servers_prefill(run, name, words):
+    records = records_of(name)
+    lint = run("lint", records)
+    (finding,) = lint["findings"]
+    first = run("diagnose", records)["findings"][0]
+    assert finding["cause"] == first["cause"] == "unstable-prefix"
+    assert finding["where"] == first["where"] and words in finding["excerpts"][0]
+    reported_ms = sum(each["server"]["prefill_ms"] for each in records) / len(records)
+    assert lint["prefill_ms"] == pytest.approx(reported_ms, abs=0.1)
