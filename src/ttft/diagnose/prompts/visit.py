@@ -54,7 +54,7 @@ def replay(requests: Iterable[Logged], terms: Terms) -> Replay:
     return totals
 
 
-class _Part(NamedTuple):
+class _PartTokens(NamedTuple):
     tokens: float
     new_tokens: float
     where: str
@@ -179,13 +179,13 @@ class _Visit:
                 tally = self._cut(why, segment.where, tokens, uncached_tokens=tokens)
                 tally.excerpts = tally.excerpts or (" ".join(sample.split()),)
 
-    def _parts(self, repeats: list[tuple[int, int]]) -> dict[str, _Part]:
+    def _parts(self, repeats: list[tuple[int, int]]) -> dict[str, _PartTokens]:
         """Also adds them to the totals."""
-        parts: dict[str, _Part] = {}
+        parts: dict[str, _PartTokens] = {}
         for name, segment, chars, new_chars in parts_of(self.seen, repeats):
             if chars:
-                so_far = parts.get(name, _Part(0.0, 0.0, segment.where))
-                parts[name] = _Part(
+                so_far = parts.get(name, _PartTokens(0.0, 0.0, segment.where))
+                parts[name] = _PartTokens(
                     tokens=so_far.tokens + chars * self.tokens_per_char,
                     new_tokens=so_far.new_tokens + new_chars * self.tokens_per_char,
                     where=so_far.where,
@@ -194,7 +194,7 @@ class _Visit:
             self.totals.parts[name] = self.totals.parts.get(name, 0.0) + part.tokens
         return parts
 
-    def _note_excess(self, parts: dict[str, _Part]) -> None:
+    def _note_excess(self, parts: dict[str, _PartTokens]) -> None:
         """The large parts share the cut to the budget."""
         excess_tokens = self.tokens - (self.terms.budget_tokens or self.tokens)
         if excess_tokens <= 0:
