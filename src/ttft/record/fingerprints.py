@@ -21,6 +21,7 @@ _MOVED_SHARE = 0.6  # Of the pieces of tools that were only shuffled, fewer than
 # A change matters if this much behind it was sent before. Between strangers, also this share.
 _LEAST_STRANDED_BYTES, _LEAST_STRANDED_SHARE = 256, 0.25
 _PROBED_PIECES = 4
+_SEAM_PIECES = 1  # Spoilt where text is cut out, or added.
 _ALIKE_SIZE_SHARE = 0.1  # Two system prompts this near in size are taken for one, edited.
 _VARIANT_SHARE = 0.5  # Of a prompt, stranded had only the one before it been cached.
 _CACHE_KEY = "cache_salt or prompt_cache_key"
@@ -318,10 +319,25 @@ def _is_reordered(part: Fingerprint, other: Fingerprint) -> bool:
     return found != sorted(found) or len(found) < _MOVED_SHARE * len(places)
 
 
+def _has_slid(part: Fingerprint, other: Fingerprint) -> bool:
+    """A whole chat in one text: it goes on further into the old one, to its end, and adds more."""
+    common = _common_pieces(part, other)
+    pieces, old = _pieces(part)[common:], _pieces(other)[common:]
+    places = {piece: place for place, piece in enumerate(old)}
+    kept = [(place, places[piece]) for place, piece in enumerate(pieces) if piece in places]
+    if not kept:
+        return False
+    (first, old_first), (last, old_last) = kept[0], kept[-1]
+    reaches_end = old_last >= len(old) - 1 - _SEAM_PIECES
+    return first <= _SEAM_PIECES and old_first > first and reaches_end and last < len(pieces) - 2
+
+
 def _edit_of(ours: list[Fingerprint], theirs: list[Fingerprint], is_conversation: bool) -> Edit:
     part, other = ours[0], theirs[0]
     if _is_reordered(part, other):
         return Edit.REORDERED
+    if len(ours) == 1 and _has_slid(part, other):
+        return Edit.DROPPED
     if not is_conversation or part.where == "tools":
         return Edit.CHANGED
     # A short answer may recur by chance, so it takes two parts in a row to show a shift.

@@ -2,15 +2,25 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.floor import Witness, is_material
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
+from ttft.diagnose.traffic.timeline import Timeline
+from ttft.record.table import Mask, Table
 from ttft.servers.known import UNKNOWN, server_named
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
 from ttft.units import duration
+
+_MOSTLY = 0.75
+_LIFT_THE_LIMIT = Advice(
+    "Raise the gateway's limit on requests at once or in a minute (in LiteLLM: "
+    "max_parallel_requests, rpm). It holds the others back, or retries them after a pause."
+)
 
 
 def remedies(gateway: Server) -> list[Remedy]:
@@ -54,7 +64,19 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             f"{met.who} spend typically {met.usual} in {name or 'a gateway'} rather than in the "
             "model, by the gateway's own header."
         )
-        yield met.claim(text, remedies(server_named(name)))
+        fixes = remedies(server_named(name))
+        if _holds_only_company(traffic.table, met.rows):
+            text += " They came while another was in flight; those that came alone are not held."
+            fixes = [_LIFT_THE_LIMIT, *fixes]
+        yield met.claim(text, fixes)
+
+
+def _holds_only_company(table: Table, is_held: Mask) -> bool:
+    order = np.argsort(table.due_at)
+    due_ms, is_held = 1000 * table.due_at[order], is_held[order]
+    timeline = Timeline(due_ms, due_ms + table["ttft_ms"][order], due_ms + table["e2e_ms"][order])
+    had_company = timeline.idle_ms < 0
+    return bool(had_company[is_held].mean() > _MOSTLY and is_held[~had_company].mean() < 0.5)
 
 
 CAUSE = Cause("gateway", in_probes=_in_probes, in_traffic=_in_traffic, is_waste=True)

@@ -25,6 +25,10 @@ _LIFT_THE_FRONT = Advice(
     "Raise the limit on requests at once in the gateway, pool or worker before the engine. More "
     "engine slots or replicas would not help."
 )
+_LIFT_THE_RATE = Advice(
+    "Raise the rate limit in the gateway before the engine (in nginx: the rate of "
+    "limit_req_zone, or add nodelay to limit_req)."
+)
 _BALANCE = Advice("Balance by load: send each request to the least busy replica.")
 
 
@@ -90,10 +94,16 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 
 
 def _in_front(traffic: Traffic) -> Iterator[Claim]:
-    if met := traffic.affected_by(traffic.ledger.spent_ms("queue in front")):
-        text = (
-            f"{met.who} wait typically {met.usual} before the engine sees them, and go on just as "
-            "another answer ends. The engine reports no such queue, so it is in front of it."
+    if not (met := traffic.affected_by(traffic.ledger.spent_ms("queue in front"))):
+        return
+    text = f"{met.who} wait typically {met.usual} before the engine sees them"
+    if beat_ms := traffic.busiest.time.beat_ms:
+        text += f". One goes on every {duration(beat_ms)}, with the engine idle between them."
+        yield met.claim(text, [_LIFT_THE_RATE], why="rate-limit")
+    else:
+        text += (
+            ", and go on just as another answer ends. The engine reports no such queue, so it is "
+            "in front of it."
         )
         yield met.claim(text, [_LIFT_THE_FRONT], why="in-front")
 

@@ -134,6 +134,8 @@ def examine_server(
         had_some=is_cache_hit(cache.cached, cache.tokens),
         was_loaded=was_loaded,
         was_cut=was_cut,
+        idle_ms=pauses.idle_ms if pauses else np.full(len(rows), np.nan),
+        outside_ms=total_ms - prefill_ms - np.nan_to_num(queue_ms),
     )
     has_priced_media = any(name in MEDIA for each in effects for name in each.name.split(","))
     prompts = split_prompts(

@@ -16,6 +16,7 @@ _NEVER_SHARE = 0.1  # With fewer hits than this, the few may be luck or a mistak
 _SEPARATES = 0.8  # A miss must exceed a hit in some trait this often for the trait to explain it.
 _KEPT_SHARE = 0.25  # Turns that hit although others came between, for each miss.
 _LEAST_PAUSE_S = 1.0
+_LEAST_LOAD_MS = 200
 # Not even runs of spaces take this many bytes a token. A count that grows slower was cut.
 _MOST_BYTES_A_TOKEN = 10
 _CUT_MARGIN_TOKENS = 64
@@ -52,6 +53,8 @@ class Outcomes:
     had_some: Mask  # A miss may still have been served its opening.
     was_loaded: Mask
     was_cut: Mask
+    idle_ms: Floats  # How long the server had had nothing of ours; NaN if unknown.
+    outside_ms: Floats  # Time at the server outside its reported prefill; NaN if unknown.
 
 
 def were_cut(table: Table) -> Mask:
@@ -105,6 +108,12 @@ def _needs_breakpoint(rules: CacheRules) -> bool:
     return rules.marker is not None and not rules.marks_the_end
 
 
+def _exceeds(values: Floats, misses: Mask, hits: Mask, margin: float) -> bool:
+    if not hits.any() or np.isnan(values).any():
+        return False
+    return chance_of_greater(values[misses], values[hits] + margin) >= _SEPARATES
+
+
 def _by_contrast(seen: Outcomes, misses: Mask) -> Miss:
     table, hits, between = seen.table, seen.is_hit, seen.neighbours.others_between
     ages_s, extends = table["shared_age_s"], table.flag("extends")
@@ -127,7 +136,11 @@ def _by_contrast(seen: Outcomes, misses: Mask) -> Miss:
     by_age = chance_of_greater(ages_s[misses], ages_s[hits])
     if is_displaced and by_others >= max(_SEPARATES, by_age - 0.05):
         return Miss.EVICTED
-    if by_age >= _SEPARATES and np.nanmedian(ages_s[misses]) >= _LEAST_PAUSE_S:
+    # An age counts from the last request's start, so a slow answer can hide a pause after it.
+    follows_pause = _exceeds(seen.idle_ms, misses, hits, 1000 * _LEAST_PAUSE_S)
+    if follows_pause and _exceeds(seen.outside_ms, misses, hits, _LEAST_LOAD_MS):
+        return Miss.LOADED
+    if follows_pause or (by_age >= _SEPARATES and np.nanmedian(ages_s[misses]) >= _LEAST_PAUSE_S):
         return Miss.EXPIRED
     # One replica keeps an opening that all prompts share, and drops each conversation's own part.
     outlasts_others = hits & extends & (between > 0)

@@ -12,6 +12,7 @@ _OWN_EXCESS_SHARE = 0.8
 _HANDED_SHARE = 0.75
 _FULLER_CHANCE = 0.85
 _LEAST_BATCH = 4
+_LEAST_BEATS, _BEAT_ERROR_SHARE, _IDLE_FACTOR = 5, 0.1, 1.5
 # A prompt is long if its work is this many times a short one's, and this much more.
 _LONG_FACTOR, _LONG_MS = 6, 100
 _HELD_UP_FACTOR = 3  # Those behind one wait this many times as long as the other short ones.
@@ -20,10 +21,12 @@ _LEAST_EACH_WAY = 3
 _REPORTED_ERROR_SHARE, _REPORTED_ERROR_MS = 0.05, 40
 
 
-def own_load_ms(timeline: Timeline, work_ms: Floats, excess_ms: Floats, noise_ms: Floats) -> Floats:
+def own_load_ms(
+    timeline: Timeline, work_ms: Floats, reported_ms: Floats, excess_ms: Floats, noise_ms: Floats
+) -> Floats:
     """Of each request's excess, what the others of ours account for."""
     passed_ms = np.minimum(excess_ms, _WORK_MARGIN * timeline.work_passed_ms(work_ms))
-    is_handed = timeline.starts_at_a_handover(work_ms)
+    is_handed = timeline.starts_at_a_handover(np.where(np.isnan(reported_ms), work_ms, reported_ms))
     is_slow, has_company = excess_ms > noise_ms, timeline.idle_ms < 0
     if not (is_slow & has_company).any():
         return np.zeros(len(work_ms))
@@ -68,6 +71,19 @@ def front_queue_ms(timeline: Timeline, in_engine_ms: Floats, excess_ms: Floats) 
         is_handed.sum() >= _LEAST_EACH_WAY and excess_ms[is_handed].sum() > excess_ms.sum() / 2
     )
     return np.where(is_handed & is_front, excess_ms, 0)
+
+
+def pace_ms(timeline: Timeline, work_ms: Floats, waited_ms: Floats) -> float | None:
+    """The beat at which a rate limit lets requests through, however they arrive."""
+    gaps_ms = np.diff(np.sort((timeline.first_ms - work_ms)[~timeline.has_none_ahead]))
+    if len(gaps_ms) < _LEAST_BEATS:
+        return None
+    low_ms, beat_ms, high_ms = np.quantile(gaps_ms, [0.25, 0.5, 0.75])
+    busy_ms = np.median(work_ms + timeline.end_ms - timeline.first_ms)
+    is_steady = high_ms - low_ms < _BEAT_ERROR_SHARE * beat_ms
+    # A fixed delay would hold all alike, and a full server would not stand idle between them.
+    is_limit = np.ptp(waited_ms) > beat_ms > _IDLE_FACTOR * busy_ms
+    return float(beat_ms) if is_steady and is_limit else None
 
 
 def is_behind_long(timeline: Timeline, work_ms: Floats, queue_ms: Floats) -> Mask:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ttft.diagnose.ledger import Origin
 from ttft.diagnose.traffic.baseline import COLD_FACTOR, COLD_MS, Baseline, learn_baseline
-from ttft.diagnose.traffic.own_load import front_queue_ms, is_behind_long, own_load_ms
+from ttft.diagnose.traffic.own_load import front_queue_ms, is_behind_long, own_load_ms, pace_ms
 from ttft.diagnose.traffic.timeline import Timeline
 from ttft.record.profile import PrefillFit
 from ttft.record.stats import Floats, follows
@@ -60,6 +60,7 @@ class ServerTime:
     cold_ms: Floats
     queue_ms: Floats  # Reported, or accounted for by other requests of ours.
     front_queue_ms: Floats  # Before an engine that reports its own.
+    beat_ms: float | None  # If that queue is a rate limit's.
     overhead_ms: Floats  # Neither network, nor the queue and prefill that the engine reports.
     contended_ms: Floats  # Slower for a spell, or than the server's profile.
     unexplained_ms: Floats
@@ -78,7 +79,11 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
     rest_ms = visits.total_ms - reported_queue_ms
     distance_ms = nothing if visits.tells_prefill else _distance_ms(visits, rest_ms)
     work_ms = np.fmin(visits.prefill_ms, rest_ms - distance_ms)
-    outside_ms, unowned_ms, front_ms = _outside(visits, timeline, rest_ms - distance_ms - work_ms)
+    left_ms = rest_ms - distance_ms - work_ms
+    beat_ms = pace_ms(timeline, work_ms, left_ms) if timeline and visits.tells_prefill else None
+    outside_ms, unowned_ms, front_ms = (
+        (nothing, nothing, left_ms) if beat_ms else _outside(visits, timeline, left_ms)
+    )
 
     baseline = _baseline(visits, work_ms, profile)
     due_ms, noise_ms = work_ms, _NOISE_MS + visits.error_ms
@@ -89,7 +94,7 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
     excess_ms = slower_ms + unowned_ms
     own_ms = nothing
     if timeline:
-        own_ms = own_load_ms(timeline, due_ms, excess_ms, noise_ms)
+        own_ms = own_load_ms(timeline, due_ms, visits.prefill_ms, excess_ms, noise_ms)
     elif not visits.is_shared and follows(excess_ms, visits.stated_load):
         own_ms = np.where(visits.stated_load > np.nanmin(visits.stated_load), excess_ms, 0)
     other_ms = np.where(excess_ms - own_ms > noise_ms, excess_ms - own_ms, 0)
@@ -139,6 +144,7 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
         cold_ms=cold_ms,
         queue_ms=queue_ms,
         front_queue_ms=front_ms,
+        beat_ms=beat_ms,
         overhead_ms=overhead_ms,
         contended_ms=contended_ms,
         unexplained_ms=other_ms - contended_ms + outside_ms - overhead_ms,
