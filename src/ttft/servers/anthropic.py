@@ -10,7 +10,7 @@ from ttft.apis import anthropic
 from ttft.apis.request import Body
 from ttft.servers.caching import CacheRules
 from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
-from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.server import Levers, LeverUse, Server
 
 _DEEPEST_MARKER = 6
 _USUAL_MIN_TOKENS = 1024
@@ -39,7 +39,7 @@ def _family_and_version(model: str) -> tuple[str, tuple[int, int]]:
     return family[0] if family else "", numbers
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     return {
         Lever.THINKING_OFF: [_least_thinking(situation.model)],
         Lever.PREFIX_CACHE: [

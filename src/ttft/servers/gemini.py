@@ -6,13 +6,13 @@ from ttft.apis import gemini
 from ttft.apis.request import Body
 from ttft.servers.caching import CacheRules
 from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
-from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.server import Levers, LeverUse, Server
 
 _EXPLICIT_CACHE = Advice("Put the shared prefix in an explicit cache (cachedContent).")
 _LEAST_PRO_BUDGET_TOKENS = 128
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     return {
         Lever.THINKING_OFF: [_least_thinking(situation.model)],
         Lever.PREFIX_CACHE: [_EXPLICIT_CACHE],

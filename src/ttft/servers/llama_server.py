@@ -7,7 +7,7 @@ from ttft.record.run import ServerFacts
 from ttft.schedule.policy import Policy
 from ttft.servers.remedy import Advice, Flags, Lever, Remedy
 from ttft.servers.runtime import Device, Runtime, Setup, desktop_variations
-from ttft.servers.server import Levers, Server, Situation, positive_count
+from ttft.servers.server import Levers, LeverUse, Server, positive_count
 from ttft.servers.thinking import less_thinking
 
 _NAME = "llama-server"
@@ -17,7 +17,7 @@ _DEFAULT_SLOTS = 4
 _DEFAULT_MODELS = 4  # That a router keeps loaded.
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     return {
         Lever.KEEP_LOADED: [
             Flags(
@@ -81,7 +81,7 @@ def _levers(situation: Situation) -> Levers:
     }
 
 
-def _more_slots(situation: Situation) -> Remedy:
+def _more_slots(situation: LeverUse) -> Remedy:
     slots = situation.facts.slots
     if slots and situation.wanted and slots >= situation.wanted:
         return Advice(f"llama-server has {slots} slots already. Add a replica, or send it less.")
@@ -97,13 +97,13 @@ def _faster_prefill(facts: ServerFacts) -> Remedy:
     )
 
 
-def _more_context(situation: Situation) -> Remedy:
+def _more_context(situation: LeverUse) -> Remedy:
     if (situation.facts.slots or 1) > 1:  # Without -kvu, the slots divide the context.
         return Flags(_NAME, add=("-c", situation.amount, "-kvu"))
     return Flags(_NAME, add=("-c", situation.amount))
 
 
-def _more_cache(situation: Situation) -> Remedy:
+def _more_cache(situation: LeverUse) -> Remedy:
     """Each slot holds a prompt, and those that leave a slot go to RAM."""
     slots = situation.facts.slots
     if slots is None or slots >= (situation.wanted or _DEFAULT_SLOTS):

@@ -10,7 +10,7 @@ from ttft.schedule.policy import Policy
 from ttft.servers.caching import CacheRules
 from ttft.servers.remedy import Advice, Lever, Remedy, RequestField, Variable
 from ttft.servers.runtime import Runtime, Setup, desktop_variations
-from ttft.servers.server import Levers, Server, Situation, positive_count
+from ttft.servers.server import Levers, LeverUse, Server, positive_count
 from ttft.servers.thinking import less_thinking
 
 _NAME = "Ollama"
@@ -27,7 +27,7 @@ _ONE_SLOT_MODELS = re.compile(
 _DEFAULT_MODELS = 3  # That it keeps loaded, for each GPU.
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     return {
         Lever.KEEP_LOADED: _keep_loaded(situation.facts),
         Lever.THINKING_OFF: less_thinking(
@@ -87,7 +87,7 @@ def _keep_loaded(facts: ServerFacts) -> list[Remedy]:
     return [preload] if facts.stays_loaded else [_KEEP_ALIVE, preload]
 
 
-def _more_slots(situation: Situation, slots: str) -> Remedy:
+def _more_slots(situation: LeverUse, slots: str) -> Remedy:
     architecture = situation.facts.architecture
     if architecture:
         has_one_slot = _ONE_SLOT_ARCHITECTURES.match(architecture)
@@ -112,7 +112,7 @@ def _faster_prefill(facts: ServerFacts) -> Remedy:
     return Advice("Use a smaller model. If the machine has a GPU, `ollama ps` should say 100% GPU.")
 
 
-def _more_context(situation: Situation) -> Remedy:
+def _more_context(situation: LeverUse) -> Remedy:
     note = "If the Modelfile or the request sets num_ctx, raise it there."
     if situation.facts.model_context_tokens is None:
         note += " Ollama gives no more than the context length that `ollama show` prints."

@@ -11,7 +11,7 @@ from ttft.apis.api import Dialect
 from ttft.apis.request import Body
 from ttft.servers.caching import CacheRules
 from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
-from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.server import Levers, LeverUse, Server
 
 _DAY_S = 86_400
 _IN_MEMORY_S = 300
@@ -23,7 +23,7 @@ def _version(model: str) -> tuple[int, int]:
     return (int(version[1]), int(version[2] or 0)) if version else (0, 0)
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     return {
         Lever.THINKING_OFF: [_least_thinking(situation.model)],
         Lever.CACHE_AFFINITY: [

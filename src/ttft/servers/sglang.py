@@ -5,7 +5,7 @@ from dataclasses import replace
 from ttft.schedule.policy import Policy
 from ttft.servers.remedy import Advice, Flags, Lever
 from ttft.servers.runtime import Device, Runtime, Setup, datacentre_variations
-from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.server import Levers, LeverUse, Server
 from ttft.servers.thinking import less_thinking, template_switch
 
 _NAME = "SGLang"
@@ -13,7 +13,7 @@ _NAME = "SGLang"
 _BATCH_TOKENS = {0: 2048, 20: 4096, 60: 8192, 160: 16_384}
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     amount, model = situation.amount, situation.model
     return {
         Lever.KEEP_LOADED: [

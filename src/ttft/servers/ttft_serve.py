@@ -7,7 +7,7 @@ from itertools import product
 from ttft.schedule.policy import Policy
 from ttft.servers.remedy import Advice, Flags, Lever
 from ttft.servers.runtime import Device, Runtime, Setup
-from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.server import Levers, LeverUse, Server
 from ttft.servers.thinking import less_thinking, template_switch
 
 _NAME = "ttft serve"
@@ -15,7 +15,7 @@ _SHELF_BYTES = 1 << 30
 _SHARES_OF_THE_ITL_LIMIT = (0.4, 0.7, 0.85, 3.0, 12.0)
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     return {
         Lever.THINKING_OFF: less_thinking(situation.model, template_switch(situation.model)),
         Lever.SLOTS: [Flags(_NAME, add=("--slots", situation.amount))],

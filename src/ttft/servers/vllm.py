@@ -10,7 +10,7 @@ from ttft.schedule.policy import Policy
 from ttft.servers.caching import CacheRules
 from ttft.servers.remedy import Advice, Flags, Lever, Remedy, RequestField
 from ttft.servers.runtime import Device, Runtime, Setup, datacentre_variations
-from ttft.servers.server import Levers, Server, Situation
+from ttft.servers.server import Levers, LeverUse, Server
 from ttft.servers.thinking import less_thinking, template_switch
 
 _NAME = "vLLM"
@@ -19,7 +19,7 @@ _LEAST_TOKENS_TO_HALVE = 512
 _LEAST_DEFAULT_SLOTS = 128
 
 
-def _levers(situation: Situation) -> Levers:
+def _levers(situation: LeverUse) -> Levers:
     model = situation.model
     is_on_cpu = situation.facts.gpu_share == 0
     return {
@@ -94,7 +94,7 @@ def _levers(situation: Situation) -> Levers:
     }
 
 
-def _more_slots(situation: Situation) -> Remedy:
+def _more_slots(situation: LeverUse) -> Remedy:
     wanted, slots = situation.wanted or 0, situation.facts.slots
     if slots and slots < wanted:
         note = "More will do as well. If it already allows that many, its KV cache is full."

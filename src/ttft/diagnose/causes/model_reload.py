@@ -9,7 +9,7 @@ from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
-from ttft.diagnose.traffic.effects import Trait
+from ttft.diagnose.traffic.effects import Distinction
 from ttft.diagnose.traffic.misses import Miss
 from ttft.record.table import Column, Mask
 from ttft.servers.remedy import Advice, Lever
@@ -48,7 +48,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     options, models = traffic.neighbours.changed_options, traffic.neighbours.other_model
     has_changed, loads_ms = ~options.among([None]), loading_ms(traffic)
 
-    costs_ms = traffic.gathered(lambda at: at.effect_ms(Trait.AFTER_OPTION))
+    costs_ms = traffic.gathered(lambda at: at.effect_ms(Distinction.AFTER_OPTION))
     if met := traffic.affected_by(costs_ms + np.where(has_changed, loads_ms, 0)):
         name = options.where(met.rows).commonest()
         text = (
@@ -57,7 +57,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         )
         yield met.claim(text, [_hold_steady(name)], why="option", where=name)
 
-    costs_ms = traffic.gathered(lambda at: at.effect_ms(Trait.AFTER_MODEL))
+    costs_ms = traffic.gathered(lambda at: at.effect_ms(Distinction.AFTER_MODEL))
     is_swapped = is_provoked(traffic) & ~has_changed
     if met := traffic.affected_by(costs_ms + np.where(is_swapped, loads_ms, 0)):
         name = models.where(met.rows).commonest()

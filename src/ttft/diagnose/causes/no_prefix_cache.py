@@ -11,7 +11,7 @@ from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault, Replay
 from ttft.diagnose.traffic.books import Traffic
-from ttft.diagnose.traffic.effects import Trait
+from ttft.diagnose.traffic.effects import Distinction
 from ttft.diagnose.traffic.misses import Miss
 from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
 from ttft.servers.server import Server
@@ -136,7 +136,9 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     for kind, (why, reason, own_remedies) in kinds.items():
         if met := traffic.misses(kind):
             yield met.claim(f"{met.sentence} {reason}", own_remedies, why=why)
-    if met_cold := traffic.affected_by(traffic.gathered(lambda at: at.effect_ms(Trait.UNCACHED))):
+    if met_cold := traffic.affected_by(
+        traffic.gathered(lambda at: at.effect_ms(Distinction.UNCACHED))
+    ):
         text = (
             f"{met_cold.who} are uncached, by the file's own column, and typically take "
             f"{met_cold.usual} longer than cached ones of the same length."

@@ -7,7 +7,7 @@ from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
-from ttft.diagnose.traffic.effects import Effect, Trait
+from ttft.diagnose.traffic.effects import Distinction, Effect
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
 from ttft.units import duration, percent
@@ -61,7 +61,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         (effect.trait, effect.name): effect for at in traffic.servers[::-1] for effect in at.effects
     }
     for effect in found.values():
-        if effect.trait in (Trait.FEATURE, Trait.BESIDE):
+        if effect.trait in (Distinction.FEATURE, Distinction.BESIDE):
             yield from _claims(traffic, effect)
     yield from _attachments(traffic)
 
@@ -87,7 +87,7 @@ def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
         return
     features = effect.name.split(",")
     slower = f"{duration(effect.with_ms)} at the server, against {duration(effect.without_ms)}"
-    if effect.trait is Trait.FEATURE:
+    if effect.trait is Distinction.FEATURE:
         text = (
             f"{met.who} ask for {in_words(features)}. They take {slower} for like prompts without."
         )

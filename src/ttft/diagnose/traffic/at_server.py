@@ -10,7 +10,7 @@ from ttft.apis.traits import MEDIA
 from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.ledger import Ledger, Origin
 from ttft.diagnose.thresholds import is_cache_hit
-from ttft.diagnose.traffic.effects import Effect, Trait, find_effects
+from ttft.diagnose.traffic.effects import Distinction, Effect, find_effects
 from ttft.diagnose.traffic.misses import Outcomes, were_cut, why_missed
 from ttft.diagnose.traffic.neighbours import Neighbours
 from ttft.diagnose.traffic.own_load import front_queue_ms
@@ -26,11 +26,11 @@ from ttft.servers.server import Server
 
 _DECODING_ERROR_SHARE = 0.25  # Unseen tokens need not have come at the pace of later ones.
 _EFFECT_PHASES = {
-    Trait.FEATURE: "request feature",
-    Trait.BESIDE: "request feature",
-    Trait.AFTER_OPTION: "model load",
-    Trait.AFTER_MODEL: "model load",
-    Trait.UNCACHED: "prefill",
+    Distinction.FEATURE: "request feature",
+    Distinction.BESIDE: "request feature",
+    Distinction.AFTER_OPTION: "model load",
+    Distinction.AFTER_MODEL: "model load",
+    Distinction.UNCACHED: "prefill",
 }
 
 
@@ -49,7 +49,7 @@ class AtServer:
     effects: list[Effect]
     was_cut: Mask
 
-    def effect_ms(self, trait: Trait, name: str | None = None) -> Floats:
+    def effect_ms(self, trait: Distinction, name: str | None = None) -> Floats:
         costs = [e.costs_ms for e in self.effects if e.trait is trait and name in (None, e.name)]
         return sum(costs, np.zeros(len(self.rows)))
 
@@ -92,7 +92,7 @@ def examine_server(
     was_loaded = reported_loading_ms(table) > 0
     for effect in effects:
         ledger.claim(_EFFECT_PHASES[effect.trait], Origin.INFERRED, effect.costs_ms, rows)
-        if effect.trait in (Trait.AFTER_OPTION, Trait.AFTER_MODEL):
+        if effect.trait in (Distinction.AFTER_OPTION, Distinction.AFTER_MODEL):
             was_loaded |= effect.costs_ms > 0
     total_ms = ledger.left_ms[rows].astype(float)
     has_conversations = not np.isnan(table["conversation"]).all()

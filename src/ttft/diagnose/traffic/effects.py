@@ -24,7 +24,7 @@ _ALIKE_FACTOR = 2.5  # Prompts further apart in length differ in more than a fit
 _MOST_COST_FACTOR = 2  # Of the usual gap. Beyond it, a request was slow for another reason too.
 
 
-class Trait(Enum):
+class Distinction(Enum):
     FEATURE = auto()
     BESIDE = auto()  # A request with the feature was in flight.
     AFTER_OPTION = auto()
@@ -34,7 +34,7 @@ class Trait(Enum):
 
 @dataclass(frozen=True, slots=True)
 class _Candidate:
-    trait: Trait
+    trait: Distinction
     name: str
     has: Mask
     lacks: Mask  # Those to compare with.
@@ -42,7 +42,7 @@ class _Candidate:
 
 @dataclass(frozen=True, slots=True)
 class Effect:
-    trait: Trait
+    trait: Distinction
     name: str
     costs_ms: Floats
     requests: int
@@ -81,13 +81,13 @@ def _candidates(
     table: Table, neighbours: Neighbours, timeline: Timeline | None
 ) -> Iterator[_Candidate]:
     for trait, labels in (
-        (Trait.AFTER_OPTION, neighbours.changed_options),
-        (Trait.AFTER_MODEL, neighbours.other_model),
+        (Distinction.AFTER_OPTION, neighbours.changed_options),
+        (Distinction.AFTER_MODEL, neighbours.other_model),
     ):
         if (has := ~labels.among([None])).any():
             yield _Candidate(trait, labels.where(has).commonest() or "", has, ~has)
     if (is_uncached := table["cache_hit"] == 0).any():
-        yield _Candidate(Trait.UNCACHED, "", is_uncached, table.flag("cache_hit"))
+        yield _Candidate(Distinction.UNCACHED, "", is_uncached, table.flag("cache_hit"))
 
     by_rows: dict[bytes, tuple[list[str], Mask]] = {}
     for feature in sorted(set(",".join(filter(None, table.labels("features").names)).split(","))):
@@ -97,12 +97,12 @@ def _candidates(
         # Features that always come together can't be told apart, and are named together.
         by_rows.setdefault(has.tobytes(), ([], has))[0].append(feature)
     for features, has in by_rows.values():
-        yield _Candidate(Trait.FEATURE, ",".join(features), has, ~has)
+        yield _Candidate(Distinction.FEATURE, ",".join(features), has, ~has)
         if timeline:
             # Any company may slow a request, so only those with other company are compared.
             is_beside = timeline.waits_beside(has) & ~has
             has_other_company = timeline.waits_beside(~has) & ~has & ~is_beside
-            yield _Candidate(Trait.BESIDE, ",".join(features), is_beside, has_other_company)
+            yield _Candidate(Distinction.BESIDE, ",".join(features), is_beside, has_other_company)
 
 
 def _effect_of(
