@@ -66,7 +66,9 @@ def test_an_outlier_does_not_hide_a_gap():
     assert gap.is_decided and gap.ms == pytest.approx(250, abs=10)
 
 
-def diagnosed(floors_ms, connect_ms=0.4, page_ms=0.3, longest=2000, told=None, others=()):
+def diagnosed(
+    floors_ms, connect_ms=0.4, page_ms=0.3, longest=2000, told=None, others=(), engine_ms=None
+):
     """Of a server that takes 0.01 ms a token."""
 
     def sent(step, tokens, wait_ms, **fields):
@@ -77,7 +79,9 @@ def diagnosed(floors_ms, connect_ms=0.4, page_ms=0.3, longest=2000, told=None, o
     records += [sent(Step.FRESH_CONNECTION, 20, ms, connect_ms=connect_ms) for ms in floors_ms]
     usual_ms = sorted(floors_ms)[len(floors_ms) // 2]
     records += [sent(Step.LADDER, longest // share, usual_ms) for share in (1, 1, 2, 4, 8)]
-    examination = Examination(Reference(), [page_ms] * 5, others_in_flight=list(others))
+    examination = Examination(
+        Reference(), [page_ms] * 5, others_in_flight=list(others), engine_ms=engine_ms
+    )
     info = RunInfo(id="", started_at=0, url="u", server=ServerFacts(), examination=examination)
     return diagnose_probes(Run(info, records))
 
@@ -99,6 +103,8 @@ VARYING_MS = [100, 120, 700, 800, 900, 1100, 1500]
             {"floors_ms": STEADY_MS, "told": ServerTimings(prefill_ms=5, total_ms=590)},
             "server-overhead",
         ),
+        ({"floors_ms": STEADY_MS, "engine_ms": 20}, "server-overhead"),
+        ({"floors_ms": STEADY_MS, "engine_ms": 580}, "unexplained"),
         ({"floors_ms": VARYING_MS}, "unexplained"),
         ({"floors_ms": VARYING_MS, "others": [9, 12, 8]}, "contention"),
     ],

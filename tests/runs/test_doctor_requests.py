@@ -1,6 +1,7 @@
 """What the doctor sends: adapting to refusals, and remaking the user's own requests."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -11,8 +12,9 @@ from ttft.apis.known import api_named, output_limit
 from ttft.apis.refusal import status_failure
 from ttft.apis.request import TextPrompt
 from ttft.apis.segments import prompt_text
+from ttft.inputs.records import read_run
 from ttft.inputs.reference import read_own_requests
-from ttft.workload.own import api_of_body, capped, freshened
+from ttft.workload.own import api_of_body, capped, freshened, with_lower_efforts
 
 CHAT = api_named("openai-chat")
 PROMPT = TextPrompt("Why?", 1, "Be brief.")
@@ -115,3 +117,45 @@ def test_records_without_prompts_give_lengths_and_a_hint(tmp_path):
     assert (own.reference.input_tokens, own.reference.shared_tokens) == (900, 600)
     assert (own.reference.output_tokens, own.specimens) == (35, [])
     assert "--keep-prompts" in own.warnings[0] and "schema" in own.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "lower"),
+    [
+        ({"reasoning_effort": "low"}, [{"reasoning_effort": e} for e in ("none", "minimal")]),
+        ({"reasoning": {"effort": "minimal", "x": 1}}, [{"reasoning": {"effort": "none", "x": 1}}]),
+        ({"think": True}, None),
+    ],
+)
+def test_an_effort_is_lowered_rather_than_left_to_the_default(body, lower):
+    assert with_lower_efforts(body) == lower
+
+
+def test_the_least_effort_that_the_server_takes_is_tried(cli, tmp_path):
+    def answer(request):
+        if request.body.get("reasoning_effort") == "none":
+            return 400, {}, {"error": {"message": "'reasoning_effort' does not support 'none'"}}
+        return chat_stream()
+
+    body = {"messages": [{"role": "user", "content": "Mind the gap."}], "reasoning_effort": "high"}
+    (tmp_path / "own.jsonl").write_text(json.dumps(body))
+    with scripted({"/v1/models": models("m"), "/v1/chat/completions": answer}) as (url, seen):
+        result = cli("doctor", url, "--json", "--like", tmp_path / "own.jsonl", "--budget", 3).json
+    efforts = {each.get("reasoning_effort") for each in posted(seen) if "Mind" in prompt_text(each)}
+    assert efforts == {"high", "none", "minimal"}
+    assert not any("failed" in warning for warning in result["warnings"])
+
+
+def test_the_engines_own_time_is_read_from_its_metrics(cli):
+    def metrics(_):
+        count = len(posted(seen))
+        lines = ["vllm:num_requests_running 0"]
+        for part, each_s in (("queue", 0.001), ("prefill", 0.004)):
+            name = f"vllm:request_{part}_time_seconds"
+            lines += [f"{name}_sum {count * each_s}", f"{name}_count {count}"]
+        return 200, {}, "\n".join(lines).encode()
+
+    routes = {"/v1/models": models("m", owned_by="vllm"), "/v1/chat/completions": chat_stream()}
+    with scripted({**routes, "/metrics": metrics}) as (url, seen):
+        files = cli("doctor", url, "--json", "--budget", 3).json["files"]
+    assert read_run(Path(files["records"])).info.examination.engine_ms == pytest.approx(5)

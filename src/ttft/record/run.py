@@ -143,6 +143,8 @@ class Examination(Struct, omit_defaults=True):
     detour: Detour | None = None
     # Requests that the server's metrics showed, at times when none was ours.
     others_in_flight: list[float] = []
+    # A tiny prompt's mean time in the queue and in prefill, by the server's metrics.
+    engine_ms: float | None = None
     variants: list[Variant] = []
     is_own_reference: bool = False  # No flag gave the reference other lengths than the user's.
     next_hop: NextHop | None = None

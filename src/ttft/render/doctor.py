@@ -33,7 +33,8 @@ def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
         Charts(lambda: [_by_length(probes), _by_concurrency(probes), _by_cache(probes)]),
         Section("Probes", results),
     ]
-    return Report("ttft doctor", describe_endpoint(probes.info), blocks, diagnosis.warnings)
+    endpoint = describe_endpoint(probes.info, probes.gateway.name if probes.gateway else None)
+    return Report("ttft doctor", endpoint, blocks, diagnosis.warnings)
 
 
 def _describe_reference(reference: Reference) -> str:

@@ -7,7 +7,7 @@ from ttft.diagnose.figures import finite
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import UNEXPLAINED, Phase
 from ttft.record.percentiles import PERCENTILES, Series
-from ttft.record.run import RunInfo
+from ttft.record.run import UNRECOGNISED, RunInfo
 from ttft.render.blocks import PhaseBar, RankedFinding, Section, Waterfall
 from ttft.render.charts import BLUE, ORANGE, Mark, Plot
 from ttft.units import duration
@@ -15,10 +15,12 @@ from ttft.units import duration
 AnyFinding = TypeVar("AnyFinding", bound=Finding)
 
 
-def describe_endpoint(info: RunInfo) -> str:
-    server = " ".join(filter(None, (info.server.kind, info.server.version)))
+def describe_endpoint(info: RunInfo, gateway: str | None = None) -> str:
+    where = "on " + " ".join(filter(None, (info.server.kind, info.server.version)))
+    if gateway and info.server.kind == UNRECOGNISED:
+        where = f"behind {gateway}"
     api = f" ({info.api})" if info.api else ""
-    return f"{info.model} on {server} at {info.url}{api}"
+    return f"{info.model} {where} at {info.url}{api}"
 
 
 def waterfall_of(phases: Sequence[Phase]) -> Waterfall:

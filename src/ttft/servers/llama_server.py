@@ -89,11 +89,15 @@ def _more_slots(situation: LeverUse) -> Remedy:
 
 
 def _faster_prefill(facts: ServerFacts) -> Remedy:
+    """The cache types that have a kernel are from `ggml/src/ggml-cuda/fattn.cu`."""
     if facts.gpu_share == 0:
         return Advice("Use a smaller model, or give -tb every physical core if it has fewer.")
     return Advice(
-        "Use a smaller model. If the machine has a GPU, see in llama-server's log that all layers "
-        "are on it; if not, that its threads (-tb) have every physical core."
+        "If the machine has a GPU, look for work that falls back to the CPU. See in "
+        "llama-server's log that all layers are on the GPU (-ngl all). Give -ctk and -ctv one "
+        "type, f16, q8_0 or q4_0: with -fa on, a mixed or other quantised KV cache moves attention "
+        "to the CPU, unless CUDA was built with GGML_CUDA_FA_ALL_QUANTS. Without a GPU, give -tb "
+        "every physical core. Otherwise use a smaller model."
     )
 
 

@@ -18,6 +18,12 @@ from ttft.apis.segments import INSTRUCTION_FIELDS, PROMPT_FIELDS, SYSTEM, TOOLS,
 from ttft.servers.ollama import OLLAMA
 
 OPTIONS = "options"
+_EFFORT_PATHS = (
+    ("reasoning_effort",),
+    ("reasoning", "effort"),
+    ("generationConfig", "thinkingConfig", "thinkingLevel"),
+)
+_LOW_EFFORTS = ("none", "minimal", "low")
 # These would write to what a provider stores for the user, or undo the stream.
 _NEVER_SENT = ("conversation", "store", "background", "stream_options", "min_tokens")
 _OLLAMA_FIELDS = {"options", "format", "think", "keep_alive"}
@@ -100,6 +106,23 @@ def capped(body: Body, dialect: Dialect, tokens: int) -> Body:
     usual = api.body(TextPrompt("", tokens), dialect)
     limits = {name: usual.get(name) for name in api.limit_fields}
     return dialect.streaming(merged(body, limits))
+
+
+def with_lower_efforts(body: Body) -> list[Body] | None:
+    """One for each effort below the one it names, least first. None if it names no effort."""
+    for path in _EFFORT_PATHS:
+        effort: object = body
+        for name in path:
+            effort = effort.get(name) if isinstance(effort, dict) else None
+        if isinstance(effort, str):
+            effort = effort.lower()
+            lower = _LOW_EFFORTS[: _LOW_EFFORTS.index(effort) if effort in _LOW_EFFORTS else None]
+            return [merged(body, _nested(path, each)) for each in lower]
+    return None
+
+
+def _nested(path: tuple[str, ...], value: str) -> Body:
+    return {path[0]: _nested(path[1:], value) if path[1:] else value}
 
 
 def freshened(body: Body, specimen: Specimen, words: str) -> Body:

@@ -11,7 +11,7 @@ from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.run import ServerFacts
 from ttft.record.table import Column
-from ttft.servers.remedy import Lever, Remedy, RequestField
+from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
 from ttft.servers.server import Server
 from ttft.units import duration
 
@@ -31,6 +31,19 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     if price.floor.load.ms:
         text = f"The server reports {duration(price.floor.load.ms)} of loading on every request."
         yield price.floor.load.claim(text, _remedies(seen.server, seen.facts), why="every-request")
+    spikes = seen.samples.spikes
+    if spikes.is_first_time_only:
+        lengths = ", ".join(str(spike.tokens) for spike in sorted(spikes.extras_ms))
+        text = (
+            f"The first prompt of a new length waits about {duration(spikes.usual_extra_ms)} "
+            f"longer than later ones in other words (seen at {lengths} tokens). An engine does "
+            "that when it compiles or tunes kernels for each new shape."
+        )
+        advice = Advice(
+            "Before users arrive, warm the server up with prompts of all lengths, or compile its "
+            "kernels ahead. Keep its compile cache across restarts."
+        )
+        yield Claim(text, [advice], gain_ms=spikes.usual_extra_ms, why="new-lengths")
     if seen.cold_start is None:
         return
     warm_ms, facts = seen.samples.tiny_wait_ms, seen.info.server

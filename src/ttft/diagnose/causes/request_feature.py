@@ -44,16 +44,21 @@ def remedies(server: Server, features: list[str], model: str = "") -> list[Remed
 
 def _in_probes(price: Price) -> Iterator[Claim]:
     seen = price.seen
-    for trait in seen.own.traits if seen.own else ():
+    for trait in seen.own.features if seen.own else ():
         text = (
             f"Your request takes {duration(trait.with_ms)} with {in_words([trait.name])}, and "
             f"{duration(trait.without_ms)} without."
         )
+        fixes = remedies(seen.server, [trait.name], seen.info.model or "")
+        if trait.holds_answer:
+            text += " Only then does the answer come whole, so its first token waits for its last."
+            advice = (
+                f"Use a server, or a release of it, that streams with {in_words([trait.name])}."
+            )
+            fixes = [Advice(advice), *fixes]
         if trait.share < 1:
             text += f" {percent(trait.share)} of your requests are like it."
-        yield trait.cost.claim(
-            text, remedies(seen.server, [trait.name], seen.info.model or ""), why=trait.name
-        )
+        yield trait.cost.claim(text, fixes, why=trait.name)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:

@@ -11,7 +11,7 @@ from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.traffic.at_server import AtServer
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.stats import Floats
-from ttft.servers.remedy import Lever, Remedy
+from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
 from ttft.units import duration
 
@@ -33,6 +33,19 @@ def _in_probes(price: Price) -> Iterator[Claim]:
             "prompt outside its queue, prefill and decoding."
         )
         yield Claim(text, remedies(price.seen.server), gain_ms=floor.inside_server_ms)
+    elif floor.is_large and floor.is_before_engine:
+        text = (
+            f"A tiny prompt waits {duration(price.seen.samples.tiny_wait_ms)}, yet the server's "
+            f"metrics show {duration(price.seen.examination.engine_ms or 0.0)} of queue and "
+            "prefill. The rest is spent in its front end, or in a gateway before it."
+        )
+        blocking = Advice(
+            "See what the front end does on each request (`py-spy dump` shows it). It may wait on "
+            "the network, as for a chat template from a model hub: serve from a local folder or "
+            "with HF_HUB_OFFLINE=1, and try a newer release. `--behind` tells a gateway's part."
+        )
+        settings = price.seen.server.remedies(Lever.LESS_OVERHEAD)
+        yield Claim(text, [blocking, *settings], gain_ms=floor.before_engine_ms)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:

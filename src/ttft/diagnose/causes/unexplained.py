@@ -16,6 +16,7 @@ from ttft.record.stats import Floats
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.units import duration
 
+SPIKES = "spikes"
 _VARYING_SHARE = 0.15  # Of a tiny prompt's wait, as its standard deviation.
 _LEAST_FLOOR_SHARE = 1 / 3
 _LEAST_OWN_SHARE = 0.4  # Of the wait of the user's request, whose length is only an estimate.
@@ -40,7 +41,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     stands_out = floor.rest_ms > min(
         _LEAST_FLOOR_SHARE * ledger.wait_ms[0], 2 * seen.reference.target_ms
     )
-    if floor.is_large and stands_out and not floor.is_inside_server:
+    if floor.is_large and stands_out and not (floor.is_inside_server or floor.is_before_engine):
         waits_ms = list(map(seen.samples.wait_ms, seen.samples.tiny))
         varies = seen.samples.noise_ms > _VARYING_SHARE * seen.samples.tiny_wait_ms
         text = f"Even a tiny prompt waits {duration(floor.rest_ms)} that no probe explains"
@@ -63,10 +64,25 @@ def _in_probes(price: Price) -> Iterator[Claim]:
             "Record your traffic with `ttft proxy --keep-prompts`, and run `ttft diagnose` on it."
         )
         yield Claim(text, [advice], gain_ms=left_ms, why="own-request")
+    spikes = seen.samples.spikes
+    if spikes.is_telling and not spikes.is_first_time_only:
+        text = (
+            f"{len(spikes.extras_ms)} of {len(spikes.samples)} lone requests waited about "
+            f"{duration(spikes.usual_extra_ms)} longer than others of their length. Suspects: "
+            "others' requests or jobs; a model or replica that had to load or warm up; a retry "
+            "in a gateway."
+        )
+        advice = Advice(
+            "Run the doctor again: a warm-up does not come back. If they do, record your traffic "
+            "with `ttft proxy`, and run `ttft diagnose` on it."
+        )
+        yield Claim(text, [advice], gain_ms=spikes.usual_extra_ms, why=SPIKES)
 
 
 def _may_think_unseen(price: Price) -> bool:
     seen = price.seen
+    if seen.examination.engine_ms is not None:
+        return False
     return not (seen.thinking.tokens or seen.samples.reported_ms(lambda told: told.prefill_ms))
 
 
@@ -74,11 +90,12 @@ def _suspects_of_floor(price: Price, varies: bool) -> Iterator[str]:
     seen = price.seen
     if varies and _may_think_unseen(price):
         yield "thinking that is neither shown nor counted"
+    tells_prefill = seen.samples.reported_ms(lambda told: told.prefill_ms)
+    if tells_prefill:
+        yield "the server's front end, as its own prefill figure leaves this time out"
     if seen.hop is None:
         yield "a gateway, guardrail or filter before the model"
-    if seen.samples.reported_ms(lambda told: told.prefill_ms):
-        yield "the server's front end, as its own prefill figure leaves this time out"
-    else:
+    if not tells_prefill:
         yield "the server's front end, or the model's first step"
     if not seen.samples.reported_ms(lambda told: told.queue_ms):
         yield "a queue of others' requests"

@@ -136,6 +136,7 @@ def _look_for_timer(result: Buffering, answers: list[Record], samples: Samples) 
 
 def read_thinking(samples: Samples) -> Thinking:
     answers = samples.of(Step.ANSWER)
+    counted_tokens = max((record.hidden_reasoning_tokens for record in answers), default=0)
     complete = [record for record in answers if record.ttfv_ms is not None]
     # An answer cut off while it thought gives only a lower bound.
     answers = complete or sorted(answers, key=output_tokens)[-1:]
@@ -143,7 +144,12 @@ def read_thinking(samples: Samples) -> Thinking:
         return Thinking()
     tokens = [record.reasoning_tokens or record.reasoning_events for record in answers]
     if not any(tokens):
-        return Thinking()
+        if not counted_tokens or any(record.output_tokens for record in answers):
+            return Thinking()
+        # A shorter answer was all thinking, and these were left before their counts came.
+        unseen_ms = max(statistics.median(map(raw_wait_ms, answers)) - samples.tiny_wait_ms, 0.0)
+        paced_tokens = round(unseen_ms / samples.itl_ms) if samples.itl_ms else 0
+        return Thinking(Timing(unseen_ms), max(paced_tokens, counted_tokens), is_hidden=True)
 
     def delay_ms(record: Record) -> float:
         if samples.holds_whole_stream:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ttft.diagnose.probes.gap import gap_between
 from ttft.diagnose.probes.samples import Samples, Timing, prompt_tokens
+from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.record.profile import PrefillFit
 from ttft.record.record import Record
 from ttft.record.run import Step
@@ -25,6 +26,8 @@ _HIGHEST_LIMIT_SHARE = 0.75  # Of the largest burst, so that enough requests are
 # A limit above one must show as a rise of this share of a turn, and leave little unexplained.
 _STEP_RISE_SHARE = 1 / 3
 _STEP_ERROR_SHARE = 0.2
+_LEAST_BATCH_WAIT_SHARE = 0.25  # Of a tiny prompt's wait.
+_BATCH_WAIT_SIGHTINGS = 2
 
 
 @dataclass(slots=True)
@@ -53,21 +56,12 @@ def read_concurrency(samples: Samples, fit: PrefillFit, round_trip_ms: float) ->
     decode_bursts = samples.groups(Step.DECODE_BURST)
     tiny_service_ms = max(samples.tiny_wait_ms - round_trip_ms, 0.0)
     result.slots = _slots(decode_bursts, tiny_service_ms)
-    lone_ms = samples.tiny_wait_ms
     for size, bursts in _by_size(decode_bursts).items():
-        waits_ms = [samples.wait_ms(record) for burst in bursts for record in burst]
-        if size == 1:  # Sent after the others, to confirm that a lone request is still slower.
-            lone_ms = min(lone_ms, statistics.median(waits_ms))
-            continue
         gaps_ms = [r.itl_ms for burst in bursts for r in burst if r.itl_ms is not None]
-        if gaps_ms and size <= (result.slots or size):
+        if gaps_ms and 1 < size <= (result.slots or size):
             # The quickest streams are the last, which no other request's prefill held up.
             result.itl_ms_by_batch[size] = round(sorted(gaps_ms)[len(gaps_ms) // 4], 3)
-        saved = samples.median([lone_ms - wait_ms for wait_ms in waits_ms])
-        if not gap_between(list(map(samples.wait_ms, samples.tiny)), waits_ms).is_decided:
-            continue
-        if saved.is_significant and saved.ms > result.batch_wait.ms:
-            result.batch_wait, result.batch_wait_size = saved, size
+    result.batch_wait, result.batch_wait_size = _batch_wait(samples)
     if decode_bursts:
         tiny_prefill_ms = fit.prefill_ms(prompt_tokens(decode_bursts[0][0]))
         limit, turn_ms = _turns(decode_bursts, samples, samples.tiny_wait_ms, tiny_service_ms / 2)
@@ -85,6 +79,34 @@ def read_concurrency(samples: Samples, fit: PrefillFit, round_trip_ms: float) ->
             means_ms = [statistics.fmean(map(samples.wait_ms, burst)) - solo_ms for burst in alike]
             result.extra_wait[size] = samples.median(means_ms)
     return result
+
+
+def quicker_in_company(samples: Samples) -> list[Burst]:
+    """Bursts that started well before any lone request did, as each of those would wait for a
+    batch. A prefill that the server reports is work, not waiting."""
+    bursts = samples.groups(Step.DECODE_BURST)
+    lone = [*samples.tiny, *(burst[0] for burst in bursts if len(burst) == 1)]
+    quickest_ms = min(map(samples.outside_prefill_ms, lone))
+    least_ms = max(_LEAST_BATCH_WAIT_SHARE * samples.tiny_wait_ms, MIN_GAIN_MS)
+    return [
+        burst
+        for burst in bursts
+        if quickest_ms - statistics.median(map(samples.outside_prefill_ms, burst)) >= least_ms
+    ]
+
+
+def _batch_wait(samples: Samples) -> tuple[Timing, int]:
+    """With the smallest burst that is spared it. It must show twice, and lone requests must still
+    be slow after the bursts: the host may have sped up."""
+    quicker = quicker_in_company(samples)
+    later = [burst[0] for burst in samples.groups(Step.DECODE_BURST) if len(burst) == 1]
+    if len(quicker) < _BATCH_WAIT_SIGHTINGS or not later:
+        return Timing(), 0
+    lone_ms = list(map(samples.outside_prefill_ms, [*samples.tiny, *later]))
+    size = min(map(len, quicker))
+    together_ms = [samples.outside_prefill_ms(record) for burst in quicker for record in burst]
+    saved = gap_between(lone_ms, together_ms)
+    return (saved, size) if saved.is_significant else (Timing(), 0)
 
 
 def _by_size(bursts: list[Burst]) -> dict[int, list[Burst]]:

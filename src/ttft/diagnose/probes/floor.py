@@ -35,10 +35,15 @@ class Floor:
     is_large: bool  # Whether that rest alone nearly uses up the target.
     # Of the rest, what the server's own clock puts inside it, outside its queue and prefill.
     inside_server_ms: float
+    before_engine_ms: float  # Of the rest, what the queue and prefill in its metrics leave out.
 
     @property
     def is_inside_server(self) -> bool:
         return self.inside_server_ms > self.rest_ms / 2
+
+    @property
+    def is_before_engine(self) -> bool:
+        return self.before_engine_ms > self.rest_ms / 2
 
 
 def is_material(gain: Timing, target_ms: float) -> bool:
@@ -64,7 +69,10 @@ def read_floor(seen: Probed) -> Floor:
     if seen.hop:  # A gateway may strip the timings that the server behind it gives.
         undecided_ms = 0.0 if gateway.ms else max(seen.hop.on_tiny.ms, 0.0)
         rest_ms = min(rest_ms, seen.hop.behind_outside_prefill_ms + undecided_ms)
-    inside_ms = samples.reported_ms(_inside_ms)
+    inside_ms = 0.0
+    if reported_ms := samples.reported_ms(_inside_ms):
+        inside_ms = min(statistics.median(reported_ms) - load.ms, rest_ms)
+    engine_ms = seen.examination.engine_ms
     return Floor(
         gateway=gateway,
         gateway_witness=witness,
@@ -74,7 +82,8 @@ def read_floor(seen: Probed) -> Floor:
         load=load,
         rest_ms=max(rest_ms, 0.0),
         is_large=rest_ms > max(_LARGE_SHARE * target_ms, MIN_GAIN_MS),
-        inside_server_ms=min(statistics.median(inside_ms) - load.ms, rest_ms) if inside_ms else 0.0,
+        inside_server_ms=inside_ms,
+        before_engine_ms=0.0 if engine_ms is None else max(rest_ms - engine_ms, 0.0),
     )
 
 

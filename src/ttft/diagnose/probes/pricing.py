@@ -62,7 +62,7 @@ class Price:
         """What the traits of the user's request cost. Where their costs overlap, the largest."""
         if (own := self.seen.own) is None:
             return 0.0
-        costs_ms = [t.cost.ms for t in own.traits if t.is_in_headline and t.cost.is_significant]
+        costs_ms = [t.cost.ms for t in own.features if t.is_in_headline and t.cost.is_significant]
         fits = sum(costs_ms) <= own.wait_ms - self.alone_ms
         return sum(costs_ms) if fits else max(costs_ms, default=0.0)
 
@@ -122,8 +122,8 @@ class Price:
 
     @property
     def thinking(self) -> Timing:
-        if self.own and self.own.open_thinking_ms:
-            return self._within_own(Timing(self.own.open_thinking_ms))
+        if self.own and self.own.thinking_ms:
+            return self._within_own(Timing(self.own.thinking_ms))
         return self._within_own(self.seen.thinking.delay.scaled(self.seen.decode_slowdown))
 
     @property

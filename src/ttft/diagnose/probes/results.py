@@ -109,6 +109,8 @@ def _prompt_length(seen: Probed) -> _Shown:
     if not seen.samples.of(Step.LADDER):
         return _Shown([])
     reach = f"measured up to {seen.fit.longest_prompt_tokens:,} tokens"
+    if extras_ms := seen.samples.spikes.extras_ms.values():
+        reach += f", without {counted(len(extras_ms), 'spike')} of up to {duration(max(extras_ms))}"
     if (known := seen.prefill_rate()) is None:
         return _Shown(
             [f"what length costs did not stand clear: {_UNDECIDED}", reach], is_decided=False

@@ -4,16 +4,19 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.probes.spikes import Sample, Spikes
 from ttft.diagnose.thresholds import is_significant
 from ttft.record.record import Record, ServerTimings
-from ttft.record.run import Step
+from ttft.record.run import Side, Step
 from ttft.record.stats import spread
 from ttft.servers.remedy import Remedy
 
 _NEVER_SEEN_AND_ALONE = (Step.FLOOR, Step.LADDER, Step.CACHE_PRIME)
+_TO_EITHER_HOP = (Step.HOP_TINY, Step.HOP_LONG, Step.HOP_ANSWER, Step.HOP_REPEAT)
 CLUMP_TOKENS = 3  # Two in one read may be chance.
 _SAME_READ_MS = 1
 # Of its wait. A slow link may deliver an answer that was held whole in pieces, over this long.
@@ -100,7 +103,7 @@ class Samples:
 
     def wait_ms(self, record: Record) -> float:
         """The wait for the first token to be computed, without any decoding before it showed."""
-        if record.ttft_ms is None or self.holds_whole_stream:
+        if record.ttft_ms is None or self._was_held_whole(record):
             unseen_tokens = max((record.output_tokens or 1) - 1, 0)
             if record.ttft_ms is not None and record.ttft_is_upper_bound:
                 unseen_tokens = record.hidden_reasoning_tokens + first_clump_tokens(record) - 1
@@ -108,18 +111,33 @@ class Samples:
             unseen_tokens = record.hidden_reasoning_tokens
         return max(raw_wait_ms(record) - unseen_tokens * (self.itl_ms or 0.0), 0.0)
 
+    def _was_held_whole(self, record: Record) -> bool:
+        """What holds the endpoint's streams may lie before the next hop."""
+        if record.step in _TO_EITHER_HOP and record.group == Side.BEHIND:
+            return any(map(came_at_once, [record, *self.of(Step.HOP_ANSWER)]))
+        return self.holds_whole_stream
+
     def outside_prefill_ms(self, record: Record) -> float:
         """The wait less any prefill that the server reports, and so less the model's noise."""
         return self.wait_ms(record) - ((record.server and record.server.prefill_ms) or 0.0)
 
-    def uncached(self) -> list[tuple[int, float]]:
-        """(tokens, wait) of each prompt that the server had never seen and had to itself."""
+    def uncached(self) -> list[Sample]:
+        """Each prompt that the server had never seen and had to itself, but for spikes."""
+        spikes = self.spikes.extras_ms
+        return [sample for sample in self.spikes.samples if sample not in spikes]
+
+    @cached_property
+    def spikes(self) -> Spikes:
         records = self.of(*_NEVER_SEEN_AND_ALONE) or self.tiny
-        return [
-            (max(prompt_tokens(record) - (record.cached_tokens or 0), 1), self.wait_ms(record))
-            for record in records
+        samples = [
+            Sample(
+                tokens=max(prompt_tokens(record) - (record.cached_tokens or 0), 1),
+                wait_ms=self.wait_ms(record),
+            )
+            for record in sorted(records, key=lambda record: record.due_at)
             if not was_truncated(record)
         ]
+        return Spikes(samples, self.tiny_wait_ms, self.noise_ms)
 
     def hits(self) -> list[tuple[int, int, float]]:
         """(tokens, cached tokens, wait) on an engine that tells its timings, and so has no cache

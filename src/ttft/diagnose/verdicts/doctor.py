@@ -5,7 +5,10 @@ from ttft.diagnose.causes import (
     context_truncated,
     gateway,
     model_reload,
+    reasoning,
     request_feature,
+    slow_prefill,
+    unexplained,
 )
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
 from ttft.diagnose.finding import Finding
@@ -20,6 +23,8 @@ from ttft.units import counted, duration
 
 # The user asked for the experiments that find these, so they are told within the target too.
 _OF_OWN_REQUESTS = (request_feature.CAUSE, model_reload.CAUSE)
+# A finding whose gain is unknown comes last, so the verdict itself tells of a rate this low.
+_CRAWLING_TOKENS_PER_S = 500
 _SHARE_PHRASES = {
     "connection": "opening the connection",
     "reused connection": "a delay on reused connections",
@@ -80,10 +85,14 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
     claims = claims_on(priced)
     if meets_target is not False:
         asked_for = [*_OF_OWN_REQUESTS, *([gateway.CAUSE] if seen.hop else [])]
+        if seen.own and seen.own.less_thinking:
+            asked_for.append(reasoning.CAUSE)
         claims = [
             (cause, claim)
             for cause, claim in claims
-            if cause.is_beside_the_reference or cause in asked_for
+            if cause.is_beside_the_reference
+            or cause in asked_for
+            or claim.why == unexplained.SPIKES
         ]
     findings = findings_of(claims)
     verdict = (
@@ -123,6 +132,7 @@ def _opening(priced: Price, wait: str) -> str:
 
 def _verdict(priced: Price, ttfv_ms: float, waterfall: list[Phase], findings: list[Finding]) -> str:
     text, target_ms = _opening(priced, duration(ttfv_ms)), priced.seen.reference.target_ms
+    gains_ms = {finding.cause: finding.gain_ms for finding in findings}
     if ttfv_ms <= target_ms:
         text += f", within the {duration(target_ms)} target"
     else:
@@ -131,7 +141,13 @@ def _verdict(priced: Price, ttfv_ms: float, waterfall: list[Phase], findings: li
             f" against a target of {duration(target_ms)}, and {largest.ms / ttfv_ms:.0%} of that "
             f"is {_SHARE_PHRASES.get(largest.name, largest.name)}"
         )
-    gains_ms = {finding.cause: finding.gain_ms for finding in findings}
+        rate, _ = priced.seen.prefill_rate() or (None, None)
+        is_crawling = rate and rate < _CRAWLING_TOKENS_PER_S and slow_prefill.CAUSE.name in gains_ms
+        if largest.name == "prefill" and is_crawling:
+            text += f", which runs at only {rate:,.0f} tokens a second"
+    spikes = priced.seen.samples.spikes
+    if spikes.is_telling and not spikes.is_first_time_only:
+        text += f"; now and then a request waits {duration(spikes.usual_extra_ms)} more"
     if cold_ms := gains_ms.get(cold_start.CAUSE.name):
         text += f"; a cold start adds {duration(cold_ms)}"
     if context_truncated.CAUSE.name in gains_ms:

@@ -18,7 +18,7 @@ from ttft.runs.doctor.lab import (
     ProbeStoppedError,
     shortened,
 )
-from ttft.runs.doctor.single import settle_the_slope
+from ttft.runs.doctor.single import repeat_spikes, settle_the_slope
 from ttft.servers.known import UNKNOWN, server_named
 
 _MIN_PREFIX_TOKENS = LEAST_TELLING_PREFIX_TOKENS
@@ -68,6 +68,7 @@ async def probe_cache(lab: Lab) -> None:
             has_hit = await _repeat_prefixes(lab, long_tokens, prefix_tokens)
     if not has_hit:
         await _grow_conversation(lab, input_tokens)
+    await repeat_spikes(lab)
     await settle_the_slope(lab)
     await _measure_reference(lab, has_hit)
     if has_hit:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from ttft.diagnose.probes.concurrency import Concurrency, read_concurrency
+from ttft.diagnose.probes.concurrency import Concurrency, quicker_in_company, read_concurrency
 from ttft.record.run import Step
 from ttft.runs.doctor.lab import LEAST_PROMPT_TOKENS, OUT_OF_TIME, Lab, ProbeStoppedError, shortened
 
@@ -47,10 +47,10 @@ async def probe_concurrency(lab: Lab) -> None:
         slots = _known(lab).slots
         if slots and size >= 2 * slots:
             break
-    if _known(lab).batch_wait.is_significant:
+    if quicker := quicker_in_company(lab.samples):
         # The lone requests that it is held against came earlier, and the host may have sped up.
-        for _ in range(_REPEATS):
-            await _decode_burst(lab, 1, keep_s=0.0)
+        for size in (1, len(quicker[0]), 1, 1):
+            await _decode_burst(lab, size, keep_s=0.0)
     await _prefill_bursts(lab, sizes)
 
 

@@ -10,7 +10,7 @@ from ttft.apis.request import Body, merged
 from ttft.apis.segments import prompt_text, segments_of
 from ttft.apis.traits import features_of, without_feature
 from ttft.diagnose.probes.answer import read_buffering
-from ttft.diagnose.probes.own import read_own, visible_wait_ms
+from ttft.diagnose.probes.own import THINKING, read_own, visible_wait_ms
 from ttft.diagnose.probes.samples import came_at_once
 from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.net.exchange import Until
@@ -25,6 +25,7 @@ from ttft.workload.own import (
     capped,
     freshened,
     load_options,
+    with_lower_efforts,
 )
 
 _ANSWER_TOKENS = 16
@@ -111,6 +112,11 @@ class _Trials:
         await self._measure(whole)
         for trait in traits_of(whole.body):
             body = _without(whole.body, trait)
+            # A model that is told no effort takes its default, which may be a higher one.
+            if trait == THINKING and (lower := with_lower_efforts(whole.body)) is not None:
+                if (taken := await self._first_taken(whole, lower)) is None:
+                    continue
+                body = taken
             lost_segments = len(segments_of(whole.body)) - len(segments_of(body))
             shorter = replace(specimen, new_segment=max(specimen.new_segment - lost_segments, 0))
             place = len(lab.examination.variants)
@@ -118,6 +124,14 @@ class _Trials:
                 replace(whole, place=place, specimen=shorter, body=body, is_tried=False)
             )
             lab.examination.variants.append(Variant(kind, variant.share, without=trait))
+
+    async def _first_taken(self, whole: _Trial, bodies: list[Body]) -> Body | None:
+        place = len(self._lab.examination.variants)
+        for body in bodies:
+            record, _ = await self._send(Step.WARM_UP, replace(whole, place=place, body=body))
+            if record.ok:
+                return body
+        return None
 
     async def run_rounds(self) -> None:
         lab = self._lab

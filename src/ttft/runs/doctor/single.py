@@ -58,7 +58,8 @@ async def probe_connection(lab: Lab) -> None:
     if idle := lab.client.idle.still_open():
         lab.examination.detour = idle[-1].connection.detour
     await _time_round_trips(lab)
-    await _count_others(lab)
+    metrics_before = await _count_others(lab)
+    sent_before = len(lab.records)
     for turn in range(_FLOOR_TURNS):
         # The later half give way to the two requests below.
         requests = 1 if turn < _FLOOR_TURNS // 2 else 3
@@ -67,6 +68,8 @@ async def probe_connection(lab: Lab) -> None:
                 break
             lab.require(lab.cost_s())
         await lab.send(Step.FLOOR if turn % _FRESH_EVERY else Step.FRESH_CONNECTION, lab.tiny())
+    if metrics_before:
+        await _time_the_engine(lab, metrics_before, len(lab.records) - sent_before)
     if _may_differ(lab):  # That could be the whole finding, so it is worth more than the share.
         lab.probe_deadline += _SPARE_SHARE * lab.total_left_s
     for _ in range(_MORE_PAIRS):
@@ -102,15 +105,30 @@ async def _time_round_trips(lab: Lab) -> None:
             return
 
 
-async def _count_others(lab: Lab) -> None:
-    """Read a known server's gauges while nothing of ours is in flight."""
-    if "running" not in server_named(lab.detected.facts.kind).series:
-        return
-    with contextlib.suppress(FailureError):
-        page = await lab.client.get(lab.client.endpoint.address.root_path("/metrics"))
-        gauges = read_page(page.body) if page.status == 200 else {}
-        if "running" in gauges:
-            lab.examination.others_in_flight.append(gauges["running"] + gauges.get("waiting", 0))
+async def _read_metrics(lab: Lab) -> dict[str, float]:
+    if "running" in server_named(lab.detected.facts.kind).series:
+        with contextlib.suppress(FailureError):
+            page = await lab.client.get(lab.client.endpoint.address.root_path("/metrics"))
+            return read_page(page.body) if page.status == 200 else {}
+    return {}
+
+
+async def _count_others(lab: Lab) -> dict[str, float]:
+    """Read a known server's metrics while nothing of ours is in flight, and return them."""
+    metrics = await _read_metrics(lab)
+    if "running" in metrics:
+        lab.examination.others_in_flight.append(metrics["running"] + metrics.get("waiting", 0))
+    return metrics
+
+
+async def _time_the_engine(lab: Lab, before: dict[str, float], sent: int) -> None:
+    """Its means are those of our tiny prompts only if it counted no more than we sent."""
+    after = await _read_metrics(lab)
+    grown = {name: after[name] - before[name] for name in after.keys() & before.keys()}
+    parts = ("queue", "prefill")
+    if all(0 < grown.get(f"{part}_count", 0) <= sent and f"{part}_sum" in grown for part in parts):
+        mean_s = sum(grown[f"{part}_sum"] / grown[f"{part}_count"] for part in parts)
+        lab.examination.engine_ms = round(1000 * mean_s, 3)
 
 
 async def probe_answer(lab: Lab) -> None:
@@ -191,10 +209,18 @@ async def probe_prompt_length(lab: Lab) -> None:
             # A rung that nearly fits is worth a little of the next probe's time.
             if tokens <= lab.longest_prompt_tokens and _affords(lab, [tokens * 3 // 4]):
                 await lab.send(Step.LADDER, lab.never_seen(tokens))
+        await repeat_spikes(lab)
         if _is_fitted_well(lab):
             return
         if top <= _PILOT_TOKENS < lab.longest_prompt_tokens:
             raise ProbeStoppedError(OUT_OF_TIME)
+
+
+async def repeat_spikes(lab: Lab) -> None:
+    """The same length in fresh text tells a slow first time from a slow length."""
+    for tokens, wait_ms in lab.samples.spikes.worth_repeating():
+        if wait_ms / 1000 < _SPARE_SHARE * lab.total_left_s and tokens < lab.probe_tokens_left:
+            await lab.send(Step.LADDER, lab.never_seen(tokens))
 
 
 async def _hits_at_once(lab: Lab) -> bool:
@@ -225,6 +251,7 @@ async def _find_the_slope(lab: Lab, at_most: int) -> None:
     tokens = min(_PILOT_TOKENS, lab.longest_prompt_tokens)
     while True:
         await lab.send(Step.LADDER, lab.never_seen(tokens))
+        await repeat_spikes(lab)
         if lab.fit.prefill_ms(tokens) > max(_CLEAR_NOISES * lab.samples.noise_ms, _CLEAR_MS):
             return
         tokens *= _PILOT_GROWTH
