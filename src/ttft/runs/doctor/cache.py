@@ -9,15 +9,13 @@ from ttft.diagnose.probes.samples import was_truncated
 from ttft.net.exchange import Until
 from ttft.record.record import FailureKind
 from ttft.record.run import Step
-from ttft.runs.doctor.lab import (
+from ttft.runs.doctor.budget import (
     OUT_OF_TIME,
-    QUESTION,
-    Ask,
-    Lab,
-    Prefix,
     ProbeStoppedError,
     shortened,
 )
+from ttft.runs.doctor.lab import Lab
+from ttft.runs.doctor.prompts import QUESTION, Ask, Prefix
 from ttft.runs.doctor.single import repeat_spikes, settle_the_slope
 from ttft.servers.known import UNKNOWN, server_named
 
@@ -62,7 +60,7 @@ async def probe_cache(lab: Lab) -> None:
     is_hidden_by_noise = read_cache(lab.samples, lab.fit, None).exists is None
     if not has_hit and (may_have_minimum or is_hidden_by_noise) and is_long_untried:
         if server.is_hosted:
-            lab.require(2 * lab.cost_s(long_tokens), 2 * long_tokens)
+            lab.budget.require(2 * lab.cost_s(long_tokens), 2 * long_tokens)
         if server.is_hosted or lab.affords_prompts(2, long_tokens):
             prefix_tokens = _LONG_PREFIX_TOKENS
             has_hit = await _repeat_prefixes(lab, long_tokens, prefix_tokens)
@@ -90,7 +88,7 @@ def _shape(lab: Lab) -> tuple[int, int]:
     input_tokens = shortened(
         wanted_tokens,
         # Time for two misses, and tokens for two hits as well.
-        until=lambda tokens: lab.affords(2 * lab.cost_s(tokens), 4 * tokens),
+        until=lambda tokens: lab.budget.affords(2 * lab.cost_s(tokens), 4 * tokens),
         floor=2 * _MIN_PREFIX_TOKENS,
     )
     if input_tokens < wanted_tokens and _affords_reference(lab):
@@ -98,10 +96,12 @@ def _shape(lab: Lab) -> tuple[int, int]:
     if not server_named(lab.detected.facts.kind).is_hosted:
         input_tokens = shortened(
             input_tokens,
-            until=lambda tokens: 2 * lab.cost_s(tokens) < _REFERENCE_SHARE * lab.total_left_s,
+            until=lambda tokens: (
+                2 * lab.cost_s(tokens) < _REFERENCE_SHARE * lab.budget.total_left_s
+            ),
             floor=_SLOW_PROMPT_TOKENS,
         )
-    lab.require(lab.cost_s(input_tokens) + lab.cost_s(input_tokens // 4), 2 * input_tokens)
+    lab.budget.require(lab.cost_s(input_tokens) + lab.cost_s(input_tokens // 4), 2 * input_tokens)
     if shares_enough and input_tokens == wanted_tokens:
         return input_tokens, reference.shared_tokens
     return input_tokens, input_tokens * 3 // 4
@@ -112,9 +112,9 @@ def _affords_reference(lab: Lab, is_cached: bool = True) -> bool:
     reference = lab.reference
     miss_s = lab.cost_s(reference.input_tokens)
     repeat_s = lab.cost_s(reference.input_tokens, reference.shared_tokens) if is_cached else 0.0
-    fits = miss_s + repeat_s < _REFERENCE_SHARE * lab.total_left_s
+    fits = miss_s + repeat_s < _REFERENCE_SHARE * lab.budget.total_left_s
     is_wanted = reference.concurrency == 1 and not lab.samples.of(Step.OWN)
-    return is_wanted and fits and 2 * reference.input_tokens < lab.tokens_left
+    return is_wanted and fits and 2 * reference.input_tokens < lab.budget.tokens_left
 
 
 async def _measure_reference(lab: Lab, has_hit: bool) -> None:
@@ -124,12 +124,12 @@ async def _measure_reference(lab: Lab, has_hit: bool) -> None:
     if not is_beyond(lab.fit, reference.input_tokens) or not _affords_reference(lab, is_cached):
         return
     if not is_cached:
-        await lab.send(Step.LADDER, lab.never_seen(reference.input_tokens))
+        await lab.send(Step.LADDER, lab.prompts.never_seen(reference.input_tokens))
         return
-    prefix = lab.new_prefix(reference.shared_tokens)
+    prefix = lab.prompts.new_prefix(reference.shared_tokens)
     for step in (Step.CACHE_PRIME, Step.CACHE_REPEAT):
         is_repeat = step is Step.CACHE_REPEAT
-        await lab.send(step, lab.on_prefix(prefix, reference.input_tokens, is_repeat))
+        await lab.send(step, lab.prompts.on_prefix(prefix, reference.input_tokens, is_repeat))
 
 
 async def _grow_conversation(lab: Lab, input_tokens: int) -> None:
@@ -141,11 +141,14 @@ async def _grow_conversation(lab: Lab, input_tokens: int) -> None:
         until=lambda tokens: lab.affords_prompts(2, tokens),
         floor=2 * _MIN_PREFIX_TOKENS,
     )
-    if 2 * lab.cost_s(input_tokens) > lab.total_left_s / 2 or 3 * input_tokens > lab.tokens_left:
+    if (
+        2 * lab.cost_s(input_tokens) > lab.budget.total_left_s / 2
+        or 3 * input_tokens > lab.budget.tokens_left
+    ):
         return
     answer: list[str] = []
-    prefix = lab.new_prefix(input_tokens * 3 // 4)
-    ask = lab.on_prefix(prefix, input_tokens, is_repeat=False)
+    prefix = lab.prompts.new_prefix(input_tokens * 3 // 4)
+    ask = lab.prompts.on_prefix(prefix, input_tokens, is_repeat=False)
     record = await lab.send(Step.CACHE_PRIME, ask, until=Until.END, answer=answer)
     for _ in range(_NEXT_TURNS):
         if not record.ok:
@@ -163,11 +166,11 @@ async def _repeat_prefixes(lab: Lab, input_tokens: int, prefix_tokens: int) -> b
     outcomes: list[bool | None] = []
     for count in range(_MAX_PREFIXES):
         # Another prefix is three requests, of which one should be a quick hit.
-        if count and not lab.affords(2.5 * lab.cost_s(input_tokens), 3 * input_tokens):
+        if count and not lab.budget.affords(2.5 * lab.cost_s(input_tokens), 3 * input_tokens):
             break
-        prefix = lab.new_prefix(prefix_tokens)
+        prefix = lab.prompts.new_prefix(prefix_tokens)
         prime = await lab.send(
-            Step.CACHE_PRIME, lab.on_prefix(prefix, input_tokens, is_repeat=False)
+            Step.CACHE_PRIME, lab.prompts.on_prefix(prefix, input_tokens, is_repeat=False)
         )
         if was_truncated(prime) or (prime.failure and prime.failure.kind is FailureKind.TOO_LONG):
             break
@@ -185,9 +188,9 @@ async def _repeat(lab: Lab, prefix: Prefix, input_tokens: int) -> list[bool | No
     for count in range(_MAX_REPEATS):
         # Past a few misses, leave half of what remains for a longer prefix.
         reserve = 2 if count >= _MAX_REPEATS // 2 else 1
-        if count and not lab.affords(reserve * cost_s, 2 * reserve * input_tokens):
+        if count and not lab.budget.affords(reserve * cost_s, 2 * reserve * input_tokens):
             break
-        ask = lab.on_prefix(prefix, input_tokens, is_repeat=True)
+        ask = lab.prompts.on_prefix(prefix, input_tokens, is_repeat=True)
         record = await lab.send(Step.CACHE_REPEAT, ask)
         if record.ok:
             outcomes.append(is_hit(record, lab.samples, lab.fit))
@@ -211,7 +214,7 @@ def _wants_pace_at_depth(lab: Lab) -> bool:
 async def _answer_at_depth(lab: Lab, ask: Ask, prefill_s: float) -> None:
     """The last prompt again, for the pace of tokens after a long prompt."""
     cost_s = prefill_s + lab.cost_s(output_tokens=_MOST_SLOWING_AT_DEPTH * _DEEP_ANSWER_TOKENS)
-    if lab.affords(cost_s / 2, lab.scale.tokens_of(ask.words)):
+    if lab.budget.affords(cost_s / 2, lab.scale.tokens_of(ask.words)):
         ask = replace(ask, prompt=replace(ask.prompt, max_tokens=_DEEP_ANSWER_TOKENS))
         await lab.send(Step.DEEP_ANSWER, ask, within_s=2 * cost_s)
 
@@ -221,12 +224,14 @@ async def _burst_then_change(lab: Lab, prefix_tokens: int) -> None:
     size = min(_BURST_SIZE, lab.max_in_flight)
     while size > 2 and not lab.affords_prompts(size + 1, input_tokens):
         size -= 1
-    if not lab.affords(2 * lab.cost_s(input_tokens), 3 * input_tokens):
+    if not lab.budget.affords(2 * lab.cost_s(input_tokens), 3 * input_tokens):
         raise ProbeStoppedError(f"the burst and the early change: {OUT_OF_TIME}")
-    prefix = lab.new_prefix(prefix_tokens)
-    asks = [lab.on_prefix(prefix, input_tokens, is_repeat=size > 1) for _ in range(size)]
+    prefix = lab.prompts.new_prefix(prefix_tokens)
+    asks = [lab.prompts.on_prefix(prefix, input_tokens, is_repeat=size > 1) for _ in range(size)]
     await lab.burst(Step.CACHE_BURST if size > 1 else Step.CACHE_PRIME, asks)
     words = prefix.text.split(" ")
     words[2] = "today"
     changed = replace(prefix, text=" ".join(words))
-    await lab.send(Step.CACHE_EARLY_CHANGE, lab.on_prefix(changed, input_tokens, is_repeat=True))
+    await lab.send(
+        Step.CACHE_EARLY_CHANGE, lab.prompts.on_prefix(changed, input_tokens, is_repeat=True)
+    )

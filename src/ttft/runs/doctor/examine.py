@@ -17,13 +17,12 @@ from ttft.record.file import RecordWriter
 from ttft.record.record import Record
 from ttft.record.run import Examination, Probe, Reference, Run, RunInfo, ServerFacts, Step
 from ttft.runs.doctor import cache, hop, load, own, single
-from ttft.runs.doctor.lab import (
-    LEAST_PROMPT_TOKENS,
+from ttft.runs.doctor.budget import (
     Caps,
     ExaminationStoppedError,
-    Lab,
     ProbeStoppedError,
 )
+from ttft.runs.doctor.lab import LEAST_PROMPT_TOKENS, Lab
 from ttft.runs.observer import Observer
 from ttft.workload.own import OPTIONS, Specimen
 
@@ -129,7 +128,7 @@ async def examine(
             await _probe_cold_start(lab)
             info.api = detected.dialect.api.name
             # However long the model took to load, half the budget is left for the rest.
-            lab.deadline = max(started + budget_s, time.monotonic() + budget_s / 2)
+            lab.budget.deadline = max(started + budget_s, time.monotonic() + budget_s / 2)
             plan = _plan(reference, specimens, behind)
             await _run_probes(lab, plan, observer, lambda: writer.write(info))
             info.is_complete = True
@@ -142,11 +141,11 @@ async def examine(
 
 
 async def _probe_cold_start(lab: Lab) -> None:
-    ask = lab.tiny()
+    ask = lab.prompts.tiny()
     record = await first_contact(lab.client, lab.detected, ask.prompt)
     record.cold = lab.detected.facts.was_loaded is False
     lab.keep(Step.FIRST, ask, record)
-    lab.tokens_left -= (record.input_tokens or 0) + (record.output_tokens or 0)
+    lab.budget.tokens_left -= (record.input_tokens or 0) + (record.output_tokens or 0)
     if record.failure:
         raise EndpointError(record.failure.message)
     await read_settings(lab.client, lab.detected)
@@ -173,12 +172,12 @@ async def _run_probes(
         observer.on_probe(planned.probe)
         time_share = planned.time_weight / sum(each.time_weight for each in remaining)
         token_share = planned.token_weight / sum(each.token_weight for each in remaining)
-        lab.probe_deadline = now + (lab.deadline - now) * time_share
-        lab.probe_tokens_left = lab.tokens_left * token_share
+        lab.budget.probe_deadline = now + (lab.budget.deadline - now) * time_share
+        lab.budget.probe_tokens_left = lab.budget.tokens_left * token_share
         try:
             if lab.may_have_unloaded:
                 lab.may_have_unloaded = False
-                await lab.send(Step.WARM_UP, lab.tiny())
+                await lab.send(Step.WARM_UP, lab.prompts.tiny())
             await planned.run(lab)
         except ExaminationStoppedError as stop:
             cut_short.update((each.probe, str(stop)) for each in remaining)

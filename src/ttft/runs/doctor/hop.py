@@ -15,8 +15,13 @@ from ttft.net.detect import Detected, detect, read_settings
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.net.exchange import Until
 from ttft.record.run import NextHop, Side, Step
+from ttft.runs.doctor.budget import (
+    ProbeStoppedError,
+    shortened,
+)
 from ttft.runs.doctor.cache import probe_cache
-from ttft.runs.doctor.lab import Ask, Lab, ProbeStoppedError, shortened
+from ttft.runs.doctor.lab import Lab
+from ttft.runs.doctor.prompts import Ask
 
 _USUAL_ROUNDS = 4
 _MAX_TINY_ROUNDS = 12
@@ -67,8 +72,8 @@ async def meet(client: Client, fronts_model: str) -> Behind:
 
 
 async def probe_hop(lab: Lab, behind: Behind) -> None:
-    lab.require(_NEEDED_ROUNDS * lab.cost_s())
-    ask = lab.tiny()
+    lab.budget.require(_NEEDED_ROUNDS * lab.cost_s())
+    ask = lab.prompts.tiny()
     first = await first_contact(behind.client, behind.detected, ask.prompt)
     if first.failure:
         lab.warn(f"--behind: {first.failure.message} {_HINT}")
@@ -83,18 +88,24 @@ async def probe_hop(lab: Lab, behind: Behind) -> None:
 
     async def send_both(step: Step, tokens: int = 0) -> None:
         for side in random.sample(list(Side), len(Side)):
-            await _send(lab, behind, step, side, lab.never_seen(tokens) if tokens else lab.tiny())
+            await _send(
+                lab,
+                behind,
+                step,
+                side,
+                lab.prompts.never_seen(tokens) if tokens else lab.prompts.tiny(),
+            )
 
     for rounds in range(_MAX_TINY_ROUNDS):
         hop = read_hop(lab.samples, lab.fit, next_hop)
         is_settled = hop and (hop.on_tiny.is_decided or hop.on_tiny.error_ms < MIN_GAIN_MS / 2)
         if rounds >= _USUAL_ROUNDS and is_settled:
             break
-        if rounds >= _NEEDED_ROUNDS and not lab.affords(2 * lab.cost_s()):
+        if rounds >= _NEEDED_ROUNDS and not lab.budget.affords(2 * lab.cost_s()):
             break
         await send_both(Step.HOP_TINY)
         if rounds == 0 and read_buffering(lab.samples, lab.reference).kind:
-            await _send(lab, behind, Step.HOP_ANSWER, Side.BEHIND, lab.tiny(_ANSWER_TOKENS))
+            await _send(lab, behind, Step.HOP_ANSWER, Side.BEHIND, lab.prompts.tiny(_ANSWER_TOKENS))
 
     tokens = shortened(
         lab.reference.input_tokens,
@@ -111,10 +122,12 @@ async def probe_cache_of_both(lab: Lab, behind: Behind) -> None:
     await probe_cache(lab)
     cache = read_cache(lab.samples, lab.fit, None)
     if lab.examination.next_hop and (cache.exists is False or cache.is_intermittent):
-        lab.require(2 * lab.cost_s(cache.input_tokens), 2 * cache.input_tokens)
-        prefix = lab.new_prefix(cache.prefix_tokens)
+        lab.budget.require(2 * lab.cost_s(cache.input_tokens), 2 * cache.input_tokens)
+        prefix = lab.prompts.new_prefix(cache.prefix_tokens)
         for step in (Step.WARM_UP, Step.HOP_REPEAT):
-            ask = lab.on_prefix(prefix, cache.input_tokens, is_repeat=step is Step.HOP_REPEAT)
+            ask = lab.prompts.on_prefix(
+                prefix, cache.input_tokens, is_repeat=step is Step.HOP_REPEAT
+            )
             await _send(lab, behind, step, Side.BEHIND, ask)
 
 

@@ -1,16 +1,14 @@
-"""What all probes share: fresh prompts, the budget, the caps, and the records so far."""
+"""What all probes share: the records so far, what they foretell, and sending more."""
 
 import asyncio
 import contextlib
-import itertools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ttft.apis.adapting import adapted
 from ttft.apis.api import Dialect
-from ttft.apis.request import Body, TextPrompt
+from ttft.apis.request import Body
 from ttft.diagnose.fit import fit_prefill
 from ttft.diagnose.probes.samples import Samples, raw_wait_ms, was_truncated
 from ttft.net.client import Client, Page
@@ -20,16 +18,20 @@ from ttft.net.exchange import Until
 from ttft.record.profile import PrefillFit
 from ttft.record.record import FailureKind, Record
 from ttft.record.run import Examination, Reference, Step
+from ttft.runs.doctor.budget import (
+    OUT_OF_TIME,
+    Budget,
+    Caps,
+    ExaminationStoppedError,
+    ProbeStoppedError,
+)
+from ttft.runs.doctor.prompts import TINY_WORDS, Ask, Prompts
 from ttft.servers.known import UNKNOWN, server_named
-from ttft.workload.text import FreshText, TokenScale
+from ttft.workload.text import TokenScale
 
-QUESTION = "Explain tides in 100 words."
-TINY_WORDS = 4
 LEAST_PROMPT_TOKENS = 32
 ANSWER_TOKENS = 32
 THINKING_TOKENS = 2048
-OUT_OF_TIME = "it did not fit the budget"
-OUT_OF_TOKENS = "it did not fit the token cap"
 
 # No server has this page, so none does any work for it. /health runs the model on some.
 _NO_PAGE = "/ttft-round-trip"
@@ -49,49 +51,6 @@ _SAFE_SHARE_OF_CUT = 0.95  # Of the length that a server cut a prompt to.
 _OVERLOAD = (FailureKind.RATE_LIMIT, FailureKind.OVERLOADED)
 
 
-class ProbeStoppedError(Exception):
-    """This probe can't go on. The message says why."""
-
-
-class ExaminationStoppedError(ProbeStoppedError):
-    """Nor can any other."""
-
-
-@dataclass(frozen=True, slots=True)
-class Caps:
-    in_flight: int
-    total_tokens: int | None
-
-    def __str__(self) -> str:
-        tokens = f", {self.total_tokens:,} tokens in all" if self.total_tokens else ""
-        return f"{self.in_flight} requests in flight{tokens}"
-
-
-@dataclass(frozen=True, slots=True)
-class Prefix:
-    text: str
-    words: int
-    tokens: int
-    group: int
-
-
-@dataclass(frozen=True, slots=True)
-class Ask:
-    """A request about to be sent."""
-
-    prompt: TextPrompt
-    words: int
-    group: int | None = None
-    cached_tokens: int = 0
-
-
-def shortened(tokens: int, until: Callable[[int], bool], floor: int, percent: int = 25) -> int:
-    """Take off this much at a time, until the test passes or the floor is crossed."""
-    while tokens > floor and not until(tokens):
-        tokens = tokens * (100 - percent) // 100
-    return tokens
-
-
 class Lab:
     def __init__(
         self,
@@ -108,13 +67,11 @@ class Lab:
         self.max_in_flight = caps.in_flight
         self.records: list[Record] = []
         self.scale = TokenScale()
-        self.deadline = self.probe_deadline = float("inf")
-        self.tokens_left = self.probe_tokens_left = float(caps.total_tokens or "inf")
-        self.groups = itertools.count(1)
+        self.prompts = Prompts(self.scale, client.id)
+        self.budget = Budget(caps)
         self.warn = warn
         self.may_have_unloaded = False  # The last request may have had the model loaded otherwise.
         self._on_record = on_record
-        self._text = FreshText()
         self._failures_in_a_row = 0
         self._overloads = 0
         self._knowledge: tuple[Samples, PrefillFit] | None = None
@@ -173,58 +130,8 @@ class Lab:
             tokens += tokens // 8
         return min(tokens, at_most, self.longest_prompt_tokens)
 
-    # The budget.
-
-    @property
-    def time_left_s(self) -> float:
-        return self.probe_deadline - time.monotonic()
-
-    @property
-    def total_left_s(self) -> float:
-        return self.deadline - time.monotonic()
-
-    def affords(self, seconds: float, tokens: int = 0) -> bool:
-        """Whether this fits the current probe's share."""
-        return seconds <= self.time_left_s and tokens <= self.probe_tokens_left
-
     def affords_prompts(self, count: int, tokens: int) -> bool:
-        return self.affords(count * self.cost_s(tokens), count * tokens)
-
-    def require(self, seconds: float, tokens: int = 0) -> None:
-        """For what a probe can't do without, which may eat into later probes' shares."""
-        if tokens > self.tokens_left:
-            raise ProbeStoppedError(OUT_OF_TOKENS)
-        if seconds > self.total_left_s:
-            raise ProbeStoppedError(OUT_OF_TIME)
-
-    # Prompts. Each opens with words of its own, which displace a template's default system text.
-
-    def fresh_words(self) -> str:
-        return self._text.words(TINY_WORDS)
-
-    def tiny(self, output_tokens: int = 1, group: int | None = None) -> Ask:
-        return Ask(
-            TextPrompt(QUESTION, output_tokens, self._text.words(TINY_WORDS)), TINY_WORDS, group
-        )
-
-    def without_system_prompt(self) -> Ask:
-        return Ask(TextPrompt(f"{self._text.words(TINY_WORDS)} {QUESTION}", 1), TINY_WORDS)
-
-    def never_seen(self, tokens: int, group: int | None = None) -> Ask:
-        words = max(self.scale.words_for(tokens), TINY_WORDS)
-        user = f"{self._text.words(words - TINY_WORDS)} {QUESTION}".lstrip()
-        return Ask(TextPrompt(user, 1, self._text.words(TINY_WORDS)), words, group)
-
-    def new_prefix(self, tokens: int) -> Prefix:
-        words = max(round(tokens / self.scale.tokens_per_word), TINY_WORDS)
-        return Prefix(self._text.words(words), words, tokens, next(self.groups))
-
-    def on_prefix(self, prefix: Prefix, input_tokens: int, is_repeat: bool) -> Ask:
-        own_words = max(self.scale.words_for(input_tokens) - prefix.words, 1)
-        user = f"{self._text.words(own_words)} {QUESTION}"
-        prompt = TextPrompt(user, 1, prefix.text, cache_key=f"ttft-{self.client.id}-{prefix.group}")
-        cached_tokens = prefix.tokens if is_repeat else 0
-        return Ask(prompt, prefix.words + own_words, prefix.group, cached_tokens)
+        return self.budget.affords(count * self.cost_s(tokens), count * tokens)
 
     # Sending.
 
@@ -267,10 +174,10 @@ class Lab:
         planned: Ask | None = None,
     ) -> Record:
         """Send a request whose counts say nothing of our own text on this endpoint."""
-        self._spend(tokens)
+        self.budget.spend(tokens)
         await self.connect(1, client)
         record = await (client or self.client).stream(
-            dialect, body, until=until, hang_up_after_s=max(self.total_left_s, 0.0)
+            dialect, body, until=until, hang_up_after_s=max(self.budget.total_left_s, 0.0)
         )
         record.group = int(group)
         if planned:
@@ -296,7 +203,7 @@ class Lab:
         return None
 
     async def burst(self, step: Step, asks: list[Ask]) -> list[Record]:
-        self.require(0, sum(map(self._tokens_of, asks)))
+        self.budget.require(0, sum(map(self._tokens_of, asks)))
         await self.connect(len(asks))
         records = await asyncio.gather(*(self.start(step, ask) for ask in asks))
         await self.recover_from(records)
@@ -314,14 +221,14 @@ class Lab:
         answer: list[str] | None = None,
     ) -> Record:
         """Send one request of several; the caller passes their records to `recover_from`."""
-        self._spend(self._tokens_of(ask))
+        self.budget.spend(self._tokens_of(ask))
         dialect = self.detected.dialect
         body = dialect.body(ask.prompt)
         record = await self.client.stream(
             dialect,
             body,
             until=until or self.until(ask),
-            hang_up_after_s=max(min(within_s, self.total_left_s), 0.0),
+            hang_up_after_s=max(min(within_s, self.budget.total_left_s), 0.0),
             accept_gzip=accept_gzip,
             on_first_token=on_first_token,
             answer=answer,
@@ -330,12 +237,6 @@ class Lab:
         # A later request may meet what the first did not: a cache key, or a longer thought.
         self.detected.dialect = adapted(dialect, body, record.failure) or self.detected.dialect
         return record
-
-    def _spend(self, tokens: int) -> None:
-        if tokens > self.tokens_left:
-            raise ProbeStoppedError(OUT_OF_TOKENS)
-        self.tokens_left -= tokens
-        self.probe_tokens_left -= tokens
 
     def _tokens_of(self, ask: Ask) -> int:
         input_tokens = round((1 + _COUNT_ERROR) * self.scale.tokens_of(ask.words))
@@ -386,7 +287,7 @@ class Lab:
 
     async def recover_from(self, records: list[Record]) -> None:
         """Back off when the server asks for it, and give up on one that keeps failing."""
-        if time.monotonic() >= self.deadline:
+        if time.monotonic() >= self.budget.deadline:
             raise ExaminationStoppedError(OUT_OF_TIME)
         failures = [
             r.failure for r in records if r.failure and r.failure.kind is not FailureKind.TOO_LONG
@@ -400,7 +301,7 @@ class Lab:
             reason = f"the server answered {overloads[0].status or 'that it is overloaded'}"
             pause_s = max(failure.retry_after_s or 1.0 for failure in overloads)
             self._overloads += 1
-            longest_pause_s = _MAX_PAUSE_SHARE * self.total_left_s
+            longest_pause_s = _MAX_PAUSE_SHARE * self.budget.total_left_s
             if self._overloads >= _MAX_FAILURES_IN_A_ROW or pause_s > longest_pause_s:
                 raise ExaminationStoppedError(reason)
             await asyncio.sleep(pause_s)

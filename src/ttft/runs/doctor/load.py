@@ -5,7 +5,12 @@ import math
 
 from ttft.diagnose.probes.concurrency import Concurrency, quicker_in_company, read_concurrency
 from ttft.record.run import Step
-from ttft.runs.doctor.lab import LEAST_PROMPT_TOKENS, OUT_OF_TIME, Lab, ProbeStoppedError, shortened
+from ttft.runs.doctor.budget import (
+    OUT_OF_TIME,
+    ProbeStoppedError,
+    shortened,
+)
+from ttft.runs.doctor.lab import LEAST_PROMPT_TOKENS, Lab
 
 _LARGEST_USUAL_BURST = 16
 _REPEATS = 3
@@ -40,7 +45,7 @@ async def probe_concurrency(lab: Lab) -> None:
     largest = min(max(_LARGEST_USUAL_BURST, concurrency), lab.max_in_flight)
     doublings = {1 << power for power in range(1, largest.bit_length())}
     sizes = sorted(size for size in {*doublings, concurrency, largest} if 1 < size <= largest)
-    half_way_s = lab.time_left_s / 2
+    half_way_s = lab.budget.time_left_s / 2
     for size in sizes:
         if not await _decode_burst(lab, size, keep_s=half_way_s if size > 2 else 0.0):
             break
@@ -57,7 +62,7 @@ async def probe_concurrency(lab: Lab) -> None:
 def _require_company(lab: Lab) -> None:
     if lab.max_in_flight < 2:
         raise ProbeStoppedError("only one request may be in flight")
-    lab.require(4 * lab.cost_s())  # Two pairs, if they are served in turn.
+    lab.budget.require(4 * lab.cost_s())  # Two pairs, if they are served in turn.
 
 
 def _known(lab: Lab) -> Concurrency:
@@ -80,10 +85,12 @@ async def _decode_burst(lab: Lab, size: int, keep_s: float) -> bool:
     if earlier:
         last_s = max(record.e2e_ms or 0.0 for record in earlier[-1]) / 1000
         cost_s += max(last_s - cost_s, 0.0) * _QUEUE_MARGIN * size / len(earlier[-1])
-    if not lab.affords(cost_s + keep_s, size * (output_tokens + _TINY_PROMPT_TOKENS)):
+    if not lab.budget.affords(cost_s + keep_s, size * (output_tokens + _TINY_PROMPT_TOKENS)):
         return False
-    group = next(lab.groups)
-    await lab.burst(Step.DECODE_BURST, [lab.tiny(output_tokens, group) for _ in range(size)])
+    group = next(lab.prompts.groups)
+    await lab.burst(
+        Step.DECODE_BURST, [lab.prompts.tiny(output_tokens, group) for _ in range(size)]
+    )
     return True
 
 
@@ -96,16 +103,18 @@ async def _prefill_bursts(lab: Lab, sizes: list[int]) -> None:
     if concurrency > 1:  # Longer ones than the reference's may meet limits that it never would.
         visible_tokens = lab.tokens_costing(_CLEAR_MS / 2, _LONG_TOKENS)
         tokens = min(tokens, max(lab.reference.unshared_tokens, visible_tokens))
-    capped_tokens = lab.probe_tokens_left / (2 * sum(sizes))  # Half is kept for the repeats.
+    capped_tokens = lab.budget.probe_tokens_left / (2 * sum(sizes))  # Half is kept for the repeats.
     tokens = max(int(min(tokens, capped_tokens)), LEAST_PROMPT_TOKENS)
     done: list[int] = []
 
     async def burst(size: int) -> bool:
         turns = math.ceil(size / (_known(lab).parallel_prefills or max(done, default=1)))
-        if not lab.affords(turns * lab.cost_s(tokens), size * tokens):
+        if not lab.budget.affords(turns * lab.cost_s(tokens), size * tokens):
             return False
-        group = next(lab.groups)
-        await lab.burst(Step.PREFILL_BURST, [lab.never_seen(tokens, group) for _ in range(size)])
+        group = next(lab.prompts.groups)
+        await lab.burst(
+            Step.PREFILL_BURST, [lab.prompts.never_seen(tokens, group) for _ in range(size)]
+        )
         done.append(size)
         return True
 
@@ -127,44 +136,44 @@ async def probe_interference(lab: Lab) -> None:
     stream_s = lab.cost_s(output_tokens=_STREAM_TOKENS[0])
     tokens = shortened(
         min(max(lab.reference.input_tokens, _LONG_TOKENS), lab.longest_prompt_tokens),
-        until=lambda n: lab.affords(2 * _QUEUE_MARGIN * lab.cost_s(n) + stream_s, 2 * n),
+        until=lambda n: lab.budget.affords(2 * _QUEUE_MARGIN * lab.cost_s(n) + stream_s, 2 * n),
         floor=_LEAST_LONG_TOKENS,
         percent=20,
     )
-    lab.require(2 * lab.cost_s(tokens), tokens)
+    lab.budget.require(2 * lab.cost_s(tokens), tokens)
     await _short_behind_long(lab, tokens)
     if not lab.samples.holds_whole_stream:
-        lab.require(lab.cost_s(tokens, output_tokens=_STREAM_TOKENS[0]), tokens)
+        lab.budget.require(lab.cost_s(tokens, output_tokens=_STREAM_TOKENS[0]), tokens)
         await _long_into_stream(lab, tokens)
     for _ in range(_REPEATS - 1):
-        if lab.affords(2 * lab.cost_s(tokens), tokens):
+        if lab.budget.affords(2 * lab.cost_s(tokens), tokens):
             await _short_behind_long(lab, tokens)
 
 
 async def _prepare_pair(lab: Lab, long_tokens: int, output_tokens: int) -> None:
     """Neither may be refused for want of tokens once the other is under way."""
-    lab.require(0, long_tokens + long_tokens // 16 + _SPARE_TOKENS + output_tokens)
+    lab.budget.require(0, long_tokens + long_tokens // 16 + _SPARE_TOKENS + output_tokens)
     await lab.connect(2)
 
 
 async def _short_behind_long(lab: Lab, tokens: int) -> None:
-    group = next(lab.groups)
+    group = next(lab.prompts.groups)
     await _prepare_pair(lab, tokens, output_tokens=0)
     async with asyncio.TaskGroup() as tasks:
-        long = tasks.create_task(lab.start(Step.LONG_AHEAD, lab.never_seen(tokens, group)))
+        long = tasks.create_task(lab.start(Step.LONG_AHEAD, lab.prompts.never_seen(tokens, group)))
         # Long enough for the long one to be tokenised and under way.
         head_start_ms = min(lab.fit.prefill_ms(tokens) / 10, _MAX_HEAD_START_MS)
         await asyncio.sleep(head_start_ms / 1000 + _SENDING_S)
-        short = tasks.create_task(lab.start(Step.SHORT_BEHIND, lab.tiny(group=group)))
+        short = tasks.create_task(lab.start(Step.SHORT_BEHIND, lab.prompts.tiny(group=group)))
     await lab.recover_from([long.result(), short.result()])
 
 
 async def _long_into_stream(lab: Lab, tokens: int) -> None:
-    group, streaming = next(lab.groups), asyncio.Event()
+    group, streaming = next(lab.prompts.groups), asyncio.Event()
     output_tokens = _tokens_lasting(lab, _STREAM_MS, _STREAM_TOKENS)
     await _prepare_pair(lab, tokens, output_tokens=_STREAM_TOKENS[-1])
     async with asyncio.TaskGroup() as tasks:
-        ask = lab.tiny(output_tokens, group)
+        ask = lab.prompts.tiny(output_tokens, group)
         stream = tasks.create_task(
             lab.start(Step.RUNNING_STREAM, ask, on_first_token=streaming.set)
         )
@@ -172,5 +181,7 @@ async def _long_into_stream(lab: Lab, tokens: int) -> None:
         await streaming.wait()
         records = []
         if not stream.done():
-            records.append(await lab.start(Step.LONG_INTO_STREAM, lab.never_seen(tokens, group)))
+            records.append(
+                await lab.start(Step.LONG_INTO_STREAM, lab.prompts.never_seen(tokens, group))
+            )
     await lab.recover_from([stream.result(), *records])

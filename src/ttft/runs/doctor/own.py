@@ -16,7 +16,11 @@ from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.net.exchange import Until
 from ttft.record.record import FailureKind, Record
 from ttft.record.run import Step, Variant
-from ttft.runs.doctor.lab import OUT_OF_TIME, THINKING_TOKENS, Lab, ProbeStoppedError
+from ttft.runs.doctor.budget import (
+    OUT_OF_TIME,
+    ProbeStoppedError,
+)
+from ttft.runs.doctor.lab import THINKING_TOKENS, Lab
 from ttft.workload.own import (
     OPTIONS,
     Specimen,
@@ -98,10 +102,10 @@ class _Trials:
         """Send it whole, first to learn how the server takes it."""
         lab, spoken = self._lab, self._lab.detected.dialect
         cost_s = lab.cost_s(specimen.tokens)
-        if kind and not lab.affords(2 * cost_s, 2 * specimen.tokens):
+        if kind and not lab.budget.affords(2 * cost_s, 2 * specimen.tokens):
             lab.warn(f"{specimen.share:.0%} of your requests were not tried: {OUT_OF_TIME}.")
             return
-        lab.require(cost_s, 2 * specimen.tokens)
+        lab.budget.require(cost_s, 2 * specimen.tokens)
         dialect = replace(spoken, api=specimen.api or api_of_body(specimen.body, spoken.api))
         whole = _Trial(len(lab.examination.variants), specimen, specimen.body, dialect)
         if not await self._settle(whole):
@@ -139,8 +143,8 @@ class _Trials:
             for trial in random.sample(self._trials, len(self._trials)):
                 tokens = trial.specimen.tokens
                 if rounds <= 2:  # One sample of each would show nothing.
-                    lab.require(trial.cost_s, tokens)
-                elif not lab.affords(trial.cost_s, tokens):
+                    lab.budget.require(trial.cost_s, tokens)
+                elif not lab.budget.affords(trial.cost_s, tokens):
                     return
                 await self._measure(trial)
             own = read_own(lab.samples, lab.examination.variants)
@@ -202,7 +206,7 @@ class _Trials:
         lab = self._lab
         is_long = step is Step.OWN and trial.output_tokens > _ANSWER_TOKENS
         output_tokens = trial.output_tokens if is_long else _ANSWER_TOKENS
-        fresh = freshened(trial.body, trial.specimen, lab.fresh_words())
+        fresh = freshened(trial.body, trial.specimen, lab.prompts.fresh_words())
         body = capped(fresh, trial.dialect, output_tokens)
         until = Until.FIRST_VISIBLE if (output_limit(body) or 0) > _ANSWER_TOKENS else Until.END
         record = await lab.send_body(

@@ -13,15 +13,12 @@ from ttft.net.dial import FailureError
 from ttft.net.exchange import Until
 from ttft.record.record import Record
 from ttft.record.run import Step
-from ttft.runs.doctor.lab import (
-    ANSWER_TOKENS,
-    LEAST_PROMPT_TOKENS,
+from ttft.runs.doctor.budget import (
     OUT_OF_TIME,
-    THINKING_TOKENS,
-    Lab,
     ProbeStoppedError,
     shortened,
 )
+from ttft.runs.doctor.lab import ANSWER_TOKENS, LEAST_PROMPT_TOKENS, THINKING_TOKENS, Lab
 from ttft.servers.known import server_named
 from ttft.servers.prometheus import read_page
 
@@ -53,8 +50,8 @@ _ENOUGH_PRECISION_MS = 2
 
 
 async def probe_connection(lab: Lab) -> None:
-    lab.require(0)
-    await lab.send(Step.FLOOR, lab.tiny())
+    lab.budget.require(0)
+    await lab.send(Step.FLOOR, lab.prompts.tiny())
     if idle := lab.client.idle.still_open():
         lab.examination.detour = idle[-1].connection.detour
     await _time_round_trips(lab)
@@ -63,25 +60,27 @@ async def probe_connection(lab: Lab) -> None:
     for turn in range(_FLOOR_TURNS):
         # The later half give way to the two requests below.
         requests = 1 if turn < _FLOOR_TURNS // 2 else 3
-        if not lab.affords(requests * lab.cost_s()):
+        if not lab.budget.affords(requests * lab.cost_s()):
             if turn >= _NEEDED_FLOOR_TURNS:
                 break
-            lab.require(lab.cost_s())
-        await lab.send(Step.FLOOR if turn % _FRESH_EVERY else Step.FRESH_CONNECTION, lab.tiny())
+            lab.budget.require(lab.cost_s())
+        await lab.send(
+            Step.FLOOR if turn % _FRESH_EVERY else Step.FRESH_CONNECTION, lab.prompts.tiny()
+        )
     if metrics_before:
         await _time_the_engine(lab, metrics_before, len(lab.records) - sent_before)
     if _may_differ(lab):  # That could be the whole finding, so it is worth more than the share.
-        lab.probe_deadline += _SPARE_SHARE * lab.total_left_s
+        lab.budget.probe_deadline += _SPARE_SHARE * lab.budget.total_left_s
     for _ in range(_MORE_PAIRS):
-        if not (_may_differ(lab) and lab.affords(2 * lab.cost_s())):
+        if not (_may_differ(lab) and lab.budget.affords(2 * lab.cost_s())):
             break
-        await lab.send(Step.FRESH_CONNECTION, lab.tiny())
-        await lab.send(Step.FLOOR, lab.tiny())
+        await lab.send(Step.FRESH_CONNECTION, lab.prompts.tiny())
+        await lab.send(Step.FLOOR, lab.prompts.tiny())
     # A template may fill in a system prompt of its own, which the second of these finds cached,
     # and so costs half as much.
-    if lab.samples.tiny[-1].cached_tokens is not None and lab.affords(1.5 * lab.cost_s()):
+    if lab.samples.tiny[-1].cached_tokens is not None and lab.budget.affords(1.5 * lab.cost_s()):
         for _ in range(2):
-            await lab.send(Step.NO_SYSTEM_PROMPT, lab.without_system_prompt())
+            await lab.send(Step.NO_SYSTEM_PROMPT, lab.prompts.without_system_prompt())
 
 
 def _may_differ(lab: Lab) -> bool:
@@ -101,7 +100,7 @@ async def _time_round_trips(lab: Lab) -> None:
         lab.examination.round_trips_ms.append(round(page.round_trip_ms, 3))
         # One more must leave room for the turns that the floor needs.
         room_s = (1 + _NEEDED_FLOOR_TURNS) * page.round_trip_ms / 1000
-        if page.status in _BUSY_STATUSES or not lab.affords(room_s):
+        if page.status in _BUSY_STATUSES or not lab.budget.affords(room_s):
             return
 
 
@@ -133,21 +132,21 @@ async def _time_the_engine(lab: Lab, before: dict[str, float], sent: int) -> Non
 
 async def probe_answer(lab: Lab) -> None:
     def patience_s() -> float:
-        return max(lab.time_left_s, _LEAST_PATIENCE_S)
+        return max(lab.budget.time_left_s, _LEAST_PATIENCE_S)
 
     await _count_others(lab)
     tokens = ANSWER_TOKENS
     if lab.cost_s() * tokens / _TOKENS_A_TINY_PROMPT > _OVERRUN * patience_s():
         tokens = _SHORT_ANSWER_TOKENS
-    lab.require(lab.cost_s(output_tokens=tokens // 2))
-    record = await lab.send(Step.ANSWER, lab.tiny(tokens), within_s=_OVERRUN * patience_s())
+    lab.budget.require(lab.cost_s(output_tokens=tokens // 2))
+    record = await lab.send(Step.ANSWER, lab.prompts.tiny(tokens), within_s=_OVERRUN * patience_s())
     if not record.ok:
-        record = await lab.send(Step.ANSWER, lab.tiny(tokens), within_s=patience_s())
+        record = await lab.send(Step.ANSWER, lab.prompts.tiny(tokens), within_s=patience_s())
     has_thought = record.reasoning_events or record.reasoning_tokens
     if record.ok and has_thought and record.ttfv_ms is None:
         # It thought until the cap. Hidden thinking is counted only at the end of the answer.
         until = Until.FIRST_VISIBLE if record.reasoning_events else Until.END
-        ask = lab.tiny(THINKING_TOKENS)
+        ask = lab.prompts.tiny(THINKING_TOKENS)
         record = await lab.send(Step.ANSWER, ask, until=until, within_s=_OVERRUN * patience_s())
         if record.ttfv_ms is None:
             raise ProbeStoppedError("the model was still thinking when its time ran out")
@@ -155,37 +154,37 @@ async def probe_answer(lab: Lab) -> None:
         await _follow_up_clump(lab, record)
     else:
         for _ in range(2):
-            if lab.affords((record.e2e_ms or 0.0) / 1000):
-                await lab.send(Step.ANSWER, lab.tiny(tokens))
+            if lab.budget.affords((record.e2e_ms or 0.0) / 1000):
+                await lab.send(Step.ANSWER, lab.prompts.tiny(tokens))
 
 
 async def _follow_up_clump(lab: Lab, record: Record) -> None:
     """Try without compression, then with an answer long enough to fill a buffer."""
     if record.compressed:
-        await lab.send(Step.ANSWER_UNCOMPRESSED, lab.tiny(ANSWER_TOKENS), accept_gzip=False)
+        await lab.send(Step.ANSWER_UNCOMPRESSED, lab.prompts.tiny(ANSWER_TOKENS), accept_gzip=False)
     # If all came at once, only an answer of the reference's length shows what that will wait.
     # It is the headline, and worth a share of all the time that is left.
-    spare_s = lab.time_left_s
+    spare_s = lab.budget.time_left_s
     if came_at_once(record):
-        spare_s = max(spare_s, _HELD_ANSWER_SHARE * lab.total_left_s)
+        spare_s = max(spare_s, _HELD_ANSWER_SHARE * lab.budget.total_left_s)
     tokens = shortened(
         min(lab.reference.output_tokens, THINKING_TOKENS),
         until=lambda tokens: (
-            lab.cost_s(output_tokens=tokens) <= spare_s and tokens < lab.tokens_left
+            lab.cost_s(output_tokens=tokens) <= spare_s and tokens < lab.budget.tokens_left
         ),
         floor=ANSWER_TOKENS,
         percent=10,
     )
     ask_tokens = max(tokens, ANSWER_TOKENS)
     await lab.send(
-        Step.ANSWER, lab.tiny(ask_tokens), within_s=_OVERRUN * spare_s + _LEAST_PATIENCE_S
+        Step.ANSWER, lab.prompts.tiny(ask_tokens), within_s=_OVERRUN * spare_s + _LEAST_PATIENCE_S
     )
-    if lab.affords(lab.cost_s(output_tokens=ask_tokens), ask_tokens):
-        await lab.send(Step.ANSWER, lab.tiny(ask_tokens))
+    if lab.budget.affords(lab.cost_s(output_tokens=ask_tokens), ask_tokens):
+        await lab.send(Step.ANSWER, lab.prompts.tiny(ask_tokens))
 
 
 async def probe_prompt_length(lab: Lab) -> None:
-    lab.require(lab.cost_s())
+    lab.budget.require(lab.cost_s())
     await _count_others(lab)
     wanted_tokens = max(2 * lab.examination.reference.input_tokens, _LEAST_TOP_TOKENS)
     if lab.is_crawling and await _hits_at_once(lab):
@@ -208,7 +207,7 @@ async def probe_prompt_length(lab: Lab) -> None:
         for tokens in random.sample(_rungs(top), len(_RUNGS)):
             # A rung that nearly fits is worth a little of the next probe's time.
             if tokens <= lab.longest_prompt_tokens and _affords(lab, [tokens * 3 // 4]):
-                await lab.send(Step.LADDER, lab.never_seen(tokens))
+                await lab.send(Step.LADDER, lab.prompts.never_seen(tokens))
         await repeat_spikes(lab)
         if _is_fitted_well(lab):
             return
@@ -219,16 +218,21 @@ async def probe_prompt_length(lab: Lab) -> None:
 async def repeat_spikes(lab: Lab) -> None:
     """The same length in fresh text tells a slow first time from a slow length."""
     for tokens, wait_ms in lab.samples.spikes.worth_repeating():
-        if wait_ms / 1000 < _SPARE_SHARE * lab.total_left_s and tokens < lab.probe_tokens_left:
-            await lab.send(Step.LADDER, lab.never_seen(tokens))
+        if (
+            wait_ms / 1000 < _SPARE_SHARE * lab.budget.total_left_s
+            and tokens < lab.budget.probe_tokens_left
+        ):
+            await lab.send(Step.LADDER, lab.prompts.never_seen(tokens))
 
 
 async def _hits_at_once(lab: Lab) -> bool:
     """One short prompt and its repeat, which show the slope and the cache for the price of one."""
     tokens = min(_PILOT_TOKENS, lab.longest_prompt_tokens)
-    prefix = lab.new_prefix(tokens * 3 // 4)
-    await lab.send(Step.CACHE_PRIME, lab.on_prefix(prefix, tokens, is_repeat=False))
-    repeat = await lab.send(Step.CACHE_REPEAT, lab.on_prefix(prefix, tokens, is_repeat=True))
+    prefix = lab.prompts.new_prefix(tokens * 3 // 4)
+    await lab.send(Step.CACHE_PRIME, lab.prompts.on_prefix(prefix, tokens, is_repeat=False))
+    repeat = await lab.send(
+        Step.CACHE_REPEAT, lab.prompts.on_prefix(prefix, tokens, is_repeat=True)
+    )
     return repeat.ok and bool(is_hit(repeat, lab.samples, lab.fit))
 
 
@@ -240,17 +244,19 @@ async def settle_the_slope(lab: Lab) -> None:
             return
         if prefill_rate(_rough_fit(lab), lab.reference):
             return
-        tokens = shortened(tokens, lambda n: 2 * lab.cost_s(n) < lab.total_left_s, _PILOT_TOKENS)
-        if lab.cost_s(tokens) > lab.total_left_s or tokens > lab.tokens_left:
+        tokens = shortened(
+            tokens, lambda n: 2 * lab.cost_s(n) < lab.budget.total_left_s, _PILOT_TOKENS
+        )
+        if lab.cost_s(tokens) > lab.budget.total_left_s or tokens > lab.budget.tokens_left:
             return
-        await lab.send(Step.LADDER, lab.never_seen(tokens))
+        await lab.send(Step.LADDER, lab.prompts.never_seen(tokens))
 
 
 async def _find_the_slope(lab: Lab, at_most: int) -> None:
     """Feel the way up until the prefill stands clear of the floor. The ladder is planned by it."""
     tokens = min(_PILOT_TOKENS, lab.longest_prompt_tokens)
     while True:
-        await lab.send(Step.LADDER, lab.never_seen(tokens))
+        await lab.send(Step.LADDER, lab.prompts.never_seen(tokens))
         await repeat_spikes(lab)
         if lab.fit.prefill_ms(tokens) > max(_CLEAR_NOISES * lab.samples.noise_ms, _CLEAR_MS):
             return
@@ -275,7 +281,7 @@ def _rungs(top: int) -> list[int]:
 
 
 def _affords(lab: Lab, lengths: list[int]) -> bool:
-    return lab.affords(sum(map(lab.cost_s, lengths)), sum(lengths))
+    return lab.budget.affords(sum(map(lab.cost_s, lengths)), sum(lengths))
 
 
 async def _overflow_context(lab: Lab) -> None:
@@ -284,5 +290,5 @@ async def _overflow_context(lab: Lab) -> None:
     asked_tokens = lab.examination.reference.input_tokens
     if context_tokens and asked_tokens > context_tokens:
         tokens = min(asked_tokens, 2 * context_tokens)
-        if lab.affords(lab.cost_s(context_tokens), tokens):
-            await lab.send(Step.LADDER, lab.never_seen(tokens))
+        if lab.budget.affords(lab.cost_s(context_tokens), tokens):
+            await lab.send(Step.LADDER, lab.prompts.never_seen(tokens))
