@@ -57,6 +57,8 @@ FAULTS = {
     "litellm-one-at-a-time": ("gateway", None, "max_parallel_requests"),
     "llama-sleeps": ("cold-start", None, "--sleep-idle-seconds"),
     "completion+sliding": ("unstable-prefix", "sliding-history", "oldest turns"),
+    "llama-titles": ("cache-eviction", "evicted", "--cache-ram"),
+    "blocking-front+bursts": ("unexplained", None, "block each other"),
     "cut+ollama-chat": ("context-truncated", None, "OLLAMA_CONTEXT_LENGTH=8192"),
     "grammar+schema": ("request-feature", "schema", "response_format"),
     "images+images": ("request-feature", "images", "images"),
@@ -88,6 +90,10 @@ def path_of(name):
 
 def causes(result):
     return [finding["cause"] for finding in result["findings"]]
+
+
+def test_long_turns_after_short_pauses_are_not_cold(cli):
+    assert "cold-start" not in causes(cli("diagnose", path_of("llama-titles"), "--json").json)
 
 
 def test_a_queue_that_never_clears_is_not_overhead(cli):

@@ -147,6 +147,8 @@ def _suspects(traffic: Traffic, is_fixed: bool) -> Iterator[str]:
             "a server that had just started, and compiled kernels for each new shape of prompt, as "
             "only early requests are slow (then send it prompts of all lengths before users come)"
         )
+    if at.time.needs_company:
+        yield "requests that block each other in the server's front end, as lone ones are quick"
     if at.cache.is_assumed.any():
         yield "a prefix cache that misses"
     if visits.tells_prefill:

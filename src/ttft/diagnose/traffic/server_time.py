@@ -18,6 +18,7 @@ _LEAST_REQUESTS = 5  # For any inference.
 # Time outside a reported prefill is usual up to this much over that of the quickest 5%.
 _USUAL_OUTSIDE_FACTOR, _USUAL_OUTSIDE_MS = 1.5, 2
 _EARLY_SHARE, _BY_CHANCE = 0.6, 0.001
+_LEAST_EXPECTED = 2  # Slow requests among the lone ones, if company made no difference.
 _MAX_REGIONS, _REGION_REQUESTS = 32, 20
 # A region is farther if its quickest fifth is slower by this much, and by this share of the wait.
 _REGION_MS, _REGION_SHARE = 30.0, 0.25
@@ -67,6 +68,7 @@ class ServerTime:
     prefill_ms: Floats  # With the floor, unless it was reported.
     is_behind_long: Mask  # A short prompt whose queue is owed to a long one.
     cold_after_ms: float
+    needs_company: bool  # The unaccountably slow all came close to another of ours.
     dies_away: bool  # The first request and some after it were slow, unaccountably, and no later.
     baseline: Baseline | None
     phases: list[tuple[str, Origin, Floats]]  # The same time, as a waterfall shows it.
@@ -101,13 +103,18 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
     prefill_ms = np.maximum(work_ms + unowned_ms - own_ms - other_ms, 0)
 
     delay_ms = reported_queue_ms + own_ms + other_ms
-    cold_ms, cold_after_ms = _cold_ms(visits.pauses, delay_ms, noise_ms)
+    # A reported prefill that is a little over the fit shows the fit's error, not a cold server.
+    is_misfit = visits.tells_prefill & (work_ms < COLD_FACTOR * due_ms)
+    misfit_ms = np.where(is_misfit, np.minimum(slower_ms, other_ms), 0)
+    cold_ms, cold_after_ms = _cold_ms(visits.pauses, delay_ms - misfit_ms, noise_ms)
     warm_share = 1 - cold_ms / np.maximum(delay_ms, 1e-9)
     cold_unreported_ms = (own_ms + other_ms) * (1 - warm_share)
     own_ms, other_ms = own_ms * warm_share, other_ms * warm_share
     queue_ms = reported_queue_ms * warm_share + own_ms
     has_profile = profile is not None and not visits.tells_prefill
-    is_contended = not visits.is_lone and (has_profile or _comes_in_spells(other_ms > 0))
+    needs_company = timeline is not None and _needs_company(timeline, due_ms, other_ms > 0)
+    is_in_spells = _comes_in_spells(other_ms > 0) and not needs_company
+    is_contended = not visits.is_lone and (has_profile or is_in_spells)
     contended_ms = other_ms if is_contended else nothing
     overhead_ms = outside_ms if visits.knows_network else nothing
     if (
@@ -151,6 +158,7 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
         prefill_ms=prefill_ms,
         is_behind_long=is_behind_long(timeline, due_ms, queue_ms) if timeline else nothing > 0,
         cold_after_ms=cold_after_ms,
+        needs_company=needs_company,
         dies_away=_dies_away(other_ms > COLD_MS),
         baseline=baseline,
         phases=phases,
@@ -221,6 +229,13 @@ def _dies_away(is_slow: Mask) -> bool:
     early_share = (np.flatnonzero(is_slow)[-1] + 1) / len(is_slow)
     by_chance = early_share ** (is_slow.sum() - 1)
     return bool(early_share < _EARLY_SHARE and by_chance < _BY_CHANCE)
+
+
+def _needs_company(timeline: Timeline, due_ms: Floats, is_slow: Mask) -> bool:
+    """Another job would also slow a request that could have been done before the next one came."""
+    is_alone = timeline.has_none_ahead & (np.diff(timeline.arrival_ms, append=np.inf) > due_ms)
+    expected = is_slow.mean() * is_alone.sum()
+    return bool(expected >= _LEAST_EXPECTED and not is_slow[is_alone].any())
 
 
 def _comes_in_spells(is_slow: Mask) -> bool:
