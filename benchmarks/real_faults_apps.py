@@ -211,7 +211,8 @@ def aider_questions(chat, program, flags):
         settings = {
             "name": "openai/demo",
             "use_repo_map": True,
-            "extra_params": {"max_tokens": SHORT_ANSWER_TOKENS},
+            # An answer that max_tokens cuts short makes aider stop and ask a question.
+            "extra_params": {"stop": [" the", ".", "\n"], "max_tokens": 200},
         }
         (Path(home) / ".aider.model.settings.yml").write_text(json.dumps([settings]))
         environment = {
