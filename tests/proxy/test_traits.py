@@ -145,7 +145,7 @@ def test_a_server_that_refuses_the_usage_option_is_asked_once(behind, http):
     running, seen = behind({CHAT: strict}, asks_usage=True, max_in_flight=1)
     assert [http.post(running.url + CHAT, json=ASKED).status_code for _ in range(2)] == [200, 200]
     assert ["stream_options" in body for body in posted(seen)] == [True, False, False]
-    assert all(record.ok and not record.retries for record in running.records(2))
+    assert [(record.ok, record.retries) for record in running.records(2)] == [(True, 1), (True, 0)]
 
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n"])

@@ -43,6 +43,7 @@ class Connection:
         self.detour = detour
         self.receiver: Receiver | None = None
         self.is_open = True
+        self.was_closed_unread = False  # The peer closed it before all that we sent had arrived.
         self._sock = sock
         self._is_tls = isinstance(sock, ssl.SSLSocket)
         self._unsent = memoryview(b"")
@@ -136,9 +137,22 @@ class Connection:
 
     def _lose(self, reset: bool) -> None:
         receiver = self.receiver
+        # An orderly close acknowledges all that came before it. A reset tells nothing.
+        self.was_closed_unread = not reset and _has_unacknowledged_bytes(self._sock)
         self.close()
         if receiver:
             receiver.on_closed(reset)
+
+
+def _has_unacknowledged_bytes(sock: socket.socket) -> bool:
+    """False where the platform does not tell."""
+    if sys.platform == "linux":
+        import fcntl
+        import termios
+
+        with contextlib.suppress(OSError):
+            return any(fcntl.ioctl(sock, termios.TIOCOUTQ, struct.pack("i", 0)))
+    return False
 
 
 def _arrival_ns(ancillary: list[tuple[int, int, bytes]]) -> int:

@@ -37,6 +37,7 @@ class Attempt(ResponseReader):
         self.tapped_parts = 0
         self.asks_usage = False  # Though the client did not.
         self.is_closed = False
+        self.was_stale = False  # Its connection had been closed while idle, and it may be repeated.
         self.failure: Failure | None = None
 
         self._owner, self._request = owner, request
@@ -58,14 +59,21 @@ class Attempt(ResponseReader):
         return self.status == HTTPStatus.SWITCHING_PROTOCOLS
 
     @property
+    def is_silent(self) -> bool:
+        """Whether a model was asked, and has given neither a token nor a refusal."""
+        if self.tap is None or self.is_over or self.tap.parser.reading.token_times_ns:
+            return False
+        return not self.status or (self.tap.is_readable and not self.tap.parser.malformed)
+
+    @property
     def has_body(self) -> bool:
         return self._request.method != b"HEAD" and self.status not in (204, 304)
 
-    def start(self) -> None:
+    def start(self, needs_new_connection: bool) -> None:
         self.upstream.in_flight += 1
         # A body that can't be sent twice is not risked on a connection that may be stale.
         may_reuse = self._request.is_complete and self._request.is_kept
-        if may_reuse and (connection := self.upstream.idle.take()):
+        if may_reuse and not needs_new_connection and (connection := self.upstream.idle.take()):
             self._begin(connection)
         else:
             self._dialing = asyncio.create_task(self._dial())
@@ -113,7 +121,6 @@ class Attempt(ResponseReader):
     def _begin(self, connection: Connection) -> None:
         request, framing = self._request, Headers()
         self._connection, connection.receiver = connection, self
-        self._sent_parts, self._has_sent_all = 0, False
         if request.is_complete:
             if request.size_bytes or request.method not in (b"GET", b"HEAD", b"OPTIONS", b"DELETE"):
                 framing = [(b"content-length", b"%d" % request.size_bytes)]
@@ -158,11 +165,14 @@ class Attempt(ResponseReader):
             self._fail(Failure(FailureKind.MALFORMED, message))
 
     def on_closed(self, reset: bool) -> None:
-        self._connection, self.at_ns = None, time.monotonic_ns()
-        is_stale = not (self.handshake or self.received_bytes)
-        if is_stale and self.at_ns - self.started_ns < STALE_WITHIN_NS:
-            self._dialing, self.sent_ns = asyncio.create_task(self._dial()), None
-        elif self.ends_by_closing and not reset:
+        if self._connection and self._connection.was_closed_unread and not self.received_bytes:
+            self.sent_ns = None
+        self._connection = None
+        self.at_ns = time.monotonic_ns()
+        if not (self.handshake or self.received_bytes):
+            is_soon = self.at_ns - self.started_ns < STALE_WITHIN_NS
+            self.was_stale = self.sent_ns is None or (is_soon and self._request.only_reads)
+        if self.ends_by_closing and not reset:
             self.is_complete = True
             self._owner.on_progress(self)
         else:

@@ -12,6 +12,9 @@ from ttft.schedule.replica import Ticket
 from ttft.schedule.router import Router
 
 _MAX_SAVED_HEDGES = 10.0
+# A wait counts against a replica if it is this long, and this many times another's latest.
+_LEAST_SILENCE_S = 0.2
+_SILENCE_RATIO = 2
 _TIMER_SLACK_S = 0.001  # The loop's timers are whole milliseconds, and may fire that early.
 
 
@@ -65,6 +68,14 @@ class Dispatch:
         self._applicants.pop(ticket, None)
         self._admission.end(ticket, time.monotonic(), was_answered, cached_share)
         self._release_soon()
+
+    def on_silence(self, upstream: Upstream, since_s: float) -> None:
+        """A request has had no token. That may be the replica's fault, or the client's haste."""
+        waited_s = time.monotonic() - since_s
+        others_s = [each.latest_wait_s for each in self.upstreams if each is not upstream]
+        is_long = waited_s > max(_LEAST_SILENCE_S, _SILENCE_RATIO * min(others_s, default=math.inf))
+        if is_long and upstream.answered_s < since_s:
+            upstream.on_strike()
 
     def save_for_hedges(self) -> None:
         self._saved_hedges = min(self._saved_hedges + self.settings.hedge_share, _MAX_SAVED_HEDGES)

@@ -58,6 +58,11 @@ class Incoming:
         return self.named.get(b"upgrade", b"").lower() == b"websocket"
 
     @property
+    def only_reads(self) -> bool:
+        """Whether sending it twice does no harm."""
+        return self.method in (b"GET", b"HEAD", b"OPTIONS")
+
+    @property
     def is_kept(self) -> bool:
         """Whether `parts` still holds the body from its start."""
         return self.size_bytes <= (MAX_PROMPT_BYTES if self.api else MAX_OTHER_KEPT_BYTES)

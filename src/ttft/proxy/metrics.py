@@ -25,12 +25,13 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "As the upstream reported.", by_upstream)
         self._cached = counter("cached_tokens", "Those that it did not compute.", by_upstream)
         self._failovers = counter("failovers", "Times a request moved to another upstream.")
+        self._resends = counter("resends", "Times a request was sent again, for any reason.")
         self._hedges = counter("hedges", "Requests sent to two upstreams at once.")
         self._duplicated = counter("duplicated_tokens", "Prompt tokens of answers not used.")
         self._ttft = histogram("time_to_first_token_seconds", "From arrival.", by_upstream)
         self._queue = histogram("queue_seconds", "From arrival to the first attempt.")
 
-    def count(self, record: Record, attempts: int, is_hedged: bool) -> None:
+    def count(self, record: Record, upstreams_tried: int, is_hedged: bool) -> None:
         upstream = record.host or ""
         ending = "hung-up" if record.hung_up else "ok"
         outcome = record.failure.kind.value if record.failure else ending
@@ -38,10 +39,11 @@ class Metrics:
         if record.input_tokens:
             self._prompt.labels(upstream).inc(record.input_tokens)
             self._cached.labels(upstream).inc(record.cached_tokens or 0)
-        if attempts > 1:
+        if record.retries:
             hedges = 1 if is_hedged else 0
             self._hedges.inc(hedges)
-            self._failovers.inc(attempts - 1 - hedges)
+            self._resends.inc(record.retries)
+            self._failovers.inc(max(upstreams_tried - 1 - hedges, 0))
             self._duplicated.inc(record.duplicated_tokens or 0)
         if record.ttft_ms is not None:
             self._ttft.labels(upstream).observe(record.ttft_ms / 1000)

@@ -73,7 +73,8 @@ class Recorder:
         self.failed += not record.ok
         self.second_tries += len(passage.attempts) > 1
         self.duplicated_tokens += record.duplicated_tokens or 0
-        self._metrics.count(record, len(passage.attempts), passage.is_hedged)
+        upstreams_tried = len({each.upstream for each in passage.attempts})
+        self._metrics.count(record, upstreams_tried, passage.is_hedged)
         self.recent.append(msgspec.json.encode(record))
         if self._keeps_prompts:
             record.body = _keepable(asked.body)
@@ -116,8 +117,8 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
         record.host = last.upstream.name
         record.server_kind = last.upstream.kind
         record.admission_ms = since_ms(attempts[0].started_ns)
-        if retries := attempts.index(last):
-            record.retries = retries
+        record.retries = len(attempts) - 1
+        if last is not attempts[0]:
             record.retry_ms = round(since_ms(last.started_ns) - record.admission_ms, 3)
         if last.handshake:
             rounded = (ms and round(ms, 3) for ms in last.handshake)

@@ -47,6 +47,7 @@ class Relay:
         self._refused_usage: Upstream | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._may_hold, self._is_over = True, False
+        self._has_judged_silence = False
 
     def start(self) -> None:
         try:
@@ -70,7 +71,7 @@ class Relay:
     def _may_repeat(self) -> bool:
         if self._asked:
             return len(self._refusals) < _MAX_REFUSALS
-        return self._request.method in (b"GET", b"HEAD") or not self._attempts[-1].sent_ns
+        return self._request.only_reads or not self._attempts[-1].sent_ns
 
     def _new_ticket(self, asked: Asked, avoids_tried: bool = True) -> Ticket:
         tried = frozenset(each.upstream.replica for each in self._attempts if avoids_tried)
@@ -98,7 +99,9 @@ class Relay:
         message = f"The proxy's queue of {self._dispatch.settings.max_queue} requests is full."
         self._give_up(429, Failure(FailureKind.RATE_LIMIT, message, 429, 1))
 
-    def _launch(self, upstream: Upstream, ticket: Ticket | None) -> None:
+    def _launch(
+        self, upstream: Upstream, ticket: Ticket | None, needs_new_connection: bool = False
+    ) -> None:
         request, asked, settings = self._request, self._asked, self._dispatch.settings
         body = asked.body if asked else {}
         asks_usage = False
@@ -114,7 +117,7 @@ class Relay:
         self._attempts.append(attempt := Attempt(self, upstream, request, tap))
         attempt.ticket = ticket
         attempt.asks_usage = asks_usage
-        attempt.start()
+        attempt.start(needs_new_connection)
         if asked and asked.is_stream and settings.deadline_ms:
             self._set_timer(settings.deadline_ms / 1000, partial(self._on_deadline, asked, attempt))
         elif asked and not self._dispatch.is_alone:
@@ -126,14 +129,12 @@ class Relay:
             return asking_for_usage(self._request.api, self._asked.body)
         return None
 
-    def _repeat_as_sent(self, attempt: Attempt) -> None:
-        """What the proxy added may be why it was refused, so that try does not count."""
+    def _repeat(self, attempt: Attempt) -> None:
+        """At the same upstream, which was not at fault. The new attempt inherits the ticket."""
         attempt.close()
-        self._attempts.remove(attempt)
-        self._refused_usage = attempt.upstream
         if attempt is self._late:
             self._late = None
-        self._launch(attempt.upstream, attempt.ticket)
+        self._launch(attempt.upstream, attempt.ticket, needs_new_connection=attempt.was_stale)
 
     def _on_deadline(self, asked: Asked, late: Attempt) -> None:
         """The last upstream is always waited for: a late answer is better than none."""
@@ -165,6 +166,7 @@ class Relay:
 
     def _stop_holding(self) -> None:
         self._may_hold = False
+        self._judge_silence()
         if len(live := self._live()) == 1:
             self.on_progress(live[0])
 
@@ -182,7 +184,10 @@ class Relay:
         if self._delivery:
             return self._deliver(self._delivery)
         if attempt.asks_usage and attempt.status in _MAY_BE_OUR_FIELD:
-            return self._repeat_as_sent(attempt)
+            self._refused_usage = attempt.upstream
+            return self._repeat(attempt)
+        if attempt.was_stale:
+            return self._repeat(attempt)
         self._read(attempt)
         held_bytes = sum(map(len, attempt.parts))
         if attempt in self._refusals:
@@ -250,9 +255,19 @@ class Relay:
         for other in self._attempts[: self._attempts.index(chosen)]:
             # A 429 is a healthy server's answer.
             is_at_fault = other.status != 429 if other in self._refusals else was_in_time
-            if other.failure or is_at_fault:
+            was_repeated = other.was_stale or other.upstream is chosen.upstream
+            if (other.failure or is_at_fault) and not was_repeated:
                 other.upstream.on_strike()
-        chosen.upstream.on_answer()
+        chosen.upstream.readmit()
+
+    def _judge_silence(self) -> None:
+        """Once a request: when the client leaves, or when the proxy stops holding the answer."""
+        if self._has_judged_silence:
+            return
+        self._has_judged_silence = True
+        for attempt in self._live():
+            if attempt.is_silent:
+                self._dispatch.on_silence(attempt.upstream, attempt.started_ns / 1e9)
 
     def _deliver(self, delivery: Delivery) -> None:
         attempt = delivery.attempt
@@ -275,8 +290,14 @@ class Relay:
                 tap.feed(part, attempt.at_ns)
             attempt.tapped_parts = len(attempt.parts)
             tap.is_complete, tap.end_ns = attempt.is_complete, attempt.at_ns
-            if times_ns and not had_token and attempt.ticket:
-                self._dispatch.on_first_token(attempt.ticket, times_ns[0] / 1e9)
+            if times_ns and not had_token:
+                attempt.upstream.on_answer((times_ns[0] - attempt.started_ns) / 1e9)
+                if attempt.ticket:
+                    self._dispatch.on_first_token(attempt.ticket, times_ns[0] / 1e9)
+            elif attempt.is_complete and not (
+                times_ns or tap.has_failed or self._has_failed(attempt)
+            ):
+                attempt.upstream.on_answer((attempt.at_ns - attempt.started_ns) / 1e9)
 
     # The client's side.
 
@@ -299,6 +320,7 @@ class Relay:
             self._delivery.attempt.set_reading(not is_behind)
 
     def on_hang_up(self) -> None:
+        self._judge_silence()
         chosen = self._passage.chosen
         # Clients leave at the API's own ending. The few bytes after it save the connection.
         is_ending = chosen and chosen.tap and chosen.tap.parser.reading.ended

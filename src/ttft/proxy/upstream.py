@@ -1,5 +1,6 @@
 """One server behind the proxy: its connections, its health, and how requests address it."""
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from ttft.servers.server import Server
 _MAX_IDLE_CONNECTIONS = 1024
 _STRIKES_TO_EJECT = 3
 _SHUNNED_S = 10.0
+_MAX_SHUNNED_S = 320.0
 _UNDER_A_VERSION = re.compile(r"/(chat|completions|responses|messages|models|embeddings)(/|$)")
 _REWRITTEN = frozenset([b"host", b"content-length", b"expect", PRIORITY_HEADER])
 # All that a fallback gets. Any other header may hold a credential.
@@ -44,10 +46,13 @@ class Upstream:
         self.takes_usage_option = True
         self.in_flight = 0
         self.used_s = float("-inf")
+        self.answered_s = -math.inf  # When its model last began an answer.
+        self.latest_wait_s = math.inf  # How long that took.
         self.on_health: Callable[[Upstream], None] = lambda upstream: None
         self._say = say
         self.idle = Pool[Connection](_MAX_IDLE_CONNECTIONS)
         self._strikes, self._shunned_until_s = 0, 0.0
+        self._next_shunned_s = _SHUNNED_S
 
     @property
     def kind(self) -> str | None:
@@ -62,7 +67,7 @@ class Upstream:
             self.replica.sharing = sharing
 
     def eject(self, why: str, at_least_s: float = 0.0) -> None:
-        self._strikes, self._shunned_until_s = 0, time.monotonic() + at_least_s
+        self._shunned_until_s = max(self._shunned_until_s, time.monotonic() + at_least_s)
         if self.replica.is_up:
             self.replica.is_up = False
             self._say(f"{self.name} is down. {why}")
@@ -74,16 +79,21 @@ class Upstream:
             self._say(f"{self.name} is back.")
             self.on_health(self)
 
-    def on_answer(self) -> None:
+    def on_answer(self, waited_s: float) -> None:
+        self.answered_s = time.monotonic()
+        self.latest_wait_s = waited_s
         self._strikes = 0
+        self._next_shunned_s = _SHUNNED_S
         self.readmit()
 
     def on_strike(self) -> None:
-        """It failed a request that another upstream answered, so the fault is its own."""
-        if self.replica.is_up:
-            self._strikes += 1
+        """It failed where another upstream did not. Only an answer clears its strikes."""
+        if not self.replica.is_up:
+            return
+        self._strikes += 1
         if self._strikes >= _STRIKES_TO_EJECT:  # Its health page may well say that all is fine.
-            self.eject(f"It failed {self._strikes} requests in a row.", _SHUNNED_S)
+            self.eject(f"It failed {self._strikes} requests in a row.", self._next_shunned_s)
+            self._next_shunned_s = min(2 * self._next_shunned_s, _MAX_SHUNNED_S)
 
     def keep_connection(self, connection: Connection) -> None:
         connection.receiver = None
