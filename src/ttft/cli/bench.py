@@ -8,6 +8,7 @@ from ttft.cli.load_flags import MAX_CONCURRENCY, MAX_RATE_PER_S, LoadFlags, Send
 from ttft.cli.output import check_outputs, default_path
 from ttft.cli.report import show_summary
 from ttft.errors import InputError
+from ttft.runs.files import readable
 
 if TYPE_CHECKING:
     from ttft.runs.bench.levels import Sweep
@@ -68,11 +69,11 @@ def bench(
     endpoint = endpoint_flags.endpoint(url)
     out = out or default_path("bench", ".jsonl")
     check_outputs(load_flags.files(), out, html)
-    with sending.applied_to(plan) as plan, BenchProgress() as progress:
+    with sending.applied_to(plan) as plan, readable(out) as path, BenchProgress() as progress:
         if search and slo:
-            summary = levels.search_rate(endpoint, plan, out, progress, slo=slo)
+            summary = levels.search_rate(endpoint, plan, path, progress, slo=slo)
         else:
-            summary = levels.bench(endpoint, plan, out, progress, sweep=sweep, slo=slo)
+            summary = levels.bench(endpoint, plan, path, progress, sweep=sweep, slo=slo)
     show_summary(summary, [out], html, as_json)
 
 

@@ -1,5 +1,6 @@
 """Results go to standard output, and everything else to standard error."""
 
+import os
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -48,7 +49,9 @@ def emit(
 
 
 def default_path(command: str, suffix: str = "") -> Path:
-    return Path("ttft-runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}{suffix}"
+    """Its random ending keeps apart runs that start in the same second."""
+    name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+    return Path("ttft-runs") / f"{name}{suffix}"
 
 
 def refuse_to_overwrite(sources: Iterable[Path], target: Path | None) -> None:

@@ -24,6 +24,7 @@ class Channel(ABC):
         connection.receiver = self
         self.received_bytes = 0  # Since the request began.
         self.is_reusable = False
+        self.has_streamed = False  # It has carried an answer.
         self._exchange: Exchange | None = None
         self._at_ns = 0
         # Resolves, to None or a complaint, once the protocol's own opening is over.

@@ -1,5 +1,6 @@
 """The first request to an endpoint, which also settles how it wants to be spoken to."""
 
+import time
 from dataclasses import replace
 
 from ttft.apis.adapting import adapted
@@ -7,10 +8,13 @@ from ttft.apis.known import APIS
 from ttft.apis.request import TextPrompt
 from ttft.net.client import Client
 from ttft.net.detect import Detected
+from ttft.net.exchange import Overrun
 from ttft.record.record import FailureKind, Record
 
 
-async def first_contact(client: Client, detected: Detected, prompt: TextPrompt) -> Record:
+async def first_contact(
+    client: Client, detected: Detected, prompt: TextPrompt, hang_up_after_s: float | None = None
+) -> Record:
     """Send one request, adapting to what the server refuses, and trying other APIs if unsure.
 
     Updates `detected.dialect`. If no API answers, the first refusal is the one returned.
@@ -22,7 +26,10 @@ async def first_contact(client: Client, detected: Detected, prompt: TextPrompt) 
     while True:
         await client.preconnect(1)
         body = dialect.body(prompt)
-        record = await client.stream(dialect, body)
+        overrun = Overrun(max(prompt.max_tokens, dialect.least_output_tokens), time.monotonic_ns())
+        record = await client.stream(
+            dialect, body, hang_up_after_s=hang_up_after_s, overrun=overrun
+        )
         failure = record.failure
         if suited := adapted(dialect, body, failure):
             dialect = suited

@@ -4,6 +4,7 @@ import asyncio
 import time
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum
 from itertools import pairwise
 
@@ -18,6 +19,7 @@ _ERROR_BODY_BYTES = 1 << 16
 # How long a finished answer may keep its response open before we stop waiting for it.
 _AFTER_END_S = 1.0
 _TOKENS_TO_TELL_PACE = 3
+_OVERRUN_GRACE_NS = 3_000_000_000
 
 
 class Until(Enum):
@@ -26,6 +28,27 @@ class Until(Enum):
     END = "end"
     FIRST_TOKEN = "first token"
     FIRST_VISIBLE = "first visible token"
+
+
+@dataclass(frozen=True, slots=True)
+class Overrun:
+    """When to hang up on an answer that goes on past the tokens asked for, as it may never end.
+
+    It gets as long as a stall would, or a few seconds once the run is over.
+    """
+
+    limit_tokens: int
+    run_ends_ns: int | None = None
+
+    def is_over(self, token_times_ns: list[int], stall_s: float, now_ns: int) -> bool:
+        if len(token_times_ns) <= self.limit_tokens:
+            return False
+        passed_ns = token_times_ns[self.limit_tokens]
+        if now_ns - passed_ns > stall_s * 1e9:
+            return True
+        if self.run_ends_ns is None:
+            return False
+        return now_ns - max(passed_ns, self.run_ends_ns) > _OVERRUN_GRACE_NS
 
 
 class Exchange:
@@ -45,6 +68,9 @@ class Exchange:
         self.body = bytearray()
         self.failure: Failure | None = None
         self.hung_up = False
+        self.overrun: Overrun | None = None
+        self.resends = 0  # Earlier tries that the server may have read.
+        self.is_on_kept_connection = False  # One that has carried an answer before.
         self.first_read_tokens = 0
         self.started_ns = time.monotonic_ns()
         self.sent_ns: int | None = None
@@ -153,8 +179,8 @@ class Exchange:
         elif self.status:
             self.fail(FailureKind.CUT, f"The connection was {how} in the middle of the answer.")
         else:
-            message = f"The server {how} the connection without answering. Does it want https://?"
-            self.fail(FailureKind.CUT, message)
+            hint = "" if self.is_on_kept_connection else " Does it want https://?"
+            self.fail(FailureKind.CUT, f"The server {how} the connection without answering.{hint}")
 
     def fail(self, kind: FailureKind, message: str) -> None:
         if not self.done.done():
@@ -191,6 +217,9 @@ class Exchange:
         now_ns = time.monotonic_ns()
         if reading and reading.ended and now_ns - reading.now_ns > _AFTER_END_S * 1e9:
             return self.on_end()
+        times_ns = reading.token_times_ns if reading else []
+        if self.overrun and self.overrun.is_over(times_ns, self._timeouts.stall_s, now_ns):
+            return self.hang_up()
         left_s = limit_s - (now_ns - since_ns) / 1e9
         if left_s <= 0:
             return self.fail(kind, message.format(limit_s))

@@ -1,6 +1,7 @@
 """The files that a run leaves. Importing this loads no library, as `--help` does."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,21 @@ def open_records(path: Path, on_notice: Callable[[str], None]) -> "RecordWriter"
     if writer.moved_to:
         on_notice(f"The earlier {path} is now {writer.moved_to}.")
     return writer
+
+
+@contextlib.contextmanager
+def readable(out: Path) -> Iterator[Path]:
+    """Where to write records that are to be read back. A device or a pipe gets them at the end."""
+    import tempfile
+
+    if not (out.is_char_device() or out.is_fifo()):
+        yield out
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "records.jsonl")
+        yield path
+        with path.open("rb") as records:
+            write_file(out, records)
 
 
 def write_page(path: Path, report: "Report") -> None:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ttft.apis.fingerprinting import Fingerprinter, new_key
+from ttft.apis.known import output_limit
 from ttft.apis.request import merged
 from ttft.net.client import Client
-from ttft.record.record import Record
+from ttft.net.exchange import Overrun
+from ttft.record.record import Failure, FailureKind, Record
 from ttft.record.run import ClientHealth
 from ttft.servers.describing import describe
 from ttft.workload.compose import Composed, Composer, Conversation, Wording
@@ -69,6 +71,8 @@ class Driver:
         own_rate_per_s = (load.rate_per_s or _TRACE_RATE_PER_S) / assignment.workers
         self._spare_connections = min(_LEAST_SPARE + round(own_rate_per_s / 10), _MOST_SPARE)
         self._start_ns = 0
+        self._end_ns: int | None = None
+        self._extra_limit_tokens = output_limit(client.endpoint.options.extra_body)
         self._started_jobs = 0
         self._has_jobs = True
 
@@ -78,6 +82,8 @@ class Driver:
 
     async def run(self, start_ns: int) -> ClientHealth:
         self._start_ns = start_ns
+        if self._load.duration_s:
+            self._end_ns = start_ns + round(self._load.duration_s * 1e9)
         lags_ms: deque[float] = deque(maxlen=_KEPT_LAGS)
         # Requests leave no cycles behind, and a full collection would stall every stream.
         gc.freeze()
@@ -165,17 +171,13 @@ class Driver:
         turns = conversation.job.turns
         for turn, following in itertools.zip_longest(turns, turns[1:]):
             answer: list[str] | None = [] if following else None
-            record = await self._client.stream(
-                self._composer.wording.dialect, composed.body, due_ns=due_ns, answer=answer
-            )
+            record = await self._send(turn, composed, due_ns, answer)
             # What a lone synthetic prompt shares with others is in its planned counts.
             if len(turns) > 1 or turn.text is not None or turn.body is not None:
                 self._describe(record, composed)
             self._keep(record, turn, composed)
             due_ns = time.monotonic_ns() + round(self._load.think_time_s * 1e9)
-            is_over = (
-                self._load.duration_s and due_ns > self._start_ns + self._load.duration_s * 1e9
-            )
+            is_over = self._end_ns is not None and due_ns > self._end_ns
             if following is None or is_over:
                 break
             said = turn.scripted_answer or "".join(answer or ()).encode(errors="replace").decode()
@@ -186,6 +188,25 @@ class Driver:
             composed = self._composer.compose(conversation, following)
             await sleep_until(due_ns)
         return record.ok
+
+    async def _send(
+        self, turn: Turn, composed: Composed, due_ns: int | None, answer: list[str] | None
+    ) -> Record:
+        limit_tokens = self._extra_limit_tokens or output_limit(composed.body) or turn.output_tokens
+        record = await self._client.stream(
+            self._composer.wording.dialect,
+            composed.body,
+            due_ns=due_ns,
+            overrun=Overrun(limit_tokens, self._end_ns),
+            answer=answer,
+        )
+        if record.hung_up:
+            record.failure = Failure(
+                FailureKind.CUT,
+                f"The answer ran on past its limit of {limit_tokens:,} tokens, so ttft hung up. "
+                "The server ignores the limit, or never ends its stream.",
+            )
+        return record
 
     def _describe(self, record: Record, composed: Composed) -> None:
         """After its answer has ended, and before the user's next request falls due."""

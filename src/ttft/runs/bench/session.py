@@ -16,6 +16,7 @@ from ttft.net.endpoint import Endpoint
 from ttft.record.file import RecordWriter
 from ttft.record.record import FailureKind, Record
 from ttft.record.run import LoadStep, RunInfo, ServerFacts
+from ttft.runs.bench.audit import Audit
 from ttft.runs.bench.driver import Assignment, Driver
 from ttft.runs.bench.sending import LoadPlan
 from ttft.runs.bench.workers import hire_here, run_in_workers
@@ -46,6 +47,7 @@ class Session:
         self._writer = writer
         self._observer = observer
         self._replicas = [MetricsPage(url, endpoint) for url in plan.metrics_urls]
+        self._audit = Audit(plan.is_verbatim)
         self._tokens = 0
         self._unreachable_since_s: float | None = None
         self.info = RunInfo(
@@ -69,6 +71,9 @@ class Session:
             )
         elif isinstance(error, RunStoppedError | TtftError):
             self.info.warnings.append(str(error))
+        if self.info.steps:
+            is_calibrated = bool(self._plan.calibration) or self._wording.scale.is_calibrated
+            self._audit.amend(self.info, is_calibrated)
         has_lost = any(each.lost for step in self.info.steps for each in step.workers)
         self.info.is_complete = error is None and not has_lost
         self._writer.write(self.info)
@@ -91,7 +96,10 @@ class Session:
             record.warmup = True
             record.cold = number == 0 and detected.facts.was_loaded is False
             self._writer.write(record)
+            if record.hung_up:
+                break  # It ran on, and gave no counts. So would the next.
             if not record.ok:
+                self._audit.was_warm_up_refused = True
                 break  # The run itself will show whether that lasts.
         self._wording.dialect = detected.dialect
         self.info.api, self.info.model = detected.dialect.api.name, detected.dialect.model
@@ -115,6 +123,7 @@ class Session:
 
     async def step(self, load: Load, label: str, value: float | None = None) -> LoadStep:
         self._observer.on_level(label, load)
+        self._audit.on_step(load)
         step = LoadStep(label, value)
         self.info.steps.append(step)
         self._writer.write(self.info)
@@ -146,6 +155,7 @@ class Session:
     def _keep(self, record: Record) -> None:
         self._writer.write(record)
         self._observer.on_record(record)
+        self._audit.on_record(record)
         if record.ok:
             self._tokens += record.input_tokens or record.planned_input_tokens or 0
             self._tokens += record.output_tokens or len(record.token_gaps_ms)
