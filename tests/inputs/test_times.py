@@ -47,8 +47,7 @@ READERS = {
     ],
 )
 def test_one_moment_in_many_spellings(text):
-    (seconds,), doubt = spelled_times([text], str)
-    assert (seconds, doubt) == (unix_s(2026, 3, 14, 18, 5, 7) + 0.25, None)
+    assert spelled_times([text], str).tolist() == [unix_s(2026, 3, 14, 18, 5, 7) + 0.25]
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -60,16 +59,44 @@ def test_a_later_13th_settles_the_order_of_earlier_dates(tmp_path, reader, form)
     assert found == [start_s + 4001 * n for n in range(50)]
 
 
-@pytest.mark.parametrize("reader", READERS)
-def test_an_order_that_matters_is_never_guessed(tmp_path, reader):
+@pytest.mark.parametrize("reader", ["trace", "bodies"])
+def test_an_order_that_matters_is_never_guessed_without_a_verdict(tmp_path, reader):
     with pytest.raises(InputError, match=r"line 3: '02/01/2026 10:00' could have .* as 2024-01-31"):
         READERS[reader](tmp_path, ["01/01/2026 10:00", "02/01/2026 10:00"])
 
 
-@pytest.mark.parametrize("reader", ["table", "trace"])
-def test_the_order_matters_beside_a_date_that_is_sure(tmp_path, reader):
-    with pytest.raises(InputError, match="line 3: '02/01/2026 10:00' could have"):
-        READERS[reader](tmp_path, ["2026-01-02 09:00", "02/01/2026 10:00"])
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("form", ["%d/%m/%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p"])
+def test_a_log_that_runs_through_midnight_settles_the_order(tmp_path, reader, form):
+    moments = [datetime(2026, 3, 4, 10) + timedelta(seconds=2001 * n) for n in range(50)]
+    found = READERS[reader](tmp_path, [moment.strftime(form) for moment in moments])
+    start_s = 0 if reader == "trace" else unix_s(2026, 3, 4, 10)
+    assert found == [start_s + 2001 * n for n in range(50)]
+    assert not load([as_table(tmp_path, [moment.strftime(form) for moment in moments])]).warnings
+
+
+def test_a_date_that_is_sure_settles_the_order_of_one_an_hour_later(tmp_path):
+    times = ["2026-01-02 09:00", "02/01/2026 10:00"]
+    assert READERS["trace"](tmp_path, times) == [0, 3600]
+    assert READERS["table"](tmp_path, times) == [unix_s(2026, 1, 2, 9), unix_s(2026, 1, 2, 10)]
+
+
+@pytest.mark.parametrize(("order", "month", "day"), [("dmy", 1, 2), ("mdy", 2, 1)])
+def test_a_table_owns_up_to_a_guessed_order_with_a_flag_that_works(tmp_path, order, month, day):
+    path = as_table(tmp_path, ["01/01/2026 10:00", "02/01/2026 10:00"])
+    (guess,) = load([path]).guesses
+    assert (
+        "line 3: '02/01/2026 10:00' could have the day or the month first; took the day"
+        in guess.text
+    )
+    assert f"--column due_at_{order}=timestamp" in guess.text
+    loaded = load([path], {f"due_at_{order}": "timestamp"})
+    assert (loaded.table.due_at[1], loaded.warnings) == (unix_s(2026, month, day, 10), [])
+
+
+def test_a_named_zone_changes_its_offset_within_a_day():
+    texts = [f"2026-03-29 {hour}:30:00 Europe/Berlin" for hour in ("01", "03")]
+    assert spelled_times(texts, str).tolist() == [unix_s(2026, 3, 29, h, 30) for h in (0, 1)]
 
 
 def test_a_reader_that_needs_no_times_takes_any(tmp_path):

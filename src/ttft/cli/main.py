@@ -1,85 +1,15 @@
-"""The `ttft` command. Commands import their libraries only when run, to keep `--help` quick."""
+"""The entry point. It imports nothing at first, so that an early Ctrl-C is caught too."""
 
-import os
 import sys
-from typing import Annotated
 
-import typer
-
-from ttft.cli import (
-    bench,
-    compare,
-    diagnose,
-    doctor,
-    estimate,
-    export,
-    lint,
-    proxy,
-    pull,
-    report,
-    serve,
-    simulate,
-    tune,
-)
-from ttft.cli.groups import with_groups
-from ttft.cli.output import print_json, say
-from ttft.errors import TtftError
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    doctor.doctor,
-    diagnose.diagnose,
-    lint.lint,
-    bench.bench,
-    report.report,
-    compare.compare,
-    export.export,
-    estimate.estimate,
-    simulate.simulate,
-    tune.tune,
-    proxy.proxy,
-    serve.serve,
-    pull.pull,
-):
-    app.command()(with_groups(command))
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"ttft {version('ttft')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
-    """Find out why a language model is slow to start answering, and what to change."""
+_INTERRUPTED_STATUS = 130
 
 
 def main() -> None:
-    # Our matrices are tiny; a pool of BLAS threads would only spin beside the timing.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
     try:
-        app(prog_name="ttft")
-    except TtftError as error:
-        say(f"Error: {error}")
-        if "--json" in sys.argv:
-            print_json({"error": str(error)})
-        sys.exit(error.exit_status)
+        from ttft.cli.app import run
+
+        run()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(_INTERRUPTED_STATUS)

@@ -62,6 +62,8 @@ class Comparison:
             found.append(f"{after:.1%} of requests failed, against {before:.1%} before")
         if self.after.info and not self.after.info.is_complete:
             found.append("the later run did not finish")
+        guesses = dict.fromkeys([*self.before.guesses, *self.after.guesses])
+        found += (guess.violation for guess in guesses if guess.bears_on_ttft)
         return found
 
     def to_json(self) -> dict[str, object]:
@@ -106,6 +108,8 @@ def compare(before: Summary, after: Summary) -> Comparison:
     if _fails_more(after, before):
         verdict = Verdict.WORSE
         reason = f"failures went from {_failed_share(before):.1%} to {_failed_share(after):.1%}"
+    for caveat in dict.fromkeys([*before.caveats, *after.caveats]):
+        reason += f". {caveat.removesuffix('.')}"
     return Comparison(before, after, changes, verdict, reason, _warnings(before, after))
 
 

@@ -10,7 +10,9 @@ from ttft.diagnose.doubts import client_limit, doubts
 from ttft.diagnose.figures import Figures, figures_of, finite, warm
 from ttft.diagnose.gate import Gate, judge
 from ttft.diagnose.ledger import Phase, recorded_ledger
+from ttft.diagnose.reading import caveats, unproven
 from ttft.diagnose.regions import Region, regions_of
+from ttft.inputs.formats.file import Guess
 from ttft.inputs.sources import Loaded
 from ttft.record.run import SEARCHED, LoadStep, RunInfo
 from ttft.record.slo import Slo
@@ -38,6 +40,8 @@ class Summary:
     gate: Gate | None
     warnings: list[str]
     skipped: dict[str, int]
+    guesses: list[Guess]
+    caveats: list[str]  # Of reading the file. They belong in the verdict.
 
     @property
     def is_search(self) -> bool:
@@ -109,9 +113,11 @@ def summarise(loaded: Loaded, slo: Slo | None = None) -> Summary:
         steps=steps,
         regions=regions_of(table) if any(step.workers for step in load_steps) else [],
         slo=slo,
-        gate=_gate(info, table, steps, slo) if slo else None,
+        gate=_gate(loaded, table, steps, slo) if slo else None,
         warnings=warnings,
         skipped=loaded.skipped,
+        guesses=loaded.guesses,
+        caveats=caveats(loaded),
     )
 
 
@@ -122,8 +128,9 @@ def _step(table: Table, step: LoadStep, slo: Slo | None, figures: Figures | None
     return StepSummary(step, figures or figures_of(table), gate, is_client_limited is not None)
 
 
-def _gate(info: RunInfo | None, table: Table, steps: list[StepSummary], slo: Slo) -> Gate:
+def _gate(loaded: Loaded, table: Table, steps: list[StepSummary], slo: Slo) -> Gate:
     """A search passes if any rate did, a sweep if every step did, and a cut run never."""
+    info = loaded.info
     gate = judge(table, slo)
     violations = gate.violations
     if len(steps) > 1:
@@ -135,6 +142,7 @@ def _gate(info: RunInfo | None, table: Table, steps: list[StepSummary], slo: Slo
         violations, gate = [], max(passing, key=lambda pair: pair[0])[1]
     if info and not info.is_complete:
         violations = [*violations, "the run did not finish"]
+    violations = [*violations, *unproven(loaded, table, slo, could_pass=not violations)]
     return Gate(not violations, violations, gate.goodput_per_s, gate.good_share)
 
 

@@ -126,4 +126,4 @@ def _spelled_times_s(path: Path) -> dict[str, float]:
             lines.setdefault(text, line)
     texts = list(lines)
     spelled = times.spelled_times(texts, lambda place: f"{path}, line {lines[texts[place]]}")
-    return dict(zip(texts, spelled.seconds.tolist(), strict=True))
+    return dict(zip(texts, spelled.tolist(), strict=True))

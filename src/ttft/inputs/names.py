@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ttft.errors import InputError
+from ttft.inputs.scales import DAYS
 from ttft.record.record import MARKS
 from ttft.record.table import STAGE, TAG
 
@@ -22,6 +23,11 @@ class Meaning(NamedTuple):
     name: str
     kind: Kind
     unit_ms: float | None = None  # Where the heading tells.
+    is_day_first: bool | None = None  # Likewise, of dates.
+
+
+# Files time different things by this name, so it only helps to tell another column's unit.
+ENDED_AT = "ended_at"
 
 
 # Our name, and others that files use. An ending such as _at, _ms or (s) is optional in all of them.
@@ -29,6 +35,8 @@ _ALIASES: dict[Kind, dict[str, str]] = {
     Kind.MOMENT: {
         **dict.fromkeys(MARKS, ""),
         "due_at": "timestamp time start started requeststart sent date datetime created",
+        "first_token_received_at": "completionstart",
+        ENDED_AT: "end finished",
     },
     Kind.DURATION: {
         "ttft_ms": "timetofirsttoken firsttokenlatency",
@@ -59,8 +67,10 @@ _ALIASES: dict[Kind, dict[str, str]] = {
     Kind.TEXT: {
         "id": "requestid traceid",
         "ok": "success succeeded",
-        "status": "statuscode httpstatus",
-        "failure": "error",
+        "status": "outcome requeststatus",
+        "status_code": "httpstatus httpstatuscode httpcode responsecode responsestatus",
+        "failure": "error errortype errorcode failed iserror",
+        "error_message": "errormsg exception",
         "cache_hit": "cache cached iscached iscachehit cachemode cachestate cachestatus "
         "cacheresult prefixcache prefixcachehit promptcache promptcachehit kvcachehit",
         "model": "modelname modelid",
@@ -97,6 +107,11 @@ def _meanings() -> dict[str, Meaning]:
                 if kind in (Kind.MOMENT, Kind.DURATION):
                     for each in stems:
                         found |= {each + u: Meaning(name, kind, ms) for u, ms in _UNITS_MS.items()}
+                if kind is Kind.MOMENT:
+                    for each in stems:
+                        found[each + DAYS.ending] = Meaning(name, kind, DAYS.ms)
+                        found[each + "dmy"] = Meaning(name, kind, is_day_first=True)
+                        found[each + "mdy"] = Meaning(name, kind, is_day_first=False)
                 found |= dict.fromkeys(stems, Meaning(name, kind))
     return found
 

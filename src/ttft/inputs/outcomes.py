@@ -6,12 +6,25 @@ import re
 import numpy as np
 
 from ttft.record.record import Failure, FailureKind
-from ttft.record.table import Columns, Labels
+from ttft.record.table import Columns, Labels, Mask
 
 _NO = ("false", "0", "no", "n", "f", "0.0")
 _HIT_WORDS = {"true", "yes", "y", "t", "hit", "warm", "hot", "cached", "on", "enabled"}
 _MISS_WORDS = {*_NO, "miss", "cold", "uncached", "nocache", "not", "off", "disabled", "bypass"}
-_BAD_WORDS = ("err", "fail", "time", "cancel", "abort", "reject")
+_BAD_WORDS = re.compile(
+    r"err|fail|time.?out|timed|cancel|abort|abandon|reject|refus|reset|exce[pe]|limit|throttl|"
+    r"overload|unavail|unauth|forbid|denied|invalid|disconn|incomplete|unsucc|too.many|bad|not.found"
+)
+_GOOD_WORDS = re.compile(
+    r"(?<![a-z])(ok|succe|complete|done|finish|pass|stop|length|tool|end.turn|unset|good|true|yes|"
+    r"cached|hit|miss)"
+)
+_NO_ERROR = (*_NO, "ok", "success", "{}", "no error")
+# Alone, or as in "HTTP/1.1 503 Service Unavailable".
+_HTTP_STATUS = re.compile(r"(?<![\d.])[1-5]\d\d(?![\d.]| ?ms)")
+_FIRST_BAD_STATUS = 400
+_OUTCOMES = ("ok", "status", "status_code", "error_message", "failure")
+_NAMED_WORDS = 3
 _BY_STATUS = {"429": FailureKind.RATE_LIMIT, "503": FailureKind.OVERLOADED}
 
 
@@ -24,30 +37,65 @@ def failure(error: object, status: object = None) -> Failure | None:
     return Failure(_BY_STATUS.get(str(code), FailureKind.ERROR), message, code)
 
 
-def _kind(column: str, text: str) -> FailureKind | None:
-    text = text.lower().removesuffix(".0")
-    if column == "ok":
-        has_failed = text in _NO
-    elif column == "status":
-        has_failed = text.startswith(_BAD_WORDS) or (len(text) == 3 and "400" <= text < "600")
-    else:
-        has_failed = text not in (*_NO, "ok", "success")
-    if not has_failed:
-        return None
-    return next((k for k in FailureKind if k == text), _BY_STATUS.get(text, FailureKind.ERROR))
+def tells_of_failure(text: str) -> bool:
+    """For a cell that should hold a time."""
+    return bool(_BAD_WORDS.search(text.lower())) or text.lower() in ("inf", "infinity")
 
 
-def add_failures(columns: Columns) -> None:
-    """Replaces the columns `ok`, `status` and `failure` with a `failure` of our own kinds."""
+def _plain(text: str) -> str:
+    try:
+        return f"{float(text):g}"  # A spreadsheet may write 500 as 5.00E+02.
+    except ValueError:
+        return text.lower()
+
+
+def _has_failed(column: str, text: str) -> bool | None:
+    """None if the text does not tell."""
+    status = _HTTP_STATUS.search(text)
+    if column in ("failure", "error_message"):
+        return text not in _NO_ERROR and not (status and status[0] == text and text < "400")
+    if column == "ok" and text in (*_NO, "1", "y", "t"):
+        return text in _NO
+    if status and int(status[0]) >= _FIRST_BAD_STATUS:
+        return True
+    if _BAD_WORDS.search(text) and text not in _NO_ERROR:
+        return True
+    return False if status or _GOOD_WORDS.search(text) else None
+
+
+def _kind(text: str) -> FailureKind:
+    status = _HTTP_STATUS.search(text)
+    by_status = _BY_STATUS.get(status[0] if status else "", FailureKind.ERROR)
+    return next((kind for kind in FailureKind if kind == text), by_status)
+
+
+def add_failures(columns: Columns, is_failed: Mask | None = None) -> list[str]:
+    """Replaces the columns of outcomes with a `failure` of our own kinds. Returns warnings."""
     names: list[str | None] = [None, *(kind.value for kind in FailureKind)]
     codes = np.zeros(len(columns.ids), np.int32)
-    for column in ("ok", "status", "failure"):
-        if labels := columns.labels.pop(column, None):
-            kinds = [names.index(_kind(column, text) if text else None) for text in labels.names]
-            found = np.array(kinds, np.int32)[labels.codes]
-            codes = np.where(found > 0, found, codes)
+    if is_failed is not None:
+        codes[is_failed] = names.index(FailureKind.ERROR)
+    warnings = []
+    for column in _OUTCOMES:
+        if not (labels := columns.labels.pop(column, None)):
+            continue
+        texts = [_plain(text or "") for text in labels.names]
+        failed = {text: _has_failed(column, text) for text in texts if text}
+        if unknown := [text for text, has_failed in failed.items() if has_failed is None]:
+            # Beside a word for success, any other word is not one.
+            is_failure = False in failed.values()
+            failed |= dict.fromkeys(unknown, is_failure)
+            warnings.append(
+                f"The outcome {', '.join(repr(text[:24]) for text in unknown[:_NAMED_WORDS])} is "
+                f"not known, and counts as a {'failure' if is_failure else 'success'}."
+            )
+        kinds = [names.index(_kind(text) if failed.get(text) else None) for text in texts]
+        found = np.array(kinds, np.int32)[labels.codes]
+        is_vaguer = (codes > 0) & (found == names.index(FailureKind.ERROR))
+        codes = np.where((found > 0) & ~is_vaguer, found, codes)
     if codes.any():
         columns.labels["failure"] = Labels(codes, names)
+    return warnings
 
 
 def _cache_hit(text: str) -> float:

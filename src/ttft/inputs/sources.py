@@ -1,18 +1,22 @@
 """Recognising each file by its content, and pooling their requests."""
 
+import contextlib
 import re
+import shutil
+import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from ttft.errors import InputError
+from ttft.inputs.documents import from_first_value
 from ttft.inputs.formats import aiperf, guidellm, otlp, own, table, vllm_bench
-from ttft.inputs.formats.file import Format, InputFile
+from ttft.inputs.formats.file import Format, Guess, InputFile
 from ttft.inputs.tables import is_parquet
-from ttft.inputs.text import text_blocks
+from ttft.inputs.text import DamagedFileError, text_blocks
 from ttft.record.record import SideCall
 from ttft.record.run import Run, RunInfo
 from ttft.record.table import Columns, Table, joined
@@ -25,6 +29,8 @@ _ROTATED = re.compile(r"\.(jsonl|csv)\.\d+$")
 _HEAD_CHARS = 1 << 16
 _NAMED_ROWS = 3
 _DAY_MS = 86_400_000
+_TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_tokens")
+_FIGURES = ("ttft_ms", "ttfv_ms", "e2e_ms", "itl_ms", *_TOKEN_COUNTS)
 
 
 @dataclass(slots=True)
@@ -34,6 +40,7 @@ class Loaded:
     warnings: list[str]
     skipped: Counter[str] = field(default_factory=Counter)
     side_calls: list[SideCall] = field(default_factory=list)  # In the order sent.
+    guesses: list[Guess] = field(default_factory=list)
 
 
 def load(
@@ -41,14 +48,19 @@ def load(
 ) -> Loaded:
     """`renames` maps our column names to a table's. A wide table keeps the marks."""
     runs, parts, warnings = [], [], []
+    guesses: list[Guess] = []
     for path, is_named in _files(paths).items():
         run = Run(None, [])
         try:
-            parts.append(_read(path, run, renames or {}, is_wide))
+            with _rereadable(path) as source:
+                parts.append(_read(source, run, renames or {}, is_wide, guesses))
         except InputError as error:
             if is_named:
                 raise
             warnings.append(f"Passed over a file. {error}")
+            if isinstance(error, DamagedFileError):
+                clause = f"{path.name} is damaged, and any requests in it are left out"
+                guesses.append(Guess(f"The file {clause}.", clause))
         else:
             runs.append((path, run))
     if not parts:
@@ -56,6 +68,8 @@ def load(
     for path, run in runs:
         warnings += (f"{path.name}: {text}" if runs[1:] else text for text in run.warnings)
     loaded = Loaded(Table.of(joined(parts)), None if runs[1:] else runs[0][1].info, warnings)
+    loaded.guesses = list(dict.fromkeys(guesses))
+    warnings += (guess.text for guess in loaded.guesses)
     side_calls = (call for _, run in runs for call in run.side_calls)
     loaded.side_calls = sorted(side_calls, key=lambda call: call.due_at)
     _add_paints(loaded.table.columns, {k: v for _, run in runs for k, v in run.painted_ms.items()})
@@ -82,10 +96,33 @@ def _may_hold_requests(path: Path) -> bool:
     return has_suffix and not path.name.startswith(".") and path.is_file()
 
 
-def _read(path: Path, run: Run, renames: Mapping[str, str], is_wide: bool) -> Columns:
+@contextlib.contextmanager
+def _rereadable(path: Path) -> Iterator[Path]:
+    """Recognising a pipe would use up its first rows, so it is copied."""
+    if not path.is_fifo():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch) / path.name
+        try:
+            with path.open("rb") as pipe, copy.open("wb") as file:
+                shutil.copyfileobj(pipe, file)
+        except OSError as error:
+            raise InputError(f"Can't read {path}: {error.strerror}.") from None
+        try:
+            yield copy
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), str(path))) from None
+
+
+def _read(
+    path: Path, run: Run, renames: Mapping[str, str], is_wide: bool, guesses: list[Guess]
+) -> Columns:
     head = "PAR1" if is_parquet(path) else next(text_blocks(path), "")
-    file = InputFile(path, head.lstrip("\ufeff \t\n")[:_HEAD_CHARS], renames, is_wide, run)
-    return next(each for each in FORMATS if each.recognises(file)).read(file)
+    file = InputFile(path, from_first_value(head)[:_HEAD_CHARS], renames, is_wide, run)
+    columns = next(each for each in FORMATS if each.recognises(file)).read(file)
+    guesses += file.guesses
+    return columns
 
 
 def _add_paints(columns: Columns, painted_ms: dict[str, float]) -> None:
@@ -103,7 +140,7 @@ def _drop_impossible(loaded: Loaded) -> None:
     table = loaded.table
     ttft_ms, reasons = table["ttft_ms"], table.labels("impossible")
     faults = {name: reasons.among([name]) for name in reasons.names if name}
-    tokens = (table[name] < 0 for name in ("input_tokens", "output_tokens", "cached_tokens"))
+    tokens = (table[name] < 0 for name in _TOKEN_COUNTS)
     # Seven digits, and a file that rounds to milliseconds, may put an end a little too early.
     earliest_end_ms = ttft_ms * 0.999 - 1
     faults |= {
@@ -112,8 +149,14 @@ def _drop_impossible(loaded: Loaded) -> None:
         "an end before the first token": table["e2e_ms"] < earliest_end_ms,
         "a negative count of tokens": np.logical_or.reduce(list(tokens)),
     }
+    # A failed request is a failure whatever its figures, so only those are left out.
+    has_failed = ~table.ok
+    spoilt_rows = table.rows[np.logical_or.reduce(list(faults.values())) & has_failed]
+    for name in table.columns.numbers.keys() & _FIGURES:
+        table.columns.numbers[name][spoilt_rows] = np.nan
     kept = np.ones(len(table), np.bool_)
-    for reason, is_faulty in faults.items():
+    for reason, is_spoilt in faults.items():
+        is_faulty = is_spoilt & ~has_failed
         if count := int((is_faulty & kept).sum()):
             ids = table.columns.ids[np.sort(table.rows[is_faulty & kept])[:_NAMED_ROWS]].tolist()
             named = ", ".join(id[:40] for id in ids) + (" and others" if count > len(ids) else "")

@@ -23,6 +23,10 @@ _FIRST_CELLS = 3
 _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-32 cp1252 cp1251 cp932 euc-jp gb18030 big5 cp949"
 
 
+class DamagedFileError(InputError):
+    """Whatever it held is lost, so it may have been requests."""
+
+
 def text_blocks(path: Path) -> Iterator[str]:
     """In one pass, so a pipe will do. Lines end in a line feed, and only a long one is split."""
     return (text for _, text in _placed_text(path))
@@ -54,7 +58,7 @@ def _byte_blocks(path: Path) -> Iterator[tuple[int, bytes]]:
                 yield offset, block
                 offset = raw.tell() if raw.seekable() else offset + len(block)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is damaged ({error}).") from None
+        raise DamagedFileError(f"{path} is damaged ({error}).") from None
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
 
@@ -64,7 +68,11 @@ def _encoding_of(block: bytes, path: Path) -> str:
 
     # The first cells show the language. Of the rest, digits and repeats would drown the few words.
     cells = block.translate(_CELLS_TO_LINES).splitlines(keepends=True)
-    words = (cell for cell in cells if not cell.isascii())
+    words = [cell for cell in cells if not cell.isascii()]
+    # One torn character would rule UTF-8 out, so the sample is of whole cells if half are whole.
+    whole = [word for word in words if word.decode(errors="ignore").encode() == word]
+    if 2 * len(whole) >= len(words):
+        words = whole
     sample = b"".join(dict.fromkeys([*cells[:_FIRST_CELLS], *words]))
     found = chardet.detect(sample, max_bytes=len(block), include_encodings=_ENCODINGS.split())
     encoding = found["encoding"]

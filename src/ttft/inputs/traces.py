@@ -101,7 +101,7 @@ def _offsets_s(rows: list[_Row], path: Path, plain_units_per_s: float) -> list[f
         [text.replace(",", ".") for text in texts], is_time=False, may_group=False
     )
     if np.isnan(values[0]):
-        values = times.spelled_times(texts, place_of).seconds
+        values = times.spelled_times(texts, place_of)
         is_wrong, expected = np.isnan(values), "a date with a time, written as in the other rows"
     else:
         is_wrong, expected = ~np.isfinite(values) | (values < 0), "a number of 0 or more"

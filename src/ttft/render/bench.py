@@ -34,7 +34,7 @@ _FOOTNOTE = Text(
 def bench_report(summary: Summary) -> Report:
     is_sweep = bool(summary.info and summary.info.swept)
     notes = " ".join(_notes(summary))
-    totals = _totals(summary.figures, is_sweep)
+    totals = " ".join([_totals(summary.figures, is_sweep), *summary.caveats])
     blocks: list[Block] = [Text(_describe_workload(summary), Tone.MUTED)] if summary.info else []
     if summary.is_search:
         blocks += [Detail([Headline(notes)]), Text(totals, Tone.STRONG)]

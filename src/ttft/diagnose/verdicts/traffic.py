@@ -13,6 +13,7 @@ from ttft.diagnose.doubts import warm_cache_doubt
 from ttft.diagnose.figures import visible_series
 from ttft.diagnose.finding import Claim, Finding
 from ttft.diagnose.ledger import Origin, Phase
+from ttft.diagnose.reading import caveats
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.groups import groups_of
 from ttft.diagnose.traffic.keeping import Assumptions, keep_books
@@ -100,6 +101,8 @@ def diagnose_traffic(
         rows = rows & is_counted
         traffics.append(traffic.where(rows[is_timed]))
         groups.append(_diagnose_group(name, everything.where(rows), traffics[-1], percentile))
+    for group in groups:
+        group.verdict = " ".join([group.verdict, *caveats(loaded)])
     warnings += _doubts(table, traffic, groups)
     return TrafficDiagnosis(
         requests=len(table),

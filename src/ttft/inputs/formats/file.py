@@ -4,9 +4,9 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -29,6 +29,14 @@ class SummaryOnlyError(Exception):
     """The file has no figures for each request. The message follows the file's name."""
 
 
+class Guess(NamedTuple):
+    """One of two readings of a file that both remain plausible."""
+
+    text: str  # Which was taken, and the flag that settles it.
+    violation: str  # The same for a gate, as a clause.
+    bears_on_ttft: bool = True
+
+
 @dataclass(frozen=True, slots=True)
 class InputFile:
     path: Path
@@ -36,6 +44,7 @@ class InputFile:
     renames: Mapping[str, str]  # From our column names to a table's.
     is_wide: bool  # Whether to keep the marks and every digit.
     run: Run  # For warnings, and whatever else the file tells besides requests.
+    guesses: list[Guess] = field(default_factory=list)
 
     def has_key(self, *names: str) -> bool:
         """Whether it is JSON with any of these near its start."""

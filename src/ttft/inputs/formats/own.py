@@ -1,7 +1,9 @@
 """ttft's own records as columns. Several processes share the decoding of a large file."""
 
+import multiprocessing
 import os
 import re
+import signal
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import pairwise, starmap
@@ -35,7 +37,7 @@ def read(file: InputFile) -> Columns:
         # One stretch each, as finding what a prompt shares takes the requests just before it.
         edges = [*(size * number // count for number in range(count)), WHOLE_FILE.stop]
         first, *later = starmap(range, pairwise(edges))
-        with ProcessPoolExecutor(count - 1) as pool:
+        with ProcessPoolExecutor(count - 1, initializer=_end_quietly_on_ctrl_c) as pool:
             others = pool.map(partial(_read_share, path, is_wide), later)
             shares = [_read_share(path, is_wide, first), *others]
     infos = [own.info for _, own in shares if own.info]
@@ -49,6 +51,11 @@ def read(file: InputFile) -> Columns:
         kinds: list[str | None] = [run.info.server.kind]
         columns.labels["server_kind"] = Labels(np.zeros(len(columns.ids), np.int32), kinds)
     return columns
+
+
+def _end_quietly_on_ctrl_c() -> None:
+    if multiprocessing.parent_process():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _read_share(path: Path, is_wide: bool, stretch: range) -> tuple[Columns, Run]:

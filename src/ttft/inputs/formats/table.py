@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ttft.errors import InputError
-from ttft.inputs import cells, times
-from ttft.inputs.formats.file import InputFile, collector_paused
+from ttft.inputs import cells, clocks, times
+from ttft.inputs.formats.file import Guess, InputFile, collector_paused
 from ttft.inputs.marks import derive_from_marks, mark_impossible
-from ttft.inputs.names import Kind, Meaning, meanings_of, plain_name, tells_ttft
-from ttft.inputs.outcomes import add_cache_hits, add_failures
+from ttft.inputs.names import ENDED_AT, Kind, Meaning, meanings_of, plain_name, tells_ttft
+from ttft.inputs.outcomes import add_cache_hits, add_failures, tells_of_failure
 from ttft.inputs.tables import MAX_COLUMNS, SAMPLE_ROWS, Batch, is_parquet, read_batches
 from ttft.record.record import MARKS
 from ttft.record.stats import Floats
-from ttft.record.table import TAG, TEXT, Columns, Labels, joined
+from ttft.record.table import TAG, TEXT, Columns, Labels, Mask, joined
 from ttft.record.tabulate import MAX_OWN_NAMES
 
 _MAX_LABEL_CHARS = 200
@@ -29,8 +30,6 @@ _MAX_TAG_CHARS = 48
 _SECRET_OR_TEXT = ("key", "secret", "auth", "password", "prompt", "message", "text", "content")
 # The conditions of an experiment, by which people also group and export their rows.
 _ALSO_TAGS = ("concurrency", "cache_hit")
-# A median wait below this is likelier in seconds than in milliseconds.
-_SECONDS_BELOW = 20
 # A column with more unreadable cells than this means something else than its heading suggests.
 _MOST_UNREAD_SHARE = 0.9
 
@@ -46,7 +45,7 @@ def read(file: InputFile) -> Columns:
         for batch in batches:
             sheet.add(batch)
     columns = sheet.columns()
-    add_failures(columns)
+    file.run.warnings += add_failures(columns, sheet.failed_by_wait())
     add_cache_hits(columns)
     derive_from_marks(columns)
     return columns if file.is_wide else columns.compact()
@@ -70,9 +69,9 @@ class _Sheet:
         self._tags: dict[str, Meaning] = {}
         self._parts: list[Columns] = []
         self._odd: dict[str, list[_OddCell]] = defaultdict(list)
+        self._failed_rows: list[int] = []  # Their TTFT is infinite, or a word such as "timeout".
         self._count = 0
         self._has_semicolons = False
-        self._unit_ms: float | None = None
 
     def add(self, batch: Batch) -> None:
         if new := [heading for heading in batch.columns if heading not in self._headings]:
@@ -105,6 +104,9 @@ class _Sheet:
         column = batch.columns[heading]
         may_group = kind is Kind.COUNT or batch.has_semicolons
         values = cells.plain_numbers(column, is_time=kind is Kind.MOMENT, may_group=may_group)
+        is_infinite = np.isinf(values)
+        if self._meanings[heading].name == "ttft_ms":
+            self._failed_rows += (self._count + np.flatnonzero(values == np.inf)).tolist()
         if not isinstance(column, np.ndarray):
             for place in filter(column.__getitem__, np.flatnonzero(np.isnan(values)).tolist()):
                 text = str(column[place]).strip()
@@ -112,7 +114,7 @@ class _Sheet:
                     self._odd[heading].append(
                         _OddCell(self._count + place, batch.lines[place], text)
                     )
-        values[np.isinf(values)] = np.nan
+        values[is_infinite] = np.nan
         return values
 
     def columns(self) -> Columns:
@@ -131,7 +133,13 @@ class _Sheet:
             elif meaning.kind is Kind.FLAG and (labels := columns.labels.pop(meaning.name, None)):
                 truths = (n for n in labels.names if n and n.lower() in ("true", "1", "yes"))
                 columns.numbers[meaning.name] = labels.among(truths).astype(np.float32)
+        clocks.convert(columns.numbers, self._meanings, self._file)
         return columns
+
+    def failed_by_wait(self) -> Mask:
+        is_failed = np.zeros(self._count, np.bool_)
+        is_failed[self._failed_rows] = True
+        return is_failed
 
     def _check_headings(self) -> None:
         path = self._file.path
@@ -147,9 +155,15 @@ class _Sheet:
             )
 
     def _read_odd_cells(self, by_heading: dict[str, Floats]) -> None:
-        dates: list[tuple[Floats, _OddCell]] = []
+        dates: dict[str, list[_OddCell]] = {}
         for heading, meaning in self._meanings.items():
-            if not (odd := self._odd.get(heading)):
+            odd = self._odd.get(heading, [])
+            if meaning.name == "ttft_ms":
+                self._failed_rows += (cell.row for cell in odd if tells_of_failure(cell.text))
+            if meaning.kind is Kind.MOMENT and odd:
+                dates[heading] = [cell for cell in odd if ":" in cell.text]
+                odd = [cell for cell in odd if ":" not in cell.text]
+            if not odd:
                 continue
             values, texts = by_heading[heading], [cell.text for cell in odd]
             if meaning.kind is Kind.COUNT:
@@ -161,61 +175,82 @@ class _Sheet:
                 found = cells.numbers(texts, is_european, meaning.unit_ms or 1.0)
             values[[cell.row for cell in odd]] = found
             if meaning.kind is Kind.MOMENT:
-                dates += ((values, cell) for cell in odd if math.isnan(values[cell.row]))
-        moments = [
-            h for h, m in self._meanings.items() if m.kind is Kind.MOMENT and h in by_heading
-        ]
-        unit = "row" if is_parquet(self._file.path) else "line"
-        spelled = times.spelled_times(
-            [cell.text for _, cell in dates],
-            lambda place: f"{self._file.path}, {unit} {dates[place][1].line}",
-            has_others=not all(np.isnan(by_heading[heading]).all() for heading in moments),
+                dates[heading] += (cell for cell in odd if math.isnan(values[cell.row]))
+            elif meaning.unit_ms is None and _all_name_units(values, odd):
+                self._meanings[heading] = meaning._replace(unit_ms=1.0)
+        self._read_dates(by_heading, {heading: odd for heading, odd in dates.items() if odd})
+
+    def _read_dates(self, by_heading: dict[str, Floats], dates: dict[str, list[_OddCell]]) -> None:
+        if not dates:
+            return
+        for heading, odd in dates.items():
+            self._check_whole_times(heading, odd[0])
+        moments = {h: m for h, m in self._meanings.items() if m.kind is Kind.MOMENT}
+        others_s = [np.fmax.reduce(by_heading[h]) for h in moments if h in by_heading]
+        spelled = times.guess_times(
+            [cell.text for odd in dates.values() for cell in odd],
+            next((m.is_day_first for m in moments.values() if m.is_day_first is not None), None),
+            other_s=float(np.fmax.reduce(others_s)),
         )
-        for (values, cell), seconds in zip(dates, spelled.seconds, strict=True):
-            values[cell.row] = seconds
-        if spelled.doubt:
-            self._warn(spelled.doubt)
+        start = 0
+        for heading, odd in dates.items():
+            stop = start + len(odd)
+            by_heading[heading][[cell.row for cell in odd]] = spelled.seconds[start:stop]
+            if spelled.doubtful is not None and start <= spelled.doubtful < stop:
+                self._own_up(heading, odd[spelled.doubtful - start], spelled)
+            start = stop
+
+    def _check_whole_times(self, heading: str, cell: _OddCell) -> None:
+        has_ttft = any(meaning.name == "ttft_ms" for meaning in self._meanings.values())
+        if times.MINUTES_ONLY.fullmatch(cell.text) and not has_ttft:
+            raise InputError(
+                f"{self._place(cell)}: {cell.text!r} in {heading[:40]!r} is only minutes and "
+                "seconds, as a spreadsheet shows a time. Give the column the format "
+                "yyyy-mm-dd hh:mm:ss.000 and save it again, or use the file that it came from."
+            )
+
+    def _own_up(self, heading: str, cell: _OddCell, spelled: times.SpelledTimes) -> None:
+        name = self._meanings[heading].name
+        flags = " or ".join(clocks.column_flag(name, order, heading) for order in ("dmy", "mdy"))
+        taken = "day" if spelled.is_day_first else "month"
+        text = (
+            f"{self._place(cell)}: {cell.text!r} could have the day or the month first; took the "
+            f"{taken}. To settle it, add {flags}."
+        )
+        if spelled.does_order_matter:
+            violation = f"dates are only guessed to have the {taken} first (add {flags})"
+            self._file.guesses.append(Guess(text, violation))
+        else:
+            self._warn(f"{text} No duration changes.")
+
+    def _place(self, cell: _OddCell) -> str:
+        path = self._file.path
+        return f"{path.name}, {'row' if is_parquet(path) else 'line'} {cell.line}"
 
     def _add_numbers(self, columns: Columns, heading: str, values: Floats) -> None:
         meaning, shown = self._meanings[heading], heading[:40]
         is_unread = np.zeros(len(values), np.bool_)
-        is_unread[[cell.row for cell in self._odd[heading]]] = True
+        if meaning.name != ENDED_AT:
+            is_unread[[cell.row for cell in self._odd[heading]]] = True
         is_unread &= np.isnan(values)
-        if is_unread.mean() > _MOST_UNREAD_SHARE and meaning.name not in ("ttft_ms", *MARKS):
+        has_ttft = any(each.name == "ttft_ms" for each in self._meanings.values())
+        is_needed = meaning.name == "ttft_ms" if has_ttft else meaning.name in MARKS
+        if is_unread.mean() > _MOST_UNREAD_SHARE and not is_needed:
             self._warn(f"The column {shown!r} is not read as {meaning.name}.")
             return
         mark_impossible(columns, is_unread, f"an unreadable {shown}")
-        if np.isnan(values).all() and not is_unread.any():
-            return
-        if meaning.kind is Kind.DURATION:
-            values *= meaning.unit_ms or self._guess_unit_ms(values, shown, meaning)
-        elif meaning.kind is Kind.MOMENT:
-            if meaning.unit_ms is None and times.may_be_day_numbers(values):
-                values = times.from_day_numbers(values)
-                self._warn(
-                    f"The column {shown!r} is read as a spreadsheet's day numbers. If it holds "
-                    f"seconds, add --column {meaning.name}_s={shown}."
-                )
-            else:
-                values = times.unix_seconds(values, meaning.unit_ms)
-        columns.numbers[meaning.name] = values
-
-    def _guess_unit_ms(self, values: Floats, heading: str, meaning: Meaning) -> float:
-        """Columns without a unit share the one that suits the first of them."""
-        if self._unit_ms is None:
-            positive = values[values > 0]
-            if len(positive) and np.median(positive) < _SECONDS_BELOW:
-                self._unit_ms, unit, other = 1000.0, "seconds", "ms"
-            else:
-                self._unit_ms, unit, other = 1.0, "milliseconds", "s"
-            self._warn(
-                f"The column {heading!r} names no unit, and is read as {unit}. If that is wrong, "
-                f"add --column {meaning.name.removesuffix('_ms')}_{other}={heading}."
-            )
-        return self._unit_ms
+        if is_unread.any() or not np.isnan(values).all():
+            columns.numbers[meaning.name] = values
 
     def _warn(self, text: str) -> None:
         self._file.run.warnings.append(text)
+
+
+def _all_name_units(values: Floats, odd: list[_OddCell]) -> bool:
+    """As in "12 ms" or "1.5 s", which were read as milliseconds."""
+    is_bare = ~np.isnan(values)
+    is_bare[[cell.row for cell in odd if cell.text.lower().endswith("s")]] = False
+    return not is_bare.any()
 
 
 def _tags(batch: Batch, meanings: dict[str, Meaning]) -> dict[str, Meaning]:
@@ -253,7 +288,7 @@ def _text(cell: object) -> str:
 
 
 def _label(text: str | None, name: str) -> str | None:
-    text = (text or "").strip()
+    text = unicodedata.normalize("NFC", text or "").strip()
     if text.lower() in cells.EMPTY and not (name == "region" and text.lower() == "na"):
         return None
     if name == "tools":
