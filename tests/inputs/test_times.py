@@ -119,3 +119,11 @@ def test_day_numbers_are_named_with_a_flag_that_works(tmp_path):
     assert loaded.table.due_at.tolist() == [unix_s(2026, 1, 1, 12), unix_s(2026, 1, 1, 18)]
     assert "--column due_at_s=timestamp" in loaded.warnings[0]
     assert load([path], {"due_at_s": "timestamp"}).table.due_at.tolist() == [46_023.5, 46_023.75]
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y %H:%M:%S", "%Y/%m/%d %H:%M:%S", "%Y-%m-%d %H:%M:%S"])
+def test_thousands_of_dates_with_an_impossible_one(tmp_path, form):
+    texts = [(datetime(2026, 3, 14) + timedelta(seconds=n)).strftime(form) for n in range(2000)]
+    loaded = load([as_table(tmp_path, [*texts[1:], texts[0].replace("14", "32")])])
+    assert loaded.table.due_at.tolist() == [unix_s(2026, 3, 14) + n for n in range(1, 2000)]
+    assert loaded.skipped == {"an unreadable timestamp": 1}

@@ -92,7 +92,9 @@ def iso_times_s(texts: Sequence[str]) -> Floats:
             chars[rows, ends - back] = 0
         times[~is_alike] = b"NaT"
         with warnings.catch_warnings(action="error"):  # NumPy warns of any other zone.
-            return np.asarray((times.astype("datetime64[us]") - epoch) / np.timedelta64(1, "s"))
+            # From a list, as casting an array of over 500 crashes NumPy 2.4 if one is amiss.
+            moments = np.array(times.tolist(), "datetime64[us]")
+        return np.asarray((moments - epoch) / np.timedelta64(1, "s"))
     except (TypeError, ValueError, Warning):
         return np.full(len(texts), np.nan)
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ttft.errors import InputError
-from ttft.inputs import cells, clocks, times
+from ttft.inputs import cells, times
+from ttft.inputs.formats import clocks
 from ttft.inputs.formats.file import Guess, InputFile, collector_paused
 from ttft.inputs.marks import derive_from_marks, mark_impossible
 from ttft.inputs.names import ENDED_AT, Kind, Meaning, meanings_of, plain_name, tells_ttft
