@@ -13,7 +13,24 @@ import numpy as np
 
 from ttft.errors import InputError
 from ttft.inputs.documents import from_first_value
-from ttft.inputs.formats import aiperf, guidellm, otlp, own, table, vllm_bench
+from ttft.inputs.formats import (
+    aiperf,
+    guidellm,
+    har,
+    langfuse,
+    langsmith,
+    litellm,
+    llama_log,
+    llmperf,
+    ollama_answers,
+    otlp,
+    otlp_logs,
+    own,
+    sglang_bench,
+    table,
+    untimed,
+    vllm_bench,
+)
 from ttft.inputs.formats.file import Format, Guess, InputFile
 from ttft.inputs.tables import is_parquet
 from ttft.inputs.text import DamagedFileError, text_blocks
@@ -22,9 +39,26 @@ from ttft.record.run import Run, RunInfo
 from ttft.record.table import Columns, Table, joined
 
 # The first that recognises a file reads it.
-FORMATS: list[Format] = [own, otlp, aiperf, guidellm, vllm_bench, table]
+FORMATS: list[Format] = [
+    own,
+    otlp,
+    otlp_logs,
+    har,
+    langsmith,
+    litellm,
+    langfuse,
+    aiperf,
+    guidellm,
+    sglang_bench,
+    vllm_bench,
+    llmperf,
+    ollama_answers,
+    llama_log,
+    untimed,
+    table,
+]
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".har", ".gz")
 _ROTATED = re.compile(r"\.(jsonl|csv)\.\d+$")
 _HEAD_CHARS = 1 << 16
 _NAMED_ROWS = 3

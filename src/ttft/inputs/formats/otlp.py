@@ -18,7 +18,7 @@ from ttft.record.record import Failure, FailureKind, Marks, Record, ServerTiming
 from ttft.record.table import Columns
 from ttft.record.tabulate import tabulate
 
-_FIRST_TOKEN_S = (
+FIRST_TOKEN_S = (
     "ttft.time_to_first_token",
     "gen_ai.response.time_to_first_chunk",
     "gen_ai.response.time_to_first_token",
@@ -76,7 +76,7 @@ class _OtlpSpan:
     @property
     def is_call(self) -> bool:
         if self.kind is None:
-            return self.get("gen_ai.request.model", *_FIRST_TOKEN_S) is not None
+            return self.get("gen_ai.request.model", *FIRST_TOKEN_S) is not None
         return self.kind in _CALL_OPERATIONS
 
 
@@ -121,12 +121,12 @@ def _what_is_known(record: Record) -> str:
     )
 
 
-def _field(message: Json, name: str) -> Any:
+def field_of(message: Json, name: str) -> Any:
     """Protobuf's JSON allows both spellings."""
     return message.get(name) or message.get(re.sub("([A-Z])", r"_\1", name).lower())
 
 
-def _attributes(holder: Json) -> Json:
+def attributes_of(holder: Json) -> Json:
     def plain(value: Json) -> Any:
         inner = next(iter(value.values()), None)
         return (
@@ -141,29 +141,29 @@ def _attributes(holder: Json) -> Json:
 
 
 def _spans(export: Any) -> Iterator[tuple[str, _OtlpSpan]]:
-    for resource in _field(export, "resourceSpans") or export.get("batches") or ():
-        shared = _attributes(resource.get("resource") or {})
-        for scope in _field(resource, "scopeSpans") or ():
+    for resource in field_of(export, "resourceSpans") or export.get("batches") or ():
+        shared = attributes_of(resource.get("resource") or {})
+        for scope in field_of(resource, "scopeSpans") or ():
             for raw in scope.get("spans") or ():
                 events = (
                     e for e in raw.get("events") or () if _FIRST_TOKEN_EVENT.search(e["name"])
                 )
                 span = _OtlpSpan(
-                    id=_field(raw, "spanId"),
-                    parent_id=_field(raw, "parentSpanId") or "",
+                    id=field_of(raw, "spanId"),
+                    parent_id=field_of(raw, "parentSpanId") or "",
                     name=str(raw.get("name", "")),
-                    start_ns=int(_field(raw, "startTimeUnixNano")),
-                    end_ns=int(_field(raw, "endTimeUnixNano")),
-                    attributes=shared | _attributes(raw),
+                    start_ns=int(field_of(raw, "startTimeUnixNano")),
+                    end_ns=int(field_of(raw, "endTimeUnixNano")),
+                    attributes=shared | attributes_of(raw),
                     first_token_ns=min(
-                        (int(_field(e, "timeUnixNano")) for e in events), default=None
+                        (int(field_of(e, "timeUnixNano")) for e in events), default=None
                     ),
                     has_failed=(raw.get("status") or {}).get("code") in _ERROR_CODES,
                     is_served=raw.get("kind") in _SERVING_SPAN_KINDS,
                 )
-                if (first_ms := span.ms(*_FIRST_TOKEN_S)) is not None:
+                if (first_ms := span.ms(*FIRST_TOKEN_S)) is not None:
                     span.first_token_ns = span.start_ns + round(first_ms * 1e6)
-                yield str(_field(raw, "traceId")), span
+                yield str(field_of(raw, "traceId")), span
 
 
 def _records(trace_id: str, spans: list[_OtlpSpan], warnings: list[str]) -> Iterator[Record]:
@@ -285,7 +285,7 @@ def _server_timings(span: _OtlpSpan) -> ServerTimings:
     if prefill_ms is None:
         return ServerTimings(queue_ms=queue_ms, prefill_ms=span.ms("ttft.server.prefill"))
     if queue_ms is not None:
-        ttft_ms = span.ms(*_FIRST_TOKEN_S) or math.inf
+        ttft_ms = span.ms(*FIRST_TOKEN_S) or math.inf
         if queue_ms + prefill_ms <= ttft_ms + _CLOCK_SLACK_MS:
             return ServerTimings(queue_ms=queue_ms, prefill_ms=prefill_ms)
     elif (queue_ms := _first_inner_ms(span, "prefill_waiting")) is None:
