@@ -47,6 +47,7 @@ class JsonLines:
         if rest:
             self._partial += rest
             if len(self._partial) > MAX_EVENT_BYTES:
+                self._partial.clear()
                 raise EventTooLargeError
         return lines
 
@@ -56,7 +57,7 @@ class ServerSentEvents(JsonLines):
 
     def __init__(self) -> None:
         super().__init__()
-        self._data: bytes | None = None
+        self._data: bytes | bytearray | None = None
         self._is_error = False
         self._stray = bytearray()
 
@@ -65,15 +66,17 @@ class ServerSentEvents(JsonLines):
         for line in self._lines(data):
             if not line:
                 if self._data is not None:
-                    events.append(self._as_error(self._data) if self._is_error else self._data)
+                    payload = self._data if isinstance(self._data, bytes) else bytes(self._data)
+                    events.append(self._as_error(payload) if self._is_error else payload)
                 self._data, self._is_error = None, False
                 continue
             name, _, value = line.partition(b":")
             if name == b"data":
                 value = value.removeprefix(b" ")
-                self._data = value if self._data is None else self._data + b"\n" + value
-                if len(self._data) > MAX_EVENT_BYTES:
-                    raise EventTooLargeError
+                if self._data is None:
+                    self._data = value
+                else:
+                    self._add_line(self._data, value)
             elif name == b"event":
                 self._is_error = value.strip() == b"error"
             elif name == b"error":  # Older llama.cpp names the field, not the event.
@@ -81,6 +84,14 @@ class ServerSentEvents(JsonLines):
             elif name not in (b"", b"id", b"retry") and len(self._stray) < 1 << 16:
                 self._stray += line + b"\n"  # Gemini sends errors as bare JSON.
         return events
+
+    def _add_line(self, data: bytes | bytearray, line: bytes) -> None:
+        """In place, as copying would take time by the square of an event's lines."""
+        self._data = data if isinstance(data, bytearray) else bytearray(data)
+        self._data += b"\n" + line
+        if len(self._data) > MAX_EVENT_BYTES:
+            self._data = None
+            raise EventTooLargeError
 
     @property
     def is_between_events(self) -> bool:

@@ -34,6 +34,10 @@ def proxy(
     page_key: Annotated[
         str | None, options.key_option("TTFT_PAGE_KEY", "Demand this key for /_ttft/.")
     ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="On loopback, also answer to this Host. Repeatable."),
+    ] = None,
     ca_file: options.CaFile = None,
     routing: Annotated[
         Routing, typer.Option(metavar="NAME", help=f"Among replicas: {', '.join(Routing)}.")
@@ -92,6 +96,7 @@ def proxy(
         keeps_prompts=keep_prompts,
         asks_usage=ask_usage,
         page_key=page_key,
+        allowed_hosts=allow_host or (),
     )
     out = out or default_path("proxy", ".jsonl")
     rotation = Rotation(round(rotate_at * 2**20), keep_files)

@@ -14,7 +14,7 @@ from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.server import Proxy
 from ttft.proxy.settings import ProxySettings
 from ttft.proxy.upstream import Upstream
-from ttft.record.outbox import Rotation, appending
+from ttft.record.outbox import Rotation, file_outbox
 
 
 @contextlib.contextmanager
@@ -29,8 +29,11 @@ def open_proxy(
     dispatch = dispatch_for(settings, say)
     _check_upstreams(dispatch)
     raise_open_file_limit()
-    with listen(settings.host, settings.port) as listener, appending(out, warn, rotation) as write:
-        proxy = Proxy(dispatch, listener, write)
+    with (
+        listen(settings.host, settings.port) as listener,
+        file_outbox(out, warn, rotation) as outbox,
+    ):
+        proxy = Proxy(dispatch, listener, outbox.put, count_dropped=lambda: outbox.dropped)
         if not proxy.is_on_loopback:
             warn(f"Anyone who can reach {proxy.url} can reach the upstreams.")
             if not settings.page_key:

@@ -184,6 +184,8 @@ class Attempt(ResponseReader):
     def on_head(self) -> None:
         if self.tap:
             self.tap.on_headers(self.status, self.named, self.at_ns)
+            if self.tap.unknown_encoding and self.tap.is_stream and self.status == HTTPStatus.OK:
+                self.upstream.warn_of_encoding(self.tap.unknown_encoding)
 
     def on_body(self, part: bytes) -> None:
         self.parts.append(part)

@@ -11,6 +11,12 @@ class Delivery:
     def __init__(self, attempt: Attempt, request: Incoming, front: Front) -> None:
         self.attempt, self._front = attempt, front
         headers, is_tunnel = end_to_end(attempt.headers), attempt.is_tunnel
+        if "location" in attempt.named:
+            relocated = attempt.upstream.location_for
+            headers = [
+                (name, relocated(request, value) if name.lower() == b"location" else value)
+                for name, value in headers
+            ]
         has_length = "content-length" in attempt.named or not attempt.has_body
         self._filter = UsageFilter() if attempt.asks_usage and _is_plain_stream(attempt) else None
         if self._filter:
@@ -25,6 +31,7 @@ class Delivery:
             headers.append((b"connection", b"close"))
         if self._is_chunked:
             headers.append((b"transfer-encoding", b"chunked"))
+        front.begin_answer(self._is_chunked)
         self._head = encode_head(b"HTTP/1.1 %d %b" % (attempt.status, attempt.reason), headers)
 
     def pass_on(self) -> None:

@@ -17,6 +17,10 @@ from ttft.proxy.messages import MAX_HEAD_BYTES, Incoming, Reply, error_reply
 _UNSENT_BYTES = 1 << 16  # Past this, the upstream is made to wait for the client.
 _LINGER_S = 2.0
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER: on, for no time.
+_FIRST_CHECK_S = 0.001
+_LONGEST_CHECK_S = 0.5
+_STATUS_LINE_START = b"H"
+_CHUNK_SIZE_PADDING = b"0"
 
 
 class Handler(Protocol):
@@ -41,6 +45,9 @@ class Front(asyncio.Protocol):
         self._arriving: Incoming | None = None
         self._head_bytes = 0
         self._is_held = self._is_paused = self._is_done = False
+        self._has_sent_its_last = False  # The client has closed, or only its sending half.
+        self._probe = _STATUS_LINE_START  # What could be written now without changing the answer.
+        self._has_begun_status_line = False
 
     @property
     def is_busy(self) -> bool:
@@ -54,6 +61,30 @@ class Front(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._fronts.discard(self)
         self._drop_requests()
+
+    def eof_received(self) -> bool:
+        """A client that has left and one that awaits its answer look alike, until a byte is sent.
+
+        The first then resets the connection. Returns whether to keep it open.
+        """
+        if self.tunnel or not (self._requests and self._requests[0].is_complete):
+            return False
+        if not self._has_sent_its_last:
+            self._has_sent_its_last = True
+            self.write(self._probe)
+            self._has_begun_status_line = self._probe == _STATUS_LINE_START
+            self._watch_for_reset(_FIRST_CHECK_S)
+        return True
+
+    def _watch_for_reset(self, next_in_s: float) -> None:
+        """The loop no longer reads this socket, and so would not notice."""
+        if self._transport.is_closing():
+            return
+        if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.abort()
+        else:
+            then_s = min(2 * next_in_s, _LONGEST_CHECK_S)
+            asyncio.get_running_loop().call_later(next_in_s, self._watch_for_reset, then_s)
 
     def pause_writing(self) -> None:
         self._on_pressure(True)
@@ -82,7 +113,17 @@ class Front(asyncio.Protocol):
             self._handler.on_request_data()
         self._advance()
 
+    def begin_answer(self, is_chunked: bool) -> None:
+        self._probe = _CHUNK_SIZE_PADDING if is_chunked else b""
+
+    def stop_keeping_alive(self) -> None:
+        for request in self._requests:
+            request.keeps_alive = False
+
     def write(self, data: bytes) -> None:
+        if self._has_begun_status_line:
+            self._has_begun_status_line = False
+            data = data.removeprefix(_STATUS_LINE_START)
         if not self._transport.is_closing():
             self._transport.write(data)
 
@@ -97,8 +138,10 @@ class Front(asyncio.Protocol):
         """The answer to the first request has been written."""
         request, self._handler = self._requests.popleft(), None
         self.active_s = time.monotonic()
+        self._probe = _STATUS_LINE_START
         self.hold_reading(False)
-        if not (keeps_alive and request.is_complete):
+        is_last = self._has_sent_its_last and not self._requests
+        if is_last or not (keeps_alive and request.is_complete):
             self._close_gently()
         elif self._requests:
             asyncio.get_running_loop().call_soon(self._advance)
@@ -108,14 +151,18 @@ class Front(asyncio.Protocol):
         self._handler = None
         self._drop_requests()
         if not is_framed:
-            with contextlib.suppress(OSError, AttributeError):
-                sock = self._transport.get_extra_info("socket")
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            self._reset_on_close()
         self._transport.close()
 
     def abort(self) -> None:
         self._drop_requests()
+        self._reset_on_close()
         self._transport.abort()
+
+    def _reset_on_close(self) -> None:
+        with contextlib.suppress(OSError, AttributeError):
+            sock = self._transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
     def hold_reading(self, is_held: bool) -> None:
         self._is_held = is_held
@@ -153,7 +200,7 @@ class Front(asyncio.Protocol):
             return self._advance()
         self._requests.pop()
         headers = [pair for pair in request.headers if pair[0].lower() != b"upgrade"]
-        first_line = b"%b %b HTTP/1.1" % (request.method, request.target)
+        first_line = b"%b %b HTTP/1.1" % (request.method, request.origin + request.target)
         self.data_received(encode_head(first_line, headers) + rest)
 
     def _refuse(self, status: int, message: str) -> None:

@@ -1,5 +1,6 @@
 """HTTP/1.1 messages as the proxy holds and writes them. No I/O."""
 
+import re
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NamedTuple
@@ -16,6 +17,7 @@ MAX_HEAD_BYTES = 1 << 16
 MAX_PROMPT_BYTES = 32 << 20
 MAX_OTHER_KEPT_BYTES = 1 << 20
 PRIORITY_HEADER = b"x-ttft-priority"
+ORIGIN = re.compile(rb"(?i)https?://[^/?#]*")
 
 # These describe one hop, and so stop here (RFC 9110, 7.6.1).
 _HOP_HEADERS = frozenset(
@@ -41,6 +43,7 @@ class Incoming:
     headers: Headers
     is_http10: bool
     keeps_alive: bool
+    origin: bytes = b""  # The scheme and host, if the target was a whole URL.
     named: dict[bytes, bytes] = field(init=False)
     path: str = field(init=False)
     api: Api | None = field(init=False)  # If it asks a model for an answer.
@@ -50,12 +53,23 @@ class Incoming:
 
     def __post_init__(self) -> None:
         self.named = {name.lower(): value for name, value in self.headers}
+        if not self.target.startswith(b"/") and (match := ORIGIN.match(self.target)):
+            self.origin = match[0]
+            self.target = b"/" + self.target[match.end() :].removeprefix(b"/")
         self.path = self.target.partition(b"?")[0].decode("latin-1")
         self.api = api_of_path(unquote(self.path).rstrip("/")) if self.method == b"POST" else None
 
     @property
     def is_websocket(self) -> bool:
         return self.named.get(b"upgrade", b"").lower() == b"websocket"
+
+    @property
+    def called_origin(self) -> bytes:
+        """The scheme and host as the client knows them. Empty if it named none."""
+        if self.origin or not (host := self.named.get(b"host")):
+            return self.origin
+        is_secure = self.named.get(b"x-forwarded-proto") == b"https"
+        return (b"https://" if is_secure else b"http://") + host
 
     @property
     def only_reads(self) -> bool:

@@ -1,5 +1,6 @@
 """The proxy's Prometheus page. Labels never come from a request, so their number is bounded."""
 
+from collections.abc import Callable
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -9,7 +10,7 @@ from ttft.record.record import LATENCY_BUCKETS_S, Record
 
 
 class Metrics:
-    def __init__(self, dispatch: Dispatch) -> None:
+    def __init__(self, dispatch: Dispatch, count_dropped: Callable[[], int]) -> None:
         self._registry = CollectorRegistry()
         gauge = partial(Gauge, namespace="ttft_proxy", registry=self._registry)
         counter = partial(Counter, namespace="ttft_proxy", registry=self._registry)
@@ -28,6 +29,9 @@ class Metrics:
         self._resends = counter("resends", "Times a request was sent again, for any reason.")
         self._hedges = counter("hedges", "Requests sent to two upstreams at once.")
         self._duplicated = counter("duplicated_tokens", "Prompt tokens of answers not used.")
+        self._dropped = counter("dropped_records", "Records that could not be written.")
+        self._count_dropped = count_dropped
+        self._dropped_before = 0
         self._ttft = histogram("time_to_first_token_seconds", "From arrival.", by_upstream)
         self._queue = histogram("queue_seconds", "From arrival to the first attempt.")
 
@@ -51,6 +55,9 @@ class Metrics:
             self._queue.observe(record.admission_ms / 1000)
 
     def page(self) -> bytes:
+        dropped = self._count_dropped()
+        self._dropped.inc(dropped - self._dropped_before)
+        self._dropped_before = dropped
         for upstream in self._upstreams:
             self._up.labels(upstream.name).set(upstream.replica.is_up)
             self._in_flight.labels(upstream.name).set(upstream.in_flight)

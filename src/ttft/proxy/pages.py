@@ -10,7 +10,6 @@ import signal
 import threading
 import time
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from urllib.parse import urlsplit
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -18,6 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from ttft.net.address import is_loopback
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front
+from ttft.proxy.hosts import site_of
 from ttft.proxy.messages import Incoming, Reply, error_reply
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.recording import Recorder
@@ -81,7 +81,8 @@ class Pages:
             challenge = (b"www-authenticate", b'Basic realm="ttft proxy"')
             return error_reply(401, "Give the key as a bearer token or a password.", challenge)
         # A page of another site can point its own name at loopback, but can't change this header.
-        if self._is_on_loopback and _names_loopback(request.named.get(b"host", b"localhost")):
+        host = request.named.get(b"host", b"localhost").decode("latin-1")
+        if self._is_on_loopback and is_loopback(site_of(f"//{host}").host):
             return None
         return error_reply(403, "Off loopback, this page needs the proxy to have a --page-key.")
 
@@ -125,21 +126,20 @@ class Pages:
 class PageVisit:
     """Stands where a relay would, for a request that the proxy answers itself."""
 
-    def __init__(self, pages: Pages, request: Incoming, front: Front) -> None:
+    def __init__(
+        self, pages: Pages, request: Incoming, front: Front, refusal: Reply | None
+    ) -> None:
         self._pages, self._request, self._front = pages, request, front
+        self._refusal = refusal
 
     def start(self) -> None:
         self._task = asyncio.create_task(self._answer())
 
     async def _answer(self) -> None:
-        request = self._request
-        if not request.target.startswith(b"/"):  # Such a request is meant for some other host.
-            reply = error_reply(400, "This is no forward proxy. Use its URL as the API's base URL.")
-        else:
-            try:
-                reply = await self._pages.answer(request)
-            except Exception as error:  # Whatever the page does, the visitor gets an answer.
-                reply = error_reply(500, f"The page can't be drawn ({type(error).__name__}).")
+        try:
+            reply = self._refusal or await self._pages.answer(self._request)
+        except Exception as error:  # Whatever the page does, the visitor gets an answer.
+            reply = error_reply(500, f"The page can't be drawn ({type(error).__name__}).")
         self._front.reply(reply)
 
     def on_request_data(self) -> None:
@@ -153,7 +153,7 @@ class PageVisit:
 
 
 def is_own(request: Incoming) -> bool:
-    return not request.target.startswith(b"/") or (request.path + "/").startswith(PREFIX + "/")
+    return (request.path + "/").startswith(PREFIX + "/")
 
 
 def _offered_keys(request: Incoming) -> list[bytes]:
@@ -164,13 +164,6 @@ def _offered_keys(request: Incoming) -> list[bytes]:
         except binascii.Error:
             offered = b""
     return [offered, request.named.get(b"x-api-key", b"")]
-
-
-def _names_loopback(host: bytes) -> bool:
-    try:
-        return is_loopback(urlsplit(f"//{host.decode()}").hostname or "")
-    except ValueError:
-        return False
 
 
 def _start_painter() -> None:

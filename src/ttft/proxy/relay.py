@@ -28,6 +28,7 @@ _MAX_REFUSALS = 3  # A request that every server refuses is not taken round them
 _MAX_HELD_BYTES = 1 << 16
 _MAX_HOLD_S = 30.0  # Without a deadline. Any longer, and clients would miss their keep-alives.
 _AFTER_END_S = 1.0
+_STALLED_CLIENT_S = 5.0
 
 
 class Relay:
@@ -318,6 +319,19 @@ class Relay:
     def on_client_pressure(self, is_behind: bool) -> None:
         if self._delivery:
             self._delivery.attempt.set_reading(not is_behind)
+            if is_behind and self._delivery.attempt.ticket:
+                self._set_timer(_STALLED_CLIENT_S, self._on_stalled_client)
+            elif self._timer:
+                self._timer.cancel()
+
+    def _on_stalled_client(self) -> None:
+        """A client may take its time, but not in a place that others are waiting for."""
+        if self._is_over:
+            return
+        if self._dispatch.waiting:
+            self._front.abort()
+        else:
+            self._set_timer(_STALLED_CLIENT_S, self._on_stalled_client)
 
     def on_hang_up(self) -> None:
         self._judge_silence()

@@ -13,7 +13,8 @@ from ttft.net.loop import wait_until
 from ttft.proxy import upkeep
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front, Handler
-from ttft.proxy.messages import Incoming
+from ttft.proxy.hosts import HostCheck, Site
+from ttft.proxy.messages import Incoming, error_reply
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.pages import Pages, PageVisit, is_own
 from ttft.proxy.recording import Recorder
@@ -23,19 +24,30 @@ from ttft.record.record import Line
 IDLE_CLIENT_S = 600.0
 _BACKLOG = 4096
 _IDLE_WHILE_DRAINING_S = 0.05
+_STOPPING = error_reply(503, "The proxy is stopping.", (b"retry-after", b"1"))
 
 
 class Proxy:
     def __init__(
-        self, dispatch: Dispatch, listener: socket.socket, write: Callable[[Line], None]
+        self,
+        dispatch: Dispatch,
+        listener: socket.socket,
+        write: Callable[[Line], None],
+        count_dropped: Callable[[], int] = lambda: 0,
     ) -> None:
-        settings, metrics = dispatch.settings, Metrics(dispatch)
+        settings, metrics = dispatch.settings, Metrics(dispatch, count_dropped)
         self.recorder = Recorder(write, metrics, settings.keeps_prompts, settings.loaded_model)
         self.dispatch, self._listener = dispatch, listener
         self.url = url_of(listener.getsockname())
         self.is_on_loopback = is_loopback(listener.getsockname()[0])
         self._pages = Pages(dispatch, self.recorder, metrics, self.is_on_loopback)
+        self._hosts = HostCheck(
+            listening=Site(*listener.getsockname()[:2]),
+            upstreams=[each.endpoint.address for each in dispatch.replicas],
+            allowed_hosts=settings.allowed_hosts,
+        )
         self._fronts: set[Front] = set()
+        self._is_draining = False
 
     async def serve(self, on_ready: Callable[[], None], warn: Callable[[str], None]) -> None:
         """Until cancelled. Answers then get time to finish, unless it is cancelled again."""
@@ -50,6 +62,9 @@ class Proxy:
                 await asyncio.sleep(IDLE_CLIENT_S / 10)
                 self._close_clients(idle_s=IDLE_CLIENT_S)
         server.close()
+        self._is_draining = True
+        for front in self._fronts:
+            front.stop_keeping_alive()
         with contextlib.suppress(asyncio.CancelledError):
             await wait_until(self._has_drained, DRAIN_S)
         for front in list(self._fronts):
@@ -61,13 +76,16 @@ class Proxy:
         self._pages.close()
 
     def _handler_for(self, request: Incoming, front: Front) -> Handler:
-        if is_own(request):
-            return PageVisit(self._pages, request, front)
+        if self._is_draining:
+            request.keeps_alive = False
+        refusal = _STOPPING if self._is_draining else self._hosts.refusal(request)
+        if refusal or is_own(request):
+            return PageVisit(self._pages, request, front, refusal)
         return Relay(request, front, self.dispatch, self.recorder.keep)
 
     def _has_drained(self) -> bool:
         self._close_clients(idle_s=_IDLE_WHILE_DRAINING_S)
-        return not any(front.is_busy for front in self._fronts)
+        return not self._fronts  # Each leaves once all that was written to it has been sent.
 
     def _close_clients(self, idle_s: float) -> None:
         for front in list(self._fronts):

@@ -25,4 +25,5 @@ class ProxySettings:
     loaded_model: str | None = None
     keeps_prompts: bool = False
     asks_usage: bool = False
+    allowed_hosts: Sequence[str] = ()
     page_key: str | None = None

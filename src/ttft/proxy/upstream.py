@@ -12,7 +12,8 @@ from ttft.net.connection import Connection
 from ttft.net.endpoint import Endpoint
 from ttft.net.pool import Pool
 from ttft.net.wire import Headers, encode_head
-from ttft.proxy.messages import PRIORITY_HEADER, Incoming, end_to_end
+from ttft.proxy.hosts import Site, site_of
+from ttft.proxy.messages import ORIGIN, PRIORITY_HEADER, Incoming, end_to_end
 from ttft.schedule.replica import Replica, Sharing
 from ttft.servers.known import SERVERS, UNKNOWN, server_named
 from ttft.servers.server import Server
@@ -50,6 +51,7 @@ class Upstream:
         self.latest_wait_s = math.inf  # How long that took.
         self.on_health: Callable[[Upstream], None] = lambda upstream: None
         self._say = say
+        self._has_warned_of_encoding = False
         self.idle = Pool[Connection](_MAX_IDLE_CONNECTIONS)
         self._strikes, self._shunned_until_s = 0, 0.0
         self._next_shunned_s = _SHUNNED_S
@@ -119,6 +121,28 @@ class Upstream:
             b"%b %b HTTP/1.1" % (request.method, target),
             [(b"host", address.authority.encode()), *headers, *framing],
         )
+
+    def location_for(self, request: Incoming, location: bytes) -> bytes:
+        """A redirect to the upstream itself would lead the client round the proxy."""
+        address = self.endpoint.address
+        if not (origin := ORIGIN.match(location)):
+            return location
+        path, _, query = location[origin.end() :].partition(b"?")
+        text = path.decode("latin-1")
+        is_own = site_of(origin[0].decode("latin-1")) == Site(address.host, address.port)
+        if not is_own or joined_path(address.base_path, text) != text:
+            return location
+        added = address.query.encode().split(b"&")  # It may hold a key, and will be added again.
+        query = b"&".join(each for each in query.split(b"&") if each not in added)
+        return request.called_origin + (path or b"/") + (b"?" + query if query else b"")
+
+    def warn_of_encoding(self, encoding: str) -> None:
+        if not self._has_warned_of_encoding:
+            self._has_warned_of_encoding = True
+            self._say(
+                f"{self.name} compresses its streams as {encoding[:20]!a}, so their first tokens "
+                "can't be timed. Have the client send Accept-Encoding: gzip."
+            )
 
     def _credentials(self, api: Api | None) -> dict[bytes, bytes]:
         headers = self.endpoint.headers(api)

@@ -130,10 +130,19 @@ def _append_rotating(path: Path, rotation: Rotation, records: Sequence[Line]) ->
 def appending(
     path: Path | None, warn: Callable[[str], None], rotation: Rotation | None = None
 ) -> Iterator[Callable[[Line], None]]:
-    """For a server's --out, which is checked at once."""
+    """For a server's --out, if it was given one."""
     if path is None:
         yield lambda record: None
-        return
+    else:
+        with file_outbox(path, warn, rotation) as outbox:
+            yield outbox.put
+
+
+@contextmanager
+def file_outbox(
+    path: Path, warn: Callable[[str], None], rotation: Rotation | None
+) -> Iterator[Outbox[Line]]:
+    """The file is checked at once."""
     write = partial(_append_rotating, path, rotation) if rotation else partial(append, path)
     try:
         write([])
@@ -141,7 +150,7 @@ def appending(
         raise InputError(f"Can't write {path}: {error.strerror}.") from None
     outbox: Outbox[Line] = Outbox(write, lambda error: warn(f"Can't write {path}: {error}."))
     try:
-        yield outbox.put
+        yield outbox
     finally:
         outbox.close()
         if outbox.dropped:

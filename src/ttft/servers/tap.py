@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 
 from ttft.apis.api import Api
 from ttft.apis.events import Event
-from ttft.apis.framing import MAX_EVENT_BYTES
 from ttft.apis.refusal import kind_of_status
 from ttft.apis.stream import StreamParser, decode_json
 from ttft.record.record import Failure, FailureKind, Record
@@ -19,6 +18,8 @@ from ttft.servers.sglang import SGLANG
 from ttft.servers.vllm import VLLM
 
 _MAX_WHOLE_BYTES = 1 << 20
+_MAX_INFLATED_BYTES = 1 << 22  # Of one read. Parsing more would hold up every other stream.
+MAX_TIMED_EVENTS = 1 << 15  # Later ones are only counted, so that memory stays flat.
 
 
 class Tap:
@@ -35,6 +36,9 @@ class Tap:
         self.is_complete = False
         self.is_readable = False
         self._unread_ns: int | None = None  # When a body that can't be read began.
+        self.unknown_encoding: str | None = None
+        self._untimed_events = 0
+        self._last_untimed_ns = 0
         self._whole = bytearray()
         self._inflate: zlib._Decompress | None = None
 
@@ -45,15 +49,16 @@ class Tap:
     def on_headers(self, status: int, headers: Mapping[str, str], at_ns: int) -> None:
         self.headers_ns, self.status = at_ns, status
         self.response_headers = headers
-        encoding = headers.get("content-encoding")
-        if encoding in ("gzip", "deflate"):
+        encoding = headers.get("content-encoding", "").strip().lower()
+        if encoding in ("gzip", "x-gzip", "deflate"):
             self._inflate = zlib.decompressobj(32 + zlib.MAX_WBITS)
+        elif encoding not in ("", "identity"):
+            self.unknown_encoding = encoding
         kind = headers.get("content-type", "")
         self.is_stream |= "event-stream" in kind or "ndjson" in kind
         # An API that must be asked for events in the query streams one JSON array otherwise.
         is_one_array = self.is_stream and self.api.stream_query and "application/json" in kind
-        is_plain = self._inflate is not None or encoding in (None, "identity")
-        self.is_readable = status == 200 and is_plain and not is_one_array
+        self.is_readable = status == 200 and not (self.unknown_encoding or is_one_array)
 
     def feed(self, data: bytes, at_ns: int) -> None:
         if not self.is_readable:
@@ -61,12 +66,17 @@ class Tap:
             return
         if self._inflate:
             try:
-                data = self._inflate.decompress(data, MAX_EVENT_BYTES)
+                data = self._inflate.decompress(data, _MAX_INFLATED_BYTES)
             except zlib.error:
                 self.is_readable = False
                 return
+            self.is_readable = not self._inflate.unconsumed_tail
         if self.is_stream:
             self.parser.feed(data, at_ns)
+            if len(times_ns := self.parser.reading.token_times_ns) > MAX_TIMED_EVENTS:
+                self._untimed_events += len(times_ns) - MAX_TIMED_EVENTS
+                self._last_untimed_ns = times_ns[-1]
+                del times_ns[MAX_TIMED_EVENTS:]
         else:
             self._whole += data[: _MAX_WHOLE_BYTES - len(self._whole)]
 
@@ -81,7 +91,8 @@ class Tap:
                 self.api.read_event(self.api.as_last_event(answer), reading)
         times_ns, visible_ns = reading.token_times_ns, reading.first_visible_ns
         unread_ns = self._unread_ns if self.is_stream else self.is_complete and self.end_ns
-        if not times_ns and self.status == 200 and unread_ns:
+        is_opaque = self.is_stream and self.unknown_encoding  # Its first bytes may hold no token.
+        if not times_ns and self.status == 200 and unread_ns and not is_opaque:
             times_ns, visible_ns = [unread_ns], unread_ns
         record.failure = self._failure()
         record.hung_up = not (record.failure or self.is_complete or reading.ended)
@@ -96,14 +107,15 @@ class Tap:
         record.reasoning_tokens = reading.reasoning_tokens
         record.reasoning_events, record.server = reading.reasoning_events, reading.server
         record.buffered = bool(times_ns) and (reading.buffered or not self.is_stream)
-        record.tokens_with_first = reading.tokens_with_first
+        record.tokens_with_first = None if self._untimed_events else reading.tokens_with_first
         read_headers(record, self.response_headers)
-        if keeps_gaps:
+        if keeps_gaps and not self._untimed_events:
             record.token_gaps_ms = [(b - a) // 1000 / 1000 for a, b in itertools.pairwise(times_ns)]
         elif len(times_ns) > 1:
             tokens = (record.output_tokens or 0) - record.hidden_reasoning_tokens
-            gaps = max(tokens, len(times_ns)) - 1
-            record.mean_gap_ms = round((times_ns[-1] - times_ns[0]) / 1e6 / gaps, 3)
+            gaps = max(tokens, len(times_ns) + self._untimed_events) - 1
+            last_ns = self._last_untimed_ns or times_ns[-1]
+            record.mean_gap_ms = round((last_ns - times_ns[0]) / 1e6 / gaps, 3)
 
     def _failure(self) -> Failure | None:
         """A server's own words may quote a key or a prompt, so they are not kept."""
@@ -115,7 +127,7 @@ class Tap:
         if reading.error:
             message = "The stream ended in an error."
             return Failure(FailureKind.STREAM_ERROR, message, reading.error_status)
-        if self.is_complete and self.parser.event_count and not reading.ended:
+        if self.is_complete and self.is_readable and self.parser.event_count and not reading.ended:
             return Failure(FailureKind.CUT, "The stream stopped before the API's own ending.")
         return None
 
