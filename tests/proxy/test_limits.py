@@ -17,7 +17,7 @@ from tests.support.scripted import chat_stream, posted, scripted
 from ttft.apis import framing
 from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.net.listener import is_listening
-from ttft.proxy import relay
+from ttft.proxy import front, relay
 from ttft.record.record import Record
 from ttft.servers import tap
 
@@ -104,7 +104,8 @@ def test_a_client_that_stops_reading_gives_up_its_place(stack, proxy, monkeypatc
 
 @pytest.mark.parametrize("version", ["1.0", "1.1"])
 @pytest.mark.parametrize("is_midway", [False, True])
-def test_a_client_that_half_closes_gets_its_answer(stack, proxy, version, is_midway):
+def test_a_client_that_half_closes_gets_its_answer(stack, proxy, monkeypatch, version, is_midway):
+    monkeypatch.setattr(front, "_HALF_CLOSE_WITHIN_S", 60.0)
     may_go_on = threading.Event()
 
     def answer(sock, _):
@@ -119,7 +120,7 @@ def test_a_client_that_half_closes_gets_its_answer(stack, proxy, version, is_mid
         if is_midway:
             sock.recv(1, socket.MSG_PEEK)
         sock.shutdown(socket.SHUT_WR)
-        eventually(lambda: any(front._has_sent_its_last for front in set(running.proxy._fronts)))
+        eventually(lambda: any(each._has_sent_its_last for each in set(running.proxy._fronts)))
         may_go_on.set()
         with http.client.HTTPResponse(sock) as response:
             response.begin()

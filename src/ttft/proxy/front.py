@@ -19,6 +19,7 @@ _LINGER_S = 2.0
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER: on, for no time.
 _FIRST_CHECK_S = 0.001
 _LONGEST_CHECK_S = 0.5
+_HALF_CLOSE_WITHIN_S = 0.1  # Of its request, for a client that can't be probed.
 _STATUS_LINE_START = b"H"
 _CHUNK_SIZE_PADDING = b"0"
 
@@ -70,6 +71,8 @@ class Front(asyncio.Protocol):
         if self.tunnel or not (self._requests and self._requests[0].is_complete):
             return False
         if not self._has_sent_its_last:
+            if not self._probe and time.monotonic() - self.active_s > _HALF_CLOSE_WITHIN_S:
+                return False
             self._has_sent_its_last = True
             self.write(self._probe)
             self._has_begun_status_line = self._probe == _STATUS_LINE_START

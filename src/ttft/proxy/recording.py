@@ -21,6 +21,7 @@ from ttft.record.record import Failure, Line, Record, SideCall
 from ttft.servers.describing import describe
 
 RECENT_RECORDS = 2000
+_MAX_RECENT_BYTES = 1 << 25  # A long answer's gaps make a long record.
 # Where request bodies carry credentials: for MCP servers, and as some gateways take them.
 _SECRET_FIELDS = ("authorization", "authorization_token", "headers", "api_key", "extra_headers")
 
@@ -48,7 +49,8 @@ class Recorder:
         keeps_prompts: bool,
         loaded_model: str | None,
     ) -> None:
-        self.recent: deque[bytes] = deque(maxlen=RECENT_RECORDS)
+        self.recent: deque[bytes] = deque()
+        self._recent_bytes = 0
         self.requests = self.failed = self.second_tries = self.duplicated_tokens = 0
         self.unread = UnreadPosts()
         self.runner_options: Body = {}  # As clients last gave them for the model kept loaded.
@@ -75,13 +77,19 @@ class Recorder:
         self.duplicated_tokens += record.duplicated_tokens or 0
         upstreams_tried = len({each.upstream for each in passage.attempts})
         self._metrics.count(record, upstreams_tried, passage.is_hedged)
-        self.recent.append(msgspec.json.encode(record))
+        self._remember(msgspec.json.encode(record))
         if self._keeps_prompts:
             record.body = _keepable(asked.body)
         self._write(record)
         if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
             options = asked.body.get("options")
             self.runner_options = options if isinstance(options, dict) else {}
+
+    def _remember(self, line: bytes) -> None:
+        self.recent.append(line)
+        self._recent_bytes += len(line)
+        while len(self.recent) > RECENT_RECORDS or self._recent_bytes > _MAX_RECENT_BYTES:
+            self._recent_bytes -= len(self.recent.popleft())
 
 
 def _side_call_of(passage: Passage) -> SideCall | None:
