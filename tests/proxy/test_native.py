@@ -76,3 +76,21 @@ def test_posts_in_no_known_api_are_owned_up_to(stack, tmp_path):
     for said in (page, " ".join(running.said)):
         assert "14 POSTs passed through untimed" in said and "3 to /talk, 1 to /bot/*" in said
         assert "4 to other paths" in said and "openai-chat" in said and "secret" not in said
+
+
+def test_llama_servers_timings_give_the_length_when_no_usage_is_asked(stack, proxy):
+    last = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
+    last["timings"] = {"cache_n": 70, "prompt_n": 30, "prompt_ms": 12.5}
+    stream = sse({"choices": [{"delta": {"content": "Hi"}}]}, last)
+    headers = {
+        **EVENTS,
+        "x-litellm-overhead-duration-ms": "900",
+        "x-litellm-attempted-retries": "2",
+    }
+    url, _ = stack.enter_context(scripted({"/v1/chat/completions": (200, headers, stream)}))
+    running = proxy(url)
+    body = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    httpx.post(running.url + "/v1/chat/completions", json=body)
+    (record,) = running.records(1)
+    assert (record.input_tokens, record.cached_tokens) == (100, 70)
+    assert record.traits.gateway_retries == 2

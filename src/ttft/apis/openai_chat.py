@@ -106,6 +106,10 @@ def read_timings(timings: Event, reading: Reading) -> None:
     )
     if reading.cached_tokens is None:
         reading.cached_tokens = count_in(timings, "cache_n")
+    # A client that asks for no usage still gets these.
+    cached_tokens, computed_tokens = count_in(timings, "cache_n"), count_in(timings, "prompt_n")
+    if reading.input_tokens is None and cached_tokens is not None and computed_tokens is not None:
+        reading.input_tokens = cached_tokens + computed_tokens
 
 
 def _read_other_deltas(delta: Event, reading: Reading) -> None:

@@ -106,7 +106,9 @@ def recorded_ledger(table: Table) -> Ledger:
     ledger = Ledger.of(table["ttft_ms"])
     for name, claimed_ms in phases_before_the_server(table):
         ledger.claim(name, Origin.MEASURED, claimed_ms)
-    ledger.claim("gateway", Origin.REPORTED, table["gateway_ms"])
+    was_retried = table.flag("gateway_retries")
+    ledger.claim("gateway retries", Origin.REPORTED, np.where(was_retried, table["gateway_ms"], 0))
+    ledger.claim("gateway", Origin.REPORTED, np.where(was_retried, 0, table["gateway_ms"]))
     ledger.claim("model load", Origin.REPORTED, table["load_ms"])
     ledger.claim("tokenise", Origin.REPORTED, table["tokenize_ms"])
     ledger.claim("queue", Origin.REPORTED, table["queue_ms"])

@@ -113,6 +113,7 @@ class Traits(Struct, omit_defaults=True, gc=False):
     features: list[str] = []  # Such as tools, schema, images or thinking.
     options: dict[str, str] = {}  # Those whose change makes a server reload its model.
     attempt: int | None = None  # Earlier tries at this call, by the client's own header.
+    gateway_retries: int | None = None  # The gateway's own, inside `gateway_ms`.
     marks_cache: bool = False  # It sets a cache breakpoint.
     cache_scope: str | None = None  # A digest of whatever keeps its cache apart from others'.
 

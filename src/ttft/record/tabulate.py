@@ -120,7 +120,7 @@ def _add_traits(columns: Columns, traits: Sequence[Traits | None]) -> None:
     if not any(traits):
         return
     fields = _by_field([each or Traits() for each in traits])
-    _add_numbers(columns, fields, ["attempt", "marks_cache"])
+    _add_numbers(columns, fields, ["attempt", "gateway_retries", "marks_cache"])
     texts = {name: fields[name] for name in ("api", "client", "gateway")}
     texts["features"] = [",".join(features) or None for features in fields["features"]]
     texts["options"] = [

@@ -16,7 +16,8 @@ _TELLTALE_HEADERS = {
     "x-litellm-call-id": LITELLM,
     "x-litellm-version": LITELLM,
 }
-_MILLISECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]+)?")
+_RETRIES_HEADER = "x-litellm-attempted-retries"
+_NUMBER = re.compile(r"[0-9]{1,9}(\.[0-9]+)?")
 
 
 def gateway_of_answer(headers: Mapping[str, str]) -> Server | None:
@@ -24,7 +25,7 @@ def gateway_of_answer(headers: Mapping[str, str]) -> Server | None:
     telling = [name for name in _TELLTALE_HEADERS if name in headers]
     if not telling:
         return gateway_named(headers.get("server"))
-    return _TELLTALE_HEADERS[max(telling, key=lambda name: _ms_in(headers, name) or 0)]
+    return _TELLTALE_HEADERS[max(telling, key=lambda name: _number_in(headers, name) or 0)]
 
 
 def read_headers(record: Record, headers: Mapping[str, str]) -> None:
@@ -32,13 +33,16 @@ def read_headers(record: Record, headers: Mapping[str, str]) -> None:
     if gateway := gateway_of_answer(headers):
         record.traits = record.traits or Traits()
         record.traits.gateway = gateway.name
-        told_ms = [ms for name in _OVERHEAD_HEADERS if (ms := _ms_in(headers, name)) is not None]
+        record.traits.gateway_retries = int(_number_in(headers, _RETRIES_HEADER) or 0) or None
+        told_ms = [
+            ms for name in _OVERHEAD_HEADERS if (ms := _number_in(headers, name)) is not None
+        ]
         record.gateway_ms = round(sum(told_ms), 3) if told_ms else None
-    if (processing_ms := _ms_in(headers, "openai-processing-ms")) is not None:
+    if (processing_ms := _number_in(headers, "openai-processing-ms")) is not None:
         record.server = record.server or ServerTimings()
         record.server.before_headers_ms = processing_ms
 
 
-def _ms_in(headers: Mapping[str, str], name: str) -> float | None:
+def _number_in(headers: Mapping[str, str], name: str) -> float | None:
     text = headers.get(name)
-    return float(text) if text and _MILLISECONDS.fullmatch(text) else None
+    return float(text) if text and _NUMBER.fullmatch(text) else None

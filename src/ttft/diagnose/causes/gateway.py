@@ -17,7 +17,7 @@ from ttft.servers.server import Server
 from ttft.units import duration
 
 _MOSTLY = 0.75
-_LIFT_THE_LIMIT = Advice(
+LIFT_THE_LIMIT = Advice(
     "Raise the gateway's limit on requests at once or in a minute (in LiteLLM: "
     "max_parallel_requests, rpm). It holds the others back, or retries them after a pause."
 )
@@ -67,7 +67,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         fixes = remedies(server_named(name))
         if _holds_only_company(traffic.table, met.rows):
             text += " They came while another was in flight; those that came alone are not held."
-            fixes = [_LIFT_THE_LIMIT, *fixes]
+            fixes = [LIFT_THE_LIMIT, *fixes]
         yield met.claim(text, fixes)
 
 

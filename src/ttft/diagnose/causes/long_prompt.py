@@ -20,6 +20,7 @@ from ttft.units import duration
 
 # A shorter prompt and a faster server would cure the same milliseconds, so only one is priced.
 CONTEST = "prefill"
+_MANY_REQUESTS = 8
 _WEIGHT = 2  # The prompt is the cheaper to change, so half the gain will do.
 _NOTABLY_SLOWER = 1.2
 _LEAST_BUDGET_TOKENS = 256  # Few applications could make do with less.
@@ -92,6 +93,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
 
     if traffic.hides_decoding or not (met := traffic.affected_by(traffic.gathered(excess_ms))):
         return
+    if len(met.table) == 1 and len(met.rows) >= _MANY_REQUESTS:
+        return  # Some request has to be the first to send a long opening.
     before_tokens = round(met.median_of(traffic.gathered(lambda at: at.prompts.new)))
     after_tokens = _budget_tokens(traffic.busiest, traffic.target_ms)
     text = (

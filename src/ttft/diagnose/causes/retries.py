@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from ttft.diagnose.causes import gateway
 from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.traffic.books import Traffic
 from ttft.record.record import FailureKind
+from ttft.servers.remedy import Advice
 from ttft.units import duration
 
 _FIND_WHY = (
@@ -16,6 +18,7 @@ _UNDER_THE_LIMIT = (
     "Stay under the rate limit or have it raised, and fail over to another region or model at once "
     "rather than back off (the SDKs' max_retries=0)."
 )
+_SEE_ITS_LOG = Advice("If it has no such limit, its log tells why the first tries fail.")
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -32,6 +35,13 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             hosted=_UNDER_THE_LIMIT,
         )
         yield met.claim(text, remedies)
+    if met := traffic.affected_by(traffic.ledger.spent_ms("gateway retries")):
+        name = met.table.labels("gateway").commonest()
+        text = (
+            f"{met.who} failed at first, and {name} sent them again after a pause, by its own "
+            f"header. That typically added {met.usual}."
+        )
+        yield met.claim(text, [gateway.LIFT_THE_LIMIT, _SEE_ITS_LOG], why="in-gateway")
 
 
 CAUSE = Cause("retries", in_traffic=_in_traffic, is_waste=True)
