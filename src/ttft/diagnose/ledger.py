@@ -101,14 +101,20 @@ def phases_before_the_server(table: Table) -> Iterator[tuple[str, Column]]:
     yield "send", table["send_ms"]
 
 
+def claim_gateway(ledger: Ledger, table: Table) -> None:
+    told_ms, was_retried = table["gateway_ms"], table.flag("gateway_retries")
+    if was_retried.any():
+        ledger.claim("gateway retries", Origin.REPORTED, np.where(was_retried, told_ms, 0))
+        told_ms = np.where(was_retried, 0, told_ms)
+    ledger.claim("gateway", Origin.REPORTED, told_ms)
+
+
 def recorded_ledger(table: Table) -> Ledger:
     """The wait for the first token, split only by what was measured or reported."""
     ledger = Ledger.of(table["ttft_ms"])
     for name, claimed_ms in phases_before_the_server(table):
         ledger.claim(name, Origin.MEASURED, claimed_ms)
-    was_retried = table.flag("gateway_retries")
-    ledger.claim("gateway retries", Origin.REPORTED, np.where(was_retried, table["gateway_ms"], 0))
-    ledger.claim("gateway", Origin.REPORTED, np.where(was_retried, 0, table["gateway_ms"]))
+    claim_gateway(ledger, table)
     ledger.claim("model load", Origin.REPORTED, table["load_ms"])
     ledger.claim("tokenise", Origin.REPORTED, table["tokenize_ms"])
     ledger.claim("queue", Origin.REPORTED, table["queue_ms"])

@@ -39,13 +39,13 @@ def _family_and_version(model: str) -> tuple[str, tuple[int, int]]:
     return family[0] if family else "", numbers
 
 
-def _levers(situation: LeverUse) -> Levers:
+def _levers(use: LeverUse) -> Levers:
     return {
-        Lever.THINKING_OFF: [_least_thinking(situation.model)],
+        Lever.THINKING_OFF: [_least_thinking(use.model)],
         Lever.PREFIX_CACHE: [
             Advice(
                 'Put "cache_control": {"type": "ephemeral"} on the last block of the shared '
-                f"prefix, which needs {_min_tokens(situation.model):,} tokens or more."
+                f"prefix, which needs {_min_tokens(use.model):,} tokens or more."
             )
         ],
         Lever.STRUCTURED_OUTPUT: [

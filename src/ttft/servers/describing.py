@@ -48,6 +48,7 @@ def describe(
         api=api.name,
         client=client.name if client else None,
         gateway=record.traits.gateway if record.traits else None,
+        gateway_retries=record.traits.gateway_retries if record.traits else None,
         features=features_of(body),
         options=_reload_options(api, body),
         attempt=_attempt(headers),

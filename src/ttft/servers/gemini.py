@@ -12,9 +12,9 @@ _EXPLICIT_CACHE = Advice("Put the shared prefix in an explicit cache (cachedCont
 _LEAST_PRO_BUDGET_TOKENS = 128
 
 
-def _levers(situation: LeverUse) -> Levers:
+def _levers(use: LeverUse) -> Levers:
     return {
-        Lever.THINKING_OFF: [_least_thinking(situation.model)],
+        Lever.THINKING_OFF: [_least_thinking(use.model)],
         Lever.PREFIX_CACHE: [_EXPLICIT_CACHE],
         Lever.CACHE_AFFINITY: [_EXPLICIT_CACHE],
         Lever.CACHE_CAPACITY: [_EXPLICIT_CACHE],

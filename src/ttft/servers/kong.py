@@ -12,5 +12,5 @@ KONG = Server(
     name="Kong",
     is_gateway=True,
     headers=("kong/",),
-    levers=lambda situation: {Lever.LESS_OVERHEAD: [_LESS_OVERHEAD]},
+    levers=lambda use: {Lever.LESS_OVERHEAD: [_LESS_OVERHEAD]},
 )

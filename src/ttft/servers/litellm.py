@@ -17,14 +17,15 @@ _LESS_OVERHEAD: list[Remedy] = [
 ]
 _STREAM_THROUGH = Advice(
     "In LiteLLM's config, look for a guardrail with `mode: post_call`, which may hold the answer "
-    "until it has been checked, and for `fake_stream` on this model."
+    "until it has been checked, and for `fake_stream` on this model. LiteLLM also fakes the "
+    "stream of a model that it lists without `supports_native_streaming`."
 )
 
 LITELLM = Server(
     name=_NAME,
     is_gateway=True,
     health_page="/health/liveliness",  # Its /health calls every model.
-    levers=lambda situation: {
+    levers=lambda use: {
         Lever.LESS_OVERHEAD: _LESS_OVERHEAD,
         Lever.STREAM_THROUGH: [_STREAM_THROUGH],
     },

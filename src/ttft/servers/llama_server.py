@@ -17,7 +17,7 @@ _DEFAULT_SLOTS = 4
 _DEFAULT_MODELS = 4  # That a router keeps loaded.
 
 
-def _levers(situation: LeverUse) -> Levers:
+def _levers(use: LeverUse) -> Levers:
     return {
         Lever.KEEP_LOADED: [
             Flags(
@@ -29,7 +29,7 @@ def _levers(situation: LeverUse) -> Levers:
             )
         ],
         Lever.THINKING_OFF: less_thinking(
-            situation.model,
+            use.model,
             switch=Flags(_NAME, add=("--reasoning", "off")),
             low_effort=Flags(
                 _NAME,
@@ -37,15 +37,15 @@ def _levers(situation: LeverUse) -> Levers:
                 note="This model can't stop thinking.",
             ),
         ),
-        Lever.SLOTS: [_more_slots(situation)],
+        Lever.SLOTS: [_more_slots(use)],
         Lever.SHORT_PROMPTS_FIRST: [
             Advice(
                 "llama-server has no flag for this. Send long prompts to a replica of their own, "
                 "or run the same GGUF with ttft serve, which lets short ones overtake."
             )
         ],
-        Lever.FASTER_PREFILL: [_faster_prefill(situation.facts)],
-        Lever.CONTEXT: [_more_context(situation)],
+        Lever.FASTER_PREFILL: [_faster_prefill(use.facts)],
+        Lever.CONTEXT: [_more_context(use)],
         Lever.PREFIX_CACHE: [
             Flags(
                 _NAME,
@@ -54,7 +54,7 @@ def _levers(situation: LeverUse) -> Levers:
                 note='It caches by default, so look also for "cache_prompt": false in requests.',
             )
         ],
-        Lever.CACHE_CAPACITY: [_more_cache(situation)],
+        Lever.CACHE_CAPACITY: [_more_cache(use)],
         Lever.CHECKPOINTS: [
             Flags(
                 _NAME,
@@ -67,7 +67,7 @@ def _levers(situation: LeverUse) -> Levers:
         Lever.SEVERAL_MODELS: [
             Flags(
                 _NAME,
-                add=("--models-max", situation.at_least(_DEFAULT_MODELS)),
+                add=("--models-max", use.at_least(_DEFAULT_MODELS)),
                 note="The models must fit in memory together. If another program swaps them, run "
                 "one llama-server for each.",
             )
@@ -81,11 +81,11 @@ def _levers(situation: LeverUse) -> Levers:
     }
 
 
-def _more_slots(situation: LeverUse) -> Remedy:
-    slots = situation.facts.slots
-    if slots and situation.wanted and slots >= situation.wanted:
+def _more_slots(use: LeverUse) -> Remedy:
+    slots = use.facts.slots
+    if slots and use.wanted and slots >= use.wanted:
         return Advice(f"llama-server has {slots} slots already. Add a replica, or send it less.")
-    return Flags(_NAME, add=("-np", situation.amount, "-kvu"))
+    return Flags(_NAME, add=("-np", use.amount, "-kvu"))
 
 
 def _faster_prefill(facts: ServerFacts) -> Remedy:
@@ -101,16 +101,16 @@ def _faster_prefill(facts: ServerFacts) -> Remedy:
     )
 
 
-def _more_context(situation: LeverUse) -> Remedy:
-    if (situation.facts.slots or 1) > 1:  # Without -kvu, the slots divide the context.
-        return Flags(_NAME, add=("-c", situation.amount, "-kvu"))
-    return Flags(_NAME, add=("-c", situation.amount))
+def _more_context(use: LeverUse) -> Remedy:
+    if (use.facts.slots or 1) > 1:  # Without -kvu, the slots divide the context.
+        return Flags(_NAME, add=("-c", use.amount, "-kvu"))
+    return Flags(_NAME, add=("-c", use.amount))
 
 
-def _more_cache(situation: LeverUse) -> Remedy:
+def _more_cache(use: LeverUse) -> Remedy:
     """Each slot holds a prompt, and those that leave a slot go to RAM."""
-    slots = situation.facts.slots
-    if slots is None or slots >= (situation.wanted or _DEFAULT_SLOTS):
+    slots = use.facts.slots
+    if slots is None or slots >= (use.wanted or _DEFAULT_SLOTS):
         return Advice(
             "Raise llama-server's --cache-ram, which keeps the prompts that leave a slot: it is "
             "8192 MiB by default, and 0 turns it off. With fewer slots than conversations, raise "
@@ -118,7 +118,7 @@ def _more_cache(situation: LeverUse) -> Remedy:
         )
     return Flags(
         _NAME,
-        add=("-np", situation.at_least(slots + 1), "-kvu"),
+        add=("-np", use.at_least(slots + 1), "-kvu"),
         drop=("--cache-ram",),
         note="Each slot keeps one prompt, within -c for them all. By default 8192 MiB of RAM "
         "keeps more: if --cache-ram was that or higher, raise it instead.",

@@ -14,5 +14,5 @@ NGINX = Server(
     name="nginx",
     is_gateway=True,
     headers=("nginx", "openresty"),
-    levers=lambda situation: {Lever.STREAM_THROUGH: [_STREAM_THROUGH]},
+    levers=lambda use: {Lever.STREAM_THROUGH: [_STREAM_THROUGH]},
 )

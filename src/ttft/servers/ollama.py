@@ -27,11 +27,11 @@ _ONE_SLOT_MODELS = re.compile(
 _DEFAULT_MODELS = 3  # That it keeps loaded, for each GPU.
 
 
-def _levers(situation: LeverUse) -> Levers:
+def _levers(use: LeverUse) -> Levers:
     return {
-        Lever.KEEP_LOADED: _keep_loaded(situation.facts),
+        Lever.KEEP_LOADED: _keep_loaded(use.facts),
         Lever.THINKING_OFF: less_thinking(
-            situation.model,
+            use.model,
             switch=RequestField("think", False, note='On /v1, send "reasoning_effort": "none".'),
             low_effort=RequestField(
                 "think",
@@ -39,25 +39,25 @@ def _levers(situation: LeverUse) -> Levers:
                 note='On /v1, send "reasoning_effort": "low". This model can\'t stop thinking.',
             ),
         ),
-        Lever.SLOTS: [_more_slots(situation, situation.amount)],
+        Lever.SLOTS: [_more_slots(use, use.amount)],
         Lever.SHORT_PROMPTS_FIRST: [
             Advice(
                 "Ollama has no setting for this. Send long prompts to a replica of their own, "
                 "or run the same GGUF with ttft serve, which lets short ones overtake."
             )
         ],
-        Lever.FASTER_PREFILL: [_faster_prefill(situation.facts)],
+        Lever.FASTER_PREFILL: [_faster_prefill(use.facts)],
         Lever.FIT_ON_GPU: [
             Advice(
                 "Make the model fit the GPU: a smaller quantisation, a lower "
                 "OLLAMA_CONTEXT_LENGTH, or OLLAMA_KV_CACHE_TYPE=q8_0."
             )
         ],
-        Lever.CONTEXT: [_more_context(situation)],
+        Lever.CONTEXT: [_more_context(use)],
         Lever.PREFIX_CACHE: [
             Advice("Ollama's cache is always on, so this model can't use it. Choose another.")
         ],
-        Lever.CACHE_CAPACITY: [_more_slots(situation, situation.at_least(2))],
+        Lever.CACHE_CAPACITY: [_more_slots(use, use.at_least(2))],
         Lever.CHECKPOINTS: [
             Advice(
                 "Ollama has no setting for context checkpoints. Run the model with llama-server, "
@@ -68,7 +68,7 @@ def _levers(situation: LeverUse) -> Levers:
             Variable(
                 _NAME,
                 "OLLAMA_MAX_LOADED_MODELS",
-                situation.at_least(_DEFAULT_MODELS),
+                use.at_least(_DEFAULT_MODELS),
                 note="If it already allows that many, as it does by default, they do not fit in "
                 "memory together: make one smaller, or give it an Ollama of its own.",
             )
@@ -87,19 +87,19 @@ def _keep_loaded(facts: ServerFacts) -> list[Remedy]:
     return [preload] if facts.stays_loaded else [_KEEP_ALIVE, preload]
 
 
-def _more_slots(situation: LeverUse, slots: str) -> Remedy:
-    architecture = situation.facts.architecture
+def _more_slots(use: LeverUse, slots: str) -> Remedy:
+    architecture = use.facts.architecture
     if architecture:
         has_one_slot = _ONE_SLOT_ARCHITECTURES.match(architecture)
     else:
-        has_one_slot = _ONE_SLOT_MODELS.search(situation.model)
+        has_one_slot = _ONE_SLOT_MODELS.search(use.model)
     if has_one_slot:
         return Advice(
             f"Ollama gives {architecture or has_one_slot[0]} models one slot, whatever it is told. "
             f"Run the model with llama-server -np {slots} -kvu, or send the other requests to a "
             "second Ollama."
         )
-    is_known = architecture or situation.model
+    is_known = architecture or use.model
     note = "" if is_known else "It ignores that for some models, such as qwen3.5 and lfm2."
     return Variable(_NAME, "OLLAMA_NUM_PARALLEL", slots, note=note)
 
@@ -112,11 +112,11 @@ def _faster_prefill(facts: ServerFacts) -> Remedy:
     return Advice("Use a smaller model. If the machine has a GPU, `ollama ps` should say 100% GPU.")
 
 
-def _more_context(situation: LeverUse) -> Remedy:
+def _more_context(use: LeverUse) -> Remedy:
     note = "If the Modelfile or the request sets num_ctx, raise it there."
-    if situation.facts.model_context_tokens is None:
+    if use.facts.model_context_tokens is None:
         note += " Ollama gives no more than the context length that `ollama show` prints."
-    return Variable(_NAME, "OLLAMA_CONTEXT_LENGTH", situation.amount, note=note)
+    return Variable(_NAME, "OLLAMA_CONTEXT_LENGTH", use.amount, note=note)
 
 
 def _cache_rules(model: str, body: Body) -> CacheRules:

@@ -23,9 +23,9 @@ def _version(model: str) -> tuple[int, int]:
     return (int(version[1]), int(version[2] or 0)) if version else (0, 0)
 
 
-def _levers(situation: LeverUse) -> Levers:
+def _levers(use: LeverUse) -> Levers:
     return {
-        Lever.THINKING_OFF: [_least_thinking(situation.model)],
+        Lever.THINKING_OFF: [_least_thinking(use.model)],
         Lever.CACHE_AFFINITY: [
             Advice(
                 'Send the same "prompt_cache_key" with requests that share a prefix, at under 15 '

@@ -13,8 +13,8 @@ _NAME = "SGLang"
 _BATCH_TOKENS = {0: 2048, 20: 4096, 60: 8192, 160: 16_384}
 
 
-def _levers(situation: LeverUse) -> Levers:
-    amount, model = situation.amount, situation.model
+def _levers(use: LeverUse) -> Levers:
+    amount, model = use.amount, use.model
     return {
         Lever.KEEP_LOADED: [
             Flags(_NAME, drop=("--skip-server-warmup",), note="Keep one replica running.")

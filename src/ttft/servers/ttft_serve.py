@@ -15,17 +15,17 @@ _SHELF_BYTES = 1 << 30
 _SHARES_OF_THE_ITL_LIMIT = (0.4, 0.7, 0.85, 3.0, 12.0)
 
 
-def _levers(situation: LeverUse) -> Levers:
+def _levers(use: LeverUse) -> Levers:
     return {
-        Lever.THINKING_OFF: less_thinking(situation.model, template_switch(situation.model)),
-        Lever.SLOTS: [Flags(_NAME, add=("--slots", situation.amount))],
+        Lever.THINKING_OFF: less_thinking(use.model, template_switch(use.model)),
+        Lever.SLOTS: [Flags(_NAME, add=("--slots", use.amount))],
         Lever.FASTER_PREFILL: [
             Advice(
                 "Use a smaller model. If the machine has a GPU, use it with --gpu-layers; if not, "
                 "see that --threads has every physical core."
             )
         ],
-        Lever.CONTEXT: [Flags(_NAME, add=("--context", situation.amount))],
+        Lever.CONTEXT: [Flags(_NAME, add=("--context", use.amount))],
         Lever.CACHE_CAPACITY: [
             Advice("Raise ttft serve's --cache-ram, or give it a --cache-dir to spill to.")
         ],

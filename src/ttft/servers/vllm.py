@@ -19,9 +19,9 @@ _LEAST_TOKENS_TO_HALVE = 512
 _LEAST_DEFAULT_SLOTS = 128
 
 
-def _levers(situation: LeverUse) -> Levers:
-    model = situation.model
-    is_on_cpu = situation.facts.gpu_share == 0
+def _levers(use: LeverUse) -> Levers:
+    model = use.model
+    is_on_cpu = use.facts.gpu_share == 0
     return {
         Lever.KEEP_LOADED: [
             Advice(
@@ -30,7 +30,7 @@ def _levers(situation: LeverUse) -> Levers:
             )
         ],
         Lever.THINKING_OFF: less_thinking(model, template_switch(model)),
-        Lever.SLOTS: [_more_slots(situation)],
+        Lever.SLOTS: [_more_slots(use)],
         Lever.SHORT_PROMPTS_FIRST: [Flags(_NAME, add=("--long-prefill-token-threshold", "512"))],
         Lever.FASTER_PREFILL: [
             Advice("Use a smaller model, or give vLLM more cores.")
@@ -43,7 +43,7 @@ def _levers(situation: LeverUse) -> Levers:
         Lever.CONTEXT: [
             Flags(
                 _NAME,
-                add=("--max-model-len", situation.amount),
+                add=("--max-model-len", use.amount),
                 note="It refuses more than the model was trained for.",
             ),
             RequestField("truncate_prompt_tokens", None),
@@ -94,11 +94,11 @@ def _levers(situation: LeverUse) -> Levers:
     }
 
 
-def _more_slots(situation: LeverUse) -> Remedy:
-    wanted, slots = situation.wanted or 0, situation.facts.slots
+def _more_slots(use: LeverUse) -> Remedy:
+    wanted, slots = use.wanted or 0, use.facts.slots
     if slots and slots < wanted:
         note = "More will do as well. If it already allows that many, its KV cache is full."
-        return Flags(_NAME, add=("--max-num-seqs", situation.amount), note=note)
+        return Flags(_NAME, add=("--max-num-seqs", use.amount), note=note)
     if wanted > _LEAST_DEFAULT_SLOTS:
         return Advice(
             f"If --max-num-seqs is under {wanted}, raise it: by default it is 128 on a CPU, and "

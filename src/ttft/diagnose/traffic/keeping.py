@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
-from ttft.diagnose.ledger import HANDSHAKES, Ledger, Origin, phases_before_the_server
+from ttft.diagnose.ledger import HANDSHAKES, Ledger, Origin, claim_gateway, phases_before_the_server
 from ttft.diagnose.thresholds import DEFAULT_TARGET_MS, MIN_GAIN_MS
 from ttft.diagnose.traffic.at_server import examine_server
 from ttft.diagnose.traffic.books import Traffic
@@ -25,6 +25,7 @@ _STARVED_SHARE = 0.25  # Of the median wait. A load tester that stalls for longe
 _LATER_PHASES = [
     "client lag",
     "network",
+    "gateway retries",
     "gateway",
     "queue in front",
     "server overhead",
@@ -58,7 +59,7 @@ def keep_books(table: Table, loaded: Loaded, assumptions: Assumptions) -> Traffi
         ledger.claim("connection" if name in HANDSHAKES else name, Origin.MEASURED, claimed_ms)
     earlier_phases = list(ledger.phases)
     reported_ms = table.known("queue_ms") + table.known("prefill_ms")
-    ledger.claim("gateway", Origin.REPORTED, table["gateway_ms"])
+    claim_gateway(ledger, table)
     before_ms = ledger.wait_ms - ledger.left_ms
 
     ledger.claim("network", Origin.MEASURED, table["network_ms"])
