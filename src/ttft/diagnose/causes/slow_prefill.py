@@ -79,7 +79,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         typical_ms = float(np.median(met.costs_ms)) + allowed_ms
         text = (
             f"{rate} A typical request's new tokens take {duration(typical_ms)}. The gain is that "
-            f"of a server {typical_ms / allowed_ms:.2g} times as fast."
+            f"of a server {typical_ms / allowed_ms:,.1f} times as fast."
         )
         yield replace(met.claim(text.strip(), remedies), contest=long_prompt.CONTEST)
     if rate and _is_slow(traffic.busiest):
