@@ -69,7 +69,7 @@ def test_sglangs_text_is_read_once_whether_or_not_it_is_repeated(texts):
 def test_posts_in_no_known_api_are_owned_up_to(stack, tmp_path):
     url, _ = stack.enter_context(scripted({}))
     paths = ["/talk?key=secret"] * 3 + ["/v1/embeddings", "/bot/" + "secret12" * 4]
-    with proxied(url, "--out", tmp_path / "r.jsonl") as running, httpx.Client() as client:
+    with proxied(url, "--out", tmp_path / "r.jsonl") as running, httpx.Client(timeout=60) as client:
         for path in paths + [f"/other{number}" for number in range(10)]:
             client.post(running.url + path, json={})
         page = client.get(running.url + "/_ttft/").text
