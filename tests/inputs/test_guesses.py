@@ -12,6 +12,7 @@ import threading
 import numpy as np
 import pytest
 
+from ttft.inputs.logged import read_logged
 from ttft.inputs.sources import load
 from ttft.inputs.text import read_text
 
@@ -117,6 +118,17 @@ def test_rows_left_out_fail_a_gate_if_they_could_turn_it(cli, sheet):
     assert outcome.status == 1 and "could turn on the 10 rows left out" in outcome.words
     assert cli("report", path, "--slo", "ttft.p50<500ms").status == 0
     assert cli("report", path, "--slo", "ttft.p50<500ms,errors<5%").status == 1
+
+
+def test_a_row_of_totals_is_no_request(sheet):
+    loaded = load([sheet("id,ttft_ms,status", "a,250,200", "b,90,500", "Total,340,700", repeats=1)])
+    assert loaded.table.ok.tolist() == [True, False]
+    assert loaded.skipped == {"summing up the others": 1}
+
+
+def test_half_a_surrogate_pair_in_a_body_can_be_sent(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(r'{"model": "m", "prompt": "caf\u00e9 \ud83d"}')
+    assert next(read_logged(path)).body == {"model": "m", "prompt": "café ?"}
 
 
 def test_a_damaged_file_in_a_folder_fails_a_gate(cli, sheet, tmp_path):

@@ -30,6 +30,8 @@ def plain_numbers(cells: Sequence[Any], is_time: bool, may_group: bool) -> Float
     with contextlib.suppress(*_NO_NUMBER):
         return np.fromiter((None if cell == "" else cell for cell in cells), np.float64, len(cells))
     values = iso_times_s(cells) if is_time else np.full(len(cells), np.nan)
+    if is_time and ":" in str(cells[0]) and math.isnan(plain_number(cells[0], is_time)):
+        return values  # Spelled dates, each of which would fail slowly.
     rest = np.flatnonzero(np.isnan(values))
     values[rest] = [plain_number(cells[place], is_time) for place in rest.tolist()]
     return values

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from ttft.apis.request import Body
 from ttft.apis.segments import Segment, segments_of
 from ttft.errors import InputError
@@ -45,11 +47,20 @@ def _wrapped(entry: Body) -> Body | None:
     return next((entry[name] for name in _WRAPPERS if isinstance(entry.get(name), dict)), None)
 
 
+def _encodable(body: Body) -> Body:
+    """JSON may hold half a surrogate pair, as a text cut inside an emoji does. It becomes "?"."""
+    try:
+        msgspec.json.encode(body)
+    except UnicodeEncodeError:
+        return dict(json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace")))
+    return body
+
+
 def logged_body(value: object, path: Path, line: int) -> Logged:
     """Checks that it holds a prompt. Its time is left unknown."""
     entry = value if isinstance(value, dict) else {}
-    body = _wrapped(entry) or entry
     try:
+        body = _encodable(_wrapped(entry) or entry)
         segments = segments_of(body)
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path}, line {line}: the body can't be read ({error}).") from None

@@ -70,14 +70,16 @@ def _mooncake_rows(text: str, path: Path) -> Iterator[_Row]:
             if first_of(fields, aliases) in (None, ""):
                 raise InputError(f"{place}: {name} is missing.")
         ids = fields["blockids"] = fields.get("hashids") or []
-        if not isinstance(ids, list) or not all(isinstance(each, int | str) for each in ids):
+        if not isinstance(ids, list) or not all(
+            isinstance(each, int | float | str) for each in ids
+        ):
             raise InputError(f"{place}: hash_ids must be a list of ids.")
         yield line, fields
 
 
 def _from_rows(rows: list[_Row], path: Path, plain_units_per_s: float) -> list[tuple[float, Turn]]:
     turns = []
-    keys: dict[int | str, int] = {}
+    keys: dict[float | str, int] = {}
     for line, fields in rows:
         place = f"{path}, line {line}"
         tokens = whole_number(first_of(fields, _INPUT), "the input length", place, MAX_TOKENS)

@@ -31,6 +31,7 @@ _MAX_TAG_CHARS = 48
 _SECRET_OR_TEXT = ("key", "secret", "auth", "password", "prompt", "message", "text", "content")
 # The conditions of an experiment, by which people also group and export their rows.
 _ALSO_TAGS = ("concurrency", "cache_hit")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "avg", "mean", "median")
 # A column with more unreadable cells than this means something else than its heading suggests.
 _MOST_UNREAD_SHARE = 0.9
 
@@ -47,6 +48,8 @@ def read(file: InputFile) -> Columns:
             sheet.add(batch)
     columns = sheet.columns()
     file.run.warnings += add_failures(columns, sheet.failed_by_wait())
+    if failures := columns.labels.get("failure"):  # A sum of status codes is no failure.
+        failures.codes[sheet.summary_rows] = failures.names.index(None)
     add_cache_hits(columns)
     derive_from_marks(columns)
     return columns if file.is_wide else columns.compact()
@@ -71,6 +74,7 @@ class _Sheet:
         self._parts: list[Columns] = []
         self._odd: dict[str, list[_OddCell]] = defaultdict(list)
         self._failed_rows: list[int] = []  # Their TTFT is infinite, or a word such as "timeout".
+        self.summary_rows: list[int] = []
         self._count = 0
         self._has_semicolons = False
 
@@ -84,6 +88,10 @@ class _Sheet:
             self._tags = _tags(batch, self._meanings)
         self._has_semicolons = batch.has_semicolons
         part = Columns(np.zeros(len(batch.lines), TEXT), {})
+        if summaries := _summaries(batch):
+            is_summary = np.isin(np.arange(len(batch.lines)), summaries)
+            mark_impossible(part, is_summary, "summing up the others")
+            self.summary_rows += (self._count + place for place in summaries)
         if batch.overfull:
             is_overfull = np.isin(np.arange(len(batch.lines)), batch.overfull)
             mark_impossible(part, is_overfull, "more cells than headings")
@@ -245,6 +253,18 @@ class _Sheet:
 
     def _warn(self, text: str) -> None:
         self._file.run.warnings.append(text)
+
+
+def _summaries(batch: Batch) -> list[int]:
+    """Positions of the rows such as "Total" that a spreadsheet has at its foot."""
+    firsts = next(iter(batch.columns.values()), ())
+    if isinstance(firsts, np.ndarray):
+        return []
+    return [
+        place
+        for place in range(len(firsts))[-len(_SUMMARIES) :]
+        if str(firsts[place]).lower().strip(": ") in _SUMMARIES and firsts.count(firsts[place]) == 1
+    ]
 
 
 def _all_name_units(values: Floats, odd: list[_OddCell]) -> bool:
