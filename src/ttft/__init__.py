@@ -4,7 +4,9 @@ The names here, the command line and its files are the stable interface. Sub-pac
 """
 
 import importlib
-from typing import TYPE_CHECKING
+
+# Not typing's, which is slow to import: until `main` runs, Ctrl-C gives a traceback.
+TYPE_CHECKING = False
 
 __all__ = [
     "BudgetError",

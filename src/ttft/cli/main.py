@@ -10,6 +10,9 @@ def main() -> None:
         from ttft.cli.app import run
 
         run()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit) as error:
+        # Within a command, Typer turns Ctrl-C into a silent exit.
+        if isinstance(error, SystemExit) and error.code != _INTERRUPTED_STATUS:
+            raise
         print("Interrupted.", file=sys.stderr)
         sys.exit(_INTERRUPTED_STATUS)

@@ -14,6 +14,7 @@ from ttft.inputs.times import iso_time_s, iso_times_s
 from ttft.record.stats import Floats
 
 EMPTY = ("", "null", "none", "nan", "n/a", "na", "-", "nat", "#n/a", "nil", "[]")
+_TELLING_CELLS = 8
 _NO_NUMBER = (ValueError, TypeError, OverflowError)
 _NUMBER = re.compile(r"([-+]?[\d.,]*\d(?:e[-+]?\d+)?)(ms|s)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(\1\d{3})*")
@@ -30,11 +31,15 @@ def plain_numbers(cells: Sequence[Any], is_time: bool, may_group: bool) -> Float
     with contextlib.suppress(*_NO_NUMBER):
         return np.fromiter((None if cell == "" else cell for cell in cells), np.float64, len(cells))
     values = iso_times_s(cells) if is_time else np.full(len(cells), np.nan)
-    if is_time and ":" in str(cells[0]) and math.isnan(plain_number(cells[0], is_time)):
-        return values  # Spelled dates, each of which would fail slowly.
+    if is_time and all(map(_is_spelled_date, cells[:_TELLING_CELLS])):
+        return values  # Each would fail, slowly.
     rest = np.flatnonzero(np.isnan(values))
     values[rest] = [plain_number(cells[place], is_time) for place in rest.tolist()]
     return values
+
+
+def _is_spelled_date(cell: Any) -> bool:
+    return ":" in str(cell) and math.isnan(plain_number(cell, is_time=True))
 
 
 def _may_have_points(cells: Sequence[Any]) -> bool:
