@@ -29,10 +29,13 @@ def as_calls(loaded: Loaded) -> None:
 
 
 def _mark_abandoned(table: Table) -> None:
-    abandoned = table.where(table.ok & table.flag("hung_up") & np.isnan(table["ttft_ms"]))
+    """As `Record.is_abandoned`, for requests from any source."""
+    was_thinking = table.flag("reasoning_events") & np.isnan(table["ttfv_ms"])
+    saw_nothing = np.isnan(table["ttft_ms"]) | was_thinking
+    abandoned = table.where(table.ok & table.flag("hung_up") & saw_nothing)
     if not len(abandoned):
         return
-    message = "The client gave up before any token came"
+    message = "The client gave up before any visible token came"
     if not np.isnan(abandoned["waited_ms"]).all():
         message += f", typically after {duration(float(np.nanmedian(abandoned['waited_ms'])))}"
     abandoned.set_label("failure", FailureKind.ABANDONED.value)
@@ -43,7 +46,7 @@ def _join_retries(table: Table) -> Mask:
     """Returns the earlier tries. A retry has the same prompt, and says so or follows a failure."""
     keys, ok, is_try = table["prompt_key"], table.ok, np.zeros(len(table), np.bool_)
     attempts, sent_at = table["attempt"], table.due_at
-    ended_at = sent_at + np.nan_to_num(np.fmax(table["e2e_ms"], table["waited_ms"])) / 1000
+    ended_at = table.ended_at
     rows = np.flatnonzero(np.isin(keys, keys[~ok])).tolist()
     # A load tester sends one prompt again and again, whatever became of the last.
     repeated, answered = set(), set()

@@ -1,6 +1,7 @@
 """Whether one run's TTFT differs from another's by more than their noise."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,7 +10,7 @@ import numpy as np
 
 from ttft.diagnose.figures import finite, series_of, warm
 from ttft.diagnose.summary import Summary
-from ttft.record.percentiles import PERCENTILES, Series, wilson_interval
+from ttft.record.percentiles import PERCENTILES, Series, samples_needed, wilson_interval
 from ttft.units import duration
 
 # The 5% chance of a false verdict is shared out, so that the intervals hold all together.
@@ -17,8 +18,13 @@ _CONFIDENCE = {"p50": 0.96, "p90": 0.997, "p95": 0.997, "p99": 0.997}
 _FAILURES_CRITICAL = 2.58
 # Two runs of one set-up differ by this much, however many requests they hold.
 _LEAST_CHANGE, _LEAST_CHANGE_MS = 0.02, 0.5
+# An interval that only just leaves out 0 does so in half of all runs. With twice the requests, it
+# does in about four of five.
+_POWER_FACTOR = 2
+_LEAST_FOR_AN_INTERVAL = 30
 _SAME_LENGTH_SHARE, _SAME_LENGTH_TOKENS = 0.1, 2
 _PAIRED_COMPONENTS = 8
+WHOLE_FALL = -0.9999  # Only a failure, which is infinitely slow, gives a fall of 100%.
 _LOG_OF_TINY = math.log(1e-6)
 
 
@@ -42,6 +48,16 @@ class Change:
 
 
 @dataclass(frozen=True, slots=True)
+class Settling:
+    """The size of run that would likely show a change, which these runs were too short for."""
+
+    percentile: str
+    change_share: float  # As seen, or else the least that counts.
+    requests: int  # On each side.
+    more_requests: int  # Than the shorter run had. 0 if these would have shown it.
+
+
+@dataclass(frozen=True, slots=True)
 class Comparison:
     before: Summary
     after: Summary
@@ -49,6 +65,7 @@ class Comparison:
     verdict: Verdict
     reason: str
     warnings: list[str]
+    settling: Settling | None  # If they are not distinguishable.
 
     def violations(self, tolerated_share: float) -> list[str]:
         """For a gate: shown to be worse, and by more than is tolerated; or failing more."""
@@ -71,6 +88,7 @@ class Comparison:
         return {
             "verdict": self.verdict,
             "reason": self.reason,
+            "to_settle": self.settling,
             **{
                 f"{metric}_ms": {name: _to_json(change) for name, change in changes.items()}
                 for metric, changes in self.changes.items()
@@ -110,7 +128,53 @@ def compare(before: Summary, after: Summary) -> Comparison:
         reason = f"failures went from {_failed_share(before):.1%} to {_failed_share(after):.1%}"
     for caveat in dict.fromkeys([*before.caveats, *after.caveats]):
         reason += f". {caveat.removesuffix('.')}"
-    return Comparison(before, after, changes, verdict, reason, _warnings(before, after))
+    settling = None
+    if verdict is Verdict.SAME:
+        settling = _settling(changes["ttft"], series_of(first, "ttft"), series_of(second, "ttft"))
+    return Comparison(before, after, changes, verdict, reason, _warnings(before, after), settling)
+
+
+def _settling(changes: dict[str, Change], before: Series, after: Series) -> Settling | None:
+    """For the change that is nearest to being shown, or else for the least that counts at p50."""
+    median = changes["p50"]
+    if not math.isfinite(median.share):
+        return None
+    shorter = min(len(before), len(after))
+    # Two runs of this length would be as certain as these two are.
+    size = statistics.harmonic_mean([len(before), len(after)])
+
+    def settling_of(name: str, share: float, margin: float) -> Settling:
+        """An interval narrows with the root of the number of requests."""
+        if math.isfinite(margin):
+            needed = _POWER_FACTOR * size * (margin / math.log1p(share)) ** 2
+        else:
+            needed = max(_POWER_FACTOR * size, _LEAST_FOR_AN_INTERVAL)
+        requests = math.ceil(max(needed, samples_needed(PERCENTILES[name])))
+        return Settling(name, round(share, 4), requests, max(requests - shorter, 0))
+
+    seen = [
+        settling_of(name, change.share, _margin(change))
+        for name, change in changes.items()
+        if _matters(change.before_ms, change.after_ms)
+        and (name == "p50" or math.isfinite(_margin(change)))
+    ]
+    if seen:
+        return min(seen, key=lambda settling: settling.requests)
+    least_share = max(_LEAST_CHANGE, _LEAST_CHANGE_MS / math.exp(_log(median.before_ms)))
+    return settling_of("p50", least_share, _margin(median))
+
+
+def _margin(change: Change) -> float:
+    """The side of its interval that faces no change, on a log scale. Infinite if it has no end."""
+    end_share = change.low_share if change.share > 0 else change.high_share
+    if not all(WHOLE_FALL < share < math.inf for share in (change.share, end_share)):
+        return math.inf
+    return abs(math.log1p(change.share) - math.log1p(end_share))
+
+
+def _matters(before_ms: float, after_ms: float) -> bool:
+    is_large = abs(_log(after_ms) - _log(before_ms)) > _LEAST_CHANGE
+    return is_large and abs(after_ms - before_ms) > _LEAST_CHANGE_MS
 
 
 def overall_verdict(changes: dict[str, Change]) -> tuple[Verdict, str]:
@@ -141,9 +205,8 @@ def _change(before: Series, after: Series, name: str, is_paired: bool) -> Change
     else:
         low, high = after_low - before_high, after_high - before_low
     is_supported = before.supports(share) and after.supports(share)
-    matters = abs(centre) > _LEAST_CHANGE and abs(after_ms - before_ms) > _LEAST_CHANGE_MS
     verdict = Verdict.SAME
-    if is_supported and matters and (low > 0 or high < 0):
+    if is_supported and _matters(before_ms, after_ms) and (low > 0 or high < 0):
         verdict = Verdict.WORSE if low > 0 else Verdict.BETTER
     change, low, high = map(math.expm1, (centre, low, high))
     return Change(before_ms, after_ms, change, low, high, is_supported, verdict)

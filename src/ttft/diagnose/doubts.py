@@ -6,7 +6,7 @@ import numpy as np
 
 from ttft.diagnose.figures import Figures, showed_nothing
 from ttft.diagnose.thresholds import is_cache_hit
-from ttft.record.percentiles import PERCENTILES, samples_needed
+from ttft.record.percentiles import PERCENTILES, Series, samples_needed
 from ttft.record.run import ClientHealth
 from ttft.record.table import Table
 from ttft.units import counted, duration
@@ -40,7 +40,7 @@ def _failures(table: Table, figures: Figures) -> Iterator[str]:
             f"{table.failure_message(kind)}"
         )
     if 0 < figures.failed < len(table):
-        median_ms = float(np.median(np.nan_to_num(table["ttft_ms"][table.ok])))
+        median_ms = Series(table["ttft_ms"][table.ok]).quantile(0.5)
         yield (
             "A failed request counts as infinitely slow, so a percentile among them has no value. "
             f"The others' median TTFT is {duration(median_ms)}."

@@ -7,7 +7,7 @@ import numpy as np
 
 from ttft.record.percentiles import PERCENTILES, Series
 from ttft.record.record import FailureKind
-from ttft.record.table import Mask, Table
+from ttft.record.table import Column, Mask, Table
 
 # The name in an SLO and in JSON, and the name in a report.
 METRICS = {
@@ -41,16 +41,27 @@ def series_of(table: Table, metric: str) -> Series:
         if (~ok).any() and not lost:
             return Series(np.full(1, np.inf))
         return Series(np.insert(gaps_ms, np.linspace(0, len(gaps_ms), lost).astype(int), np.inf))
+    return Series(times_ms(table, metric))
+
+
+def times_ms(table: Table, metric: str) -> Column:
+    """One for each request. NaN where it has no such time, and did not fail."""
     values = table[COLUMNS[metric]]
     if metric == "ttfv":  # It thought until the cap, so the wait was longer than anyone knows.
         values[showed_nothing(table)] = np.inf
-    values[~ok] = np.inf
-    return Series(values)
+    if metric == "e2e":  # An answer that was left midway took at least until then.
+        values = np.where(np.isnan(values), table["waited_ms"], values)
+    values[~table.ok] = np.inf
+    return values
 
 
 def visible_series(table: Table) -> Series:
     """To the first visible token, or to the first of any kind where a file tells no other."""
-    return Series(np.where(table.ok, np.fmax(table["ttfv_ms"], table["ttft_ms"]), np.inf))
+    waits_ms = np.fmax(table["ttfv_ms"], table["ttft_ms"])
+    # An answer that was all thinking kept its reader waiting at least to its end.
+    was_all_thinking = showed_nothing(table) & table.flag("reasoning_events")
+    waits_ms = np.where(was_all_thinking, np.fmax(waits_ms, table["e2e_ms"]), waits_ms)
+    return Series(np.where(table.ok, waits_ms, np.inf))
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +115,7 @@ def duration_s(table: Table) -> float:
     """The steps' own spans, without the pauses between them."""
     table = table.where(~np.isnan(table.due_at))
     total_s, steps = 0.0, table.labels("step").codes
-    ends_at = table.due_at + np.nan_to_num(table["e2e_ms"]) / 1000
+    ends_at = table.ended_at
     for step in np.unique(steps):
         total_s += float(ends_at[steps == step].max() - table.due_at[steps == step].min())
     return total_s

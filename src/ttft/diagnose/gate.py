@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ttft.diagnose.figures import COLUMNS, duration_s, finite, series_of, warm
-from ttft.record.slo import Slo
+from ttft.diagnose.figures import COLUMNS, duration_s, finite, series_of, times_ms, warm
+from ttft.record.percentiles import Series
+from ttft.record.slo import Objective, Slo
 from ttft.record.table import Table
-from ttft.units import duration
+from ttft.units import counted, duration
+
+_GAP_METRICS = ("itl", "tpot")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +34,14 @@ def judge(table: Table, slo: Slo) -> Gate:
         elif measured_ms > objective.limit_ms:
             measured = duration(measured_ms) if math.isfinite(measured_ms) else "unbounded"
             violations.append(f"{objective.text}: it is {measured}")
+        elif untimed := _untimed_that_could_miss(warm(table), objective):
+            violations.append(
+                f"{objective.text}: not shown, with no such time for {counted(untimed, 'request')}"
+            )
         values_ms = table[COLUMNS[objective.metric]]
         # An answer of one token has no gap to be too long.
         has_no_gap = (
-            np.isnan(values_ms) & (objective.metric in ("itl", "tpot")) & ~table.flag("buffered")
+            np.isnan(values_ms) & (objective.metric in _GAP_METRICS) & ~table.flag("buffered")
         )
         is_good = is_good & ((values_ms <= objective.limit_ms) | has_no_gap)
     seconds, good = duration_s(table), int(is_good.sum())
@@ -44,3 +51,15 @@ def judge(table: Table, slo: Slo) -> Gate:
         goodput_per_s=finite(good / seconds) if seconds else None,
         good_share=finite(good / len(table), 4) if len(table) else None,
     )
+
+
+def _untimed_that_could_miss(table: Table, objective: Objective) -> int:
+    """How many have no time, if the objective is missed when each waited to its end, or forever."""
+    if objective.metric in _GAP_METRICS:
+        return 0
+    values_ms = times_ms(table, objective.metric)
+    if not (is_untimed := np.isnan(values_ms)).any():
+        return 0
+    values_ms[is_untimed] = np.nan_to_num(table["e2e_ms"][is_untimed], nan=np.inf)
+    could_miss = Series(values_ms).quantile(objective.share) > objective.limit_ms
+    return int(is_untimed.sum()) if could_miss else 0

@@ -37,9 +37,7 @@ class Metrics:
 
     def count(self, record: Record, upstreams_tried: int, is_hedged: bool) -> None:
         upstream = record.host or ""
-        ending = "hung-up" if record.hung_up else "ok"
-        outcome = record.failure.kind.value if record.failure else ending
-        self._requests.labels(upstream, outcome).inc()
+        self._requests.labels(upstream, record.outcome).inc()
         if record.input_tokens:
             self._prompt.labels(upstream).inc(record.input_tokens)
             self._cached.labels(upstream).inc(record.cached_tokens or 0)
@@ -49,8 +47,8 @@ class Metrics:
             self._resends.inc(record.retries)
             self._failovers.inc(max(upstreams_tried - 1 - hedges, 0))
             self._duplicated.inc(record.duplicated_tokens or 0)
-        if record.ttft_ms is not None:
-            self._ttft.labels(upstream).observe(record.ttft_ms / 1000)
+        if record.least_ttft_ms is not None:
+            self._ttft.labels(upstream).observe(record.least_ttft_ms / 1000)
         if record.admission_ms is not None:
             self._queue.observe(record.admission_ms / 1000)
 

@@ -16,14 +16,12 @@ from ttft.proxy.messages import Incoming
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.side_calls import is_known_side_path, side_call_of
 from ttft.proxy.unread import UnreadPosts
-from ttft.record.file import MAX_LINE_CHARS
 from ttft.record.record import Failure, Line, Record, SideCall
+from ttft.record.scrubbing import keepable_body
 from ttft.servers.describing import describe
 
 RECENT_RECORDS = 2000
 _MAX_RECENT_BYTES = 1 << 25  # A long answer's gaps make a long record.
-# Where request bodies carry credentials: for MCP servers, and as some gateways take them.
-_SECRET_FIELDS = ("authorization", "authorization_token", "headers", "api_key", "extra_headers")
 
 
 @dataclass(slots=True)
@@ -72,14 +70,14 @@ class Recorder:
         }
         describe(record, request.api, asked.body, headers, self._fingerprinter, asked.segments)
         self.requests += 1
-        self.failed += not record.ok
+        self.failed += not record.ok or record.is_abandoned
         self.second_tries += len(passage.attempts) > 1
         self.duplicated_tokens += record.duplicated_tokens or 0
         upstreams_tried = len({each.upstream for each in passage.attempts})
         self._metrics.count(record, upstreams_tried, passage.is_hedged)
         self._remember(msgspec.json.encode(record))
         if self._keeps_prompts:
-            record.body = _keepable(asked.body)
+            record.body = keepable_body(asked.body)
         self._write(record)
         if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
             options = asked.body.get("options")
@@ -136,7 +134,7 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
             record.send_ms = round(max(sending_ms, 0), 3)
     record.failure = passage.failure or record.failure
     record.hung_up = record.ok and (record.hung_up or last is None)
-    if record.hung_up and record.ttft_ms is None:
+    if record.hung_up:
         record.waited_ms = elapsed_ms
     if record.input_tokens is None:
         record.planned_input_tokens = round(asked.outline.tokens) or None
@@ -146,19 +144,3 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
         paid * (record.input_tokens or record.planned_input_tokens or 0) or None
     )
     return record
-
-
-def _keepable(body: Body) -> Body | None:
-    def without_secrets(value: object) -> object:
-        if isinstance(value, dict):
-            return {name: item for name, item in value.items() if name not in _SECRET_FIELDS}
-        return value
-
-    kept = {name: value for name, value in body.items() if name not in _SECRET_FIELDS}
-    for name in ("tools", "mcp_servers"):
-        if isinstance(kept.get(name), list):
-            kept[name] = list(map(without_secrets, kept[name]))
-    try:  # Half a character, or a line too long to read back, would spoil the file.
-        return kept if kept and len(msgspec.json.encode(kept)) < MAX_LINE_CHARS // 2 else None
-    except (ValueError, RecursionError, OverflowError):
-        return None

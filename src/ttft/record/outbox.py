@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from ttft.errors import InputError
-from ttft.record.record import Line
+from ttft.record.record import Line, Record
 
 Item = TypeVar("Item")
 
@@ -21,6 +21,8 @@ MAX_WAITING_RECORDS = 20_000
 _SEND_EVERY_S = 0.1
 _BATCH_RECORDS = 16  # A large batch would hold the interpreter from the requests' threads.
 _FLUSH_WITHIN_S = 3.0
+_OWNER_ONLY = 0o600
+_AS_UMASK_ALLOWS = 0o666
 _encoder = msgspec.json.Encoder()
 
 
@@ -43,7 +45,8 @@ class Outbox(Generic[Item]):
         self._wake = threading.Event()
         self._flushes: deque[threading.Event] = deque()
         self._is_open = True
-        threading.Thread(target=self._run, name="ttft-outbox", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="ttft-outbox", daemon=True)
+        self._thread.start()
 
     @property
     def dropped(self) -> int:
@@ -61,7 +64,8 @@ class Outbox(Generic[Item]):
 
     def flush(self) -> None:
         """Wait until all is sent, unless the sink hangs."""
-        if self._is_open:
+        # The collector may finish a trace on any thread, and this one can't wait for itself.
+        if self._is_open and threading.current_thread() is not self._thread:
             self._flushes.append(done := threading.Event())
             self._wake.set()
             done.wait(_FLUSH_WITHIN_S)
@@ -97,7 +101,12 @@ def append(path: Path, records: Sequence[Line]) -> None:
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     data = _encoder.encode_lines(records)
-    with path.open("a+b", buffering=0) as file:
+    has_prompts = any(isinstance(record, Record) and record.body for record in records)
+    opener = partial(os.open, mode=_OWNER_ONLY if has_prompts else _AS_UMASK_ALLOWS)
+    with open(path, "a+b", buffering=0, opener=opener) as file:
+        if has_prompts and path.is_file():
+            with suppress(PermissionError):  # Another user's file, or a disk that has no modes.
+                path.chmod(_OWNER_ONLY)
         if data and path.is_file() and file.tell():
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":  # A killed writer or a full disk left half a line.
@@ -122,7 +131,7 @@ def _append_rotating(path: Path, rotation: Rotation, records: Sequence[Line]) ->
             path.with_name(f"{path.name}.{number}").unlink(missing_ok=True)
     if not path.exists():  # It may hold prompts.
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)
+        path.touch(_OWNER_ONLY)
     append(path, records)
 
 

@@ -43,7 +43,7 @@ class FailureKind(StrEnum):
     FIRST_TOKEN_TIMEOUT = "first-token-timeout"
     STALL = "stall"
     CLIENT_LIMIT = "client-limit"
-    ABANDONED = "abandoned"  # The client hung up before any token.
+    ABANDONED = "abandoned"  # The client hung up before any visible token.
     ERROR = "error"  # In an application, or of a kind that another tool did not tell.
 
 
@@ -154,7 +154,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     ttft_ms: float | None = None
     ttfv_ms: float | None = None
     e2e_ms: float | None = None
-    waited_ms: float | None = None  # Until the client hung up, if no token had come.
+    waited_ms: float | None = None  # Until the client hung up.
 
     # Durations. The first three are None on a reused connection.
     dns_ms: float | None = None
@@ -218,6 +218,24 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     @property
     def ok(self) -> bool:
         return self.failure is None
+
+    @property
+    def is_abandoned(self) -> bool:
+        """The client left before any token, or while the model was still thinking."""
+        saw_nothing = self.ttft_ms is None or (self.reasoning_events > 0 and self.ttfv_ms is None)
+        return self.ok and self.hung_up and saw_nothing
+
+    @property
+    def outcome(self) -> str:
+        """As a metric's label."""
+        if self.failure:
+            return self.failure.kind.value
+        return "hung-up" if self.hung_up else "ok"
+
+    @property
+    def least_ttft_ms(self) -> float | None:
+        """For a histogram, in which a wait that was given up counts as long as it lasted."""
+        return self.waited_ms if self.ttft_ms is None else self.ttft_ms
 
     @property
     def handshake_ms(self) -> float:

@@ -160,6 +160,15 @@ class Table:
         return self.columns.numbers["due_at"][self.rows]
 
     @property
+    def lasted_ms(self) -> Column:
+        """Until each ended or its client left; 0 where a file tells neither."""
+        return np.fmax(self.known("e2e_ms"), self["waited_ms"])
+
+    @property
+    def ended_at(self) -> NDArray[np.float64]:
+        return self.due_at + self.lasted_ms / 1000
+
+    @property
     def ok(self) -> Mask:
         return self.labels("failure").among([None])
 

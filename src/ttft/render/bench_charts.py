@@ -9,8 +9,8 @@ from ttft.diagnose.summary import Summary
 from ttft.diagnose.thresholds import DEFAULT_TARGET_MS, is_cache_hit
 from ttft.record.run import SEARCHED
 from ttft.record.table import Table
-from ttft.render.charts import BLUE, GREY, ORANGE, RED, Axis, Chart, Mark, Plot, dots
-from ttft.render.parts import percentile_plots
+from ttft.render.charts import BLUE, GREY, ORANGE, Axis, Chart, Mark, Plot, dots
+from ttft.render.parts import failure_dots, percentile_plots
 
 _MAX_LOAD_BANDS = 12
 
@@ -41,7 +41,7 @@ def _over_time(table: Table) -> Chart:
     plots = [
         dots("answered", BLUE, seconds[is_answered], table["ttft_ms"][is_answered]),
         dots("cold", GREY, seconds[is_cold], table["ttft_ms"][is_cold]),
-        dots("failed", RED, seconds[~table.ok], np.zeros((~table.ok).sum())),
+        failure_dots(table, seconds),
     ]
     caption = "Each request, at the moment it was due."
     return Chart("Over time", caption, "seconds into the run", plots)
@@ -76,7 +76,7 @@ def _by_load(summary: Summary, target_ms: float) -> Chart:
 
 
 def _by_requests_in_flight(table: Table) -> list[tuple[float, Table]]:
-    ends_at = np.sort(table.due_at + np.nan_to_num(table["e2e_ms"]) / 1000)
+    ends_at = np.sort(table.ended_at)
     in_flight = np.arange(1, len(table) + 1) - np.searchsorted(ends_at, table.due_at)
     band = in_flight // math.ceil(in_flight.max(initial=1) / _MAX_LOAD_BANDS)
     return [

@@ -3,13 +3,12 @@
 import math
 from pathlib import Path
 
-from ttft.diagnose.compare import Change, Comparison, Verdict
+from ttft.diagnose.compare import WHOLE_FALL, Change, Comparison, Settling, Verdict
 from ttft.diagnose.figures import METRICS, Figures
 from ttft.render.blocks import Block, Grid, Headline, Report, Section, Text, Tone
 from ttft.units import counted, duration
 
 _TONES = {Verdict.BETTER: Tone.GOOD, Verdict.WORSE: Tone.BAD, Verdict.SAME: Tone.STRONG}
-_WHOLE_FALL = -0.9999  # Only a failure, which is infinitely slow, gives a fall of 100%.
 
 
 def compare_report(comparison: Comparison, violations: list[str], paths: list[Path]) -> Report:
@@ -20,6 +19,8 @@ def compare_report(comparison: Comparison, violations: list[str], paths: list[Pa
         if not is_repeat and not math.isnan(changes["p50"].before_ms):
             rows += [[METRICS[metric]], *own]
     verdict = f"{comparison.verdict.capitalize()}: {comparison.reason}."
+    if comparison.settling:
+        verdict += f" {_what_would_settle(comparison.settling)}"
     blocks: list[Block] = [
         _side("Before:", paths[0], comparison.before.figures),
         _side("After:", paths[1], comparison.after.figures),
@@ -29,6 +30,16 @@ def compare_report(comparison: Comparison, violations: list[str], paths: list[Pa
     if violations:
         blocks.append(Section("", [Text(f"Gate failed: {'; '.join(violations)}.", Tone.BAD)]))
     return Report("ttft compare", "", blocks, comparison.warnings)
+
+
+def _what_would_settle(settling: Settling) -> str:
+    change = f"a change of {abs(settling.change_share):.0%} at {settling.percentile}"
+    if not settling.more_requests:
+        return f"These runs were long enough to show {change}."
+    return (
+        f"To settle whether there is {change}, run about "
+        f"{counted(settling.more_requests, 'more request')}: {settling.requests:,} on each side."
+    )
 
 
 def _side(label: str, path: Path, figures: Figures) -> Text:
@@ -49,6 +60,6 @@ def _row(name: str, change: Change) -> list[str]:
 
 
 def _percent(share: float) -> str | None:
-    if not math.isfinite(share) or share < _WHOLE_FALL:
+    if not math.isfinite(share) or share < WHOLE_FALL:
         return None
     return f"{share:+.1%}" if round(abs(share), 3) < 0.1 else f"{share:+.0%}"

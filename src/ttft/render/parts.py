@@ -8,8 +8,10 @@ from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import UNEXPLAINED, Phase
 from ttft.record.percentiles import PERCENTILES, Series
 from ttft.record.run import UNRECOGNISED, RunInfo
+from ttft.record.stats import Floats
+from ttft.record.table import Table
 from ttft.render.blocks import PhaseBar, RankedFinding, Section, Waterfall
-from ttft.render.charts import BLUE, ORANGE, Mark, Plot
+from ttft.render.charts import BLUE, ORANGE, RED, Mark, Plot, dots
 from ttft.units import duration
 
 AnyFinding = TypeVar("AnyFinding", bound=Finding)
@@ -49,6 +51,11 @@ def findings_section(
             RankedFinding(rank, each.cause, gain, notes_of(each), each.evidence, each.fix)
         )
     return Section("Findings" if findings else "No findings.", ranked)
+
+
+def failure_dots(table: Table, seconds: Floats) -> Plot:
+    """Each at the time for which its client waited, or at 0 where that is unknown."""
+    return dots("failed", RED, seconds[~table.ok], table.lasted_ms[~table.ok])
 
 
 def percentile_plots(mark: Mark, xs: Sequence[float], bands: Sequence[Series]) -> list[Plot]:

@@ -44,8 +44,8 @@ def _diagnosed(records: list[Record], requests: Table) -> tuple[list[Block], lis
     try:
         diagnosis = diagnose_traffic(Loaded(requests, None, []), Assumptions())
     except TtftError:
-        failures = (record.failure.message for record in reversed(records) if record.failure)
-        return [Headline(f"No request has had a first token yet. {next(failures, '')}")], []
+        messages = filter(None, reversed(requests.labels("failure_message").tolist()))
+        return [Headline(f"No request has had a first token yet. {next(messages, '')}")], []
     charts = Charts(lambda: [*traffic_charts(diagnosis), _cache_hits(requests)])
     return traffic_blocks(diagnosis, charts), diagnosis.warnings
 

@@ -5,12 +5,14 @@ from functools import partial
 
 import numpy as np
 
+from ttft.diagnose.figures import visible_series
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Phase
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.patterns import SlowRequest
 from ttft.diagnose.verdicts.traffic import Group, TrafficDiagnosis
 from ttft.record.percentiles import Series
+from ttft.record.table import Table
 from ttft.render.blocks import (
     Block,
     Charts,
@@ -24,7 +26,7 @@ from ttft.render.blocks import (
     Tone,
 )
 from ttft.render.charts import BLUE, PALE_BLUE, Axis, Chart, Mark, dots
-from ttft.render.parts import findings_section, percentile_plots, waterfall_of
+from ttft.render.parts import failure_dots, findings_section, percentile_plots, waterfall_of
 from ttft.units import counted, duration
 
 MAX_TIME_BANDS = 40
@@ -138,7 +140,7 @@ def _request(request: SlowRequest, start_s: float, is_open: bool) -> Expandable:
 
 
 def traffic_charts(diagnosis: TrafficDiagnosis) -> list[Chart]:
-    charts = [_over_time(diagnosis.traffics[0]), _by_length(diagnosis.traffics[0])]
+    charts = [_over_time(diagnosis.largest_table), _by_length(diagnosis.traffics[0])]
     for chart in charts:
         chart.target_ms = diagnosis.target_ms
         if len(diagnosis.groups) > 1:
@@ -146,15 +148,19 @@ def traffic_charts(diagnosis: TrafficDiagnosis) -> list[Chart]:
     return charts
 
 
-def _over_time(traffic: Traffic) -> Chart:
-    seconds = traffic.table.due_at - traffic.table.due_at[0]
-    plots = [dots("requests", PALE_BLUE, seconds, traffic.wait_ms)]
+def _over_time(table: Table) -> Chart:
+    table = table.where(~table.ok | ~np.isnan(table["ttft_ms"]))
+    seconds = table.due_at - table.due_at[0]
+    waits_ms = visible_series(table).values
+    plots = [dots("requests", PALE_BLUE, seconds[table.ok], waits_ms[table.ok])]
+    if not table.ok.all():
+        plots.append(failure_dots(table, seconds))
     count = min(len(seconds) // _LEAST_REQUESTS_A_BAND, MAX_TIME_BANDS)
     if count > 2 and not np.isnan(seconds).any():
         middles_s = [float(np.median(band)) for band in np.array_split(seconds, count)]
-        bands = [Series(band) for band in np.array_split(traffic.wait_ms, count)]
+        bands = [Series(band) for band in np.array_split(waits_ms, count)]
         plots += percentile_plots(Mark.LINE, middles_s, bands)
-    caption = "Each request that was answered, when it came."
+    caption = "Each request, when it came. A percentile has a gap where it falls among failures."
     return Chart("Over time", caption, "seconds from the first", plots, _WAIT)
 
 

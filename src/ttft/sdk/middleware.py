@@ -114,6 +114,7 @@ class _WatchedResponse:
         call = next((call for call in reversed(trace.calls) if call.has_answered), None)
         is_early = trace.calls and call is None
         await self._send(message)
+        trace.has_responded = not message.get("more_body")
         is_settled = self._likeness is Likeness.TOKEN or not self._chunks_left
         if self._spotter and not (is_settled and (self._call or not call)):
             self._read(self._spotter, message, at_ns, call, bool(is_early))
@@ -122,6 +123,7 @@ class _WatchedResponse:
 
     def _on_start(self, message: Message) -> Message:
         headers = {name.lower(): value for name, value in message.get("headers", ())}
+        self._trace.status = message["status"]
         if message["status"] < 400:
             self._spotter = TokenSpotter(b"event-stream" in headers.get(b"content-type", b""))
         if headers.get(b"content-encoding") == b"gzip":

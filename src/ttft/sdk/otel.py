@@ -5,7 +5,7 @@ from typing import Any
 from opentelemetry import metrics, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from ttft.record.record import Record
+from ttft.record.record import FailureKind, Record
 
 _PROVIDERS = {"OpenAI": "openai", "Anthropic": "anthropic", "Gemini": "gcp.gemini"}
 _BUCKETS_S = [0.01 * 2**power for power in range(14)]
@@ -34,7 +34,10 @@ class SpanWriter:
             return round(record.due_at * 1e6) * 1000 + round(ms * 1e6)
 
         ready_ms = (record.application_ms or 0.0) + sum(s.charged_ms for s in record.stages)
-        end_ms = record.e2e_ms or record.ttft_ms or ready_ms
+        end_ms = record.e2e_ms or record.waited_ms or record.ttft_ms or ready_ms
+        failure = record.failure.kind if record.failure else None
+        if record.is_abandoned:
+            failure = FailureKind.ABANDONED
         own = {"id": record.id, "region": record.region, "request_type": record.request_type}
         own |= {f"tag.{name}": value for name, value in record.tags.items()}
         root = self._tracer.start_span(
@@ -60,7 +63,7 @@ class SpanWriter:
                 ),
                 "gen_ai.request.model": record.model,
                 "server.address": record.host and record.host.rsplit(":", 1)[0],
-                "error.type": record.failure and record.failure.kind.value,
+                "error.type": failure and failure.value,
             }
         )
         details = _details(record, ready_ms)
@@ -72,7 +75,7 @@ class SpanWriter:
             start_time=at_ns(ready_ms),
         )
         for span in (call, root):
-            if record.failure:
+            if failure:
                 span.set_status(trace.StatusCode.ERROR)
             span.end(at_ns(end_ms))
         if first_s := details.get("gen_ai.response.time_to_first_chunk"):

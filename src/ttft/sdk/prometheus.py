@@ -41,12 +41,12 @@ def metrics_in(
         nonlocal counted_drops
         drops.inc(new := max(dropped() - counted_drops, 0))
         counted_drops += new
-        requests.labels(record.failure.kind.value if record.failure else "ok").inc()
+        requests.labels(record.outcome).inc()
+        if record.least_ttft_ms is not None:
+            labels = bounded(record.model or "", record.request_type or "")
+            first.labels(*labels).observe(record.least_ttft_ms / 1000)
         if record.ttft_ms is None:
             return
-        first.labels(*bounded(record.model or "", record.request_type or "")).observe(
-            record.ttft_ms / 1000
-        )
         parts_ms = {
             "application": record.application_ms,
             "retries": record.retry_ms,

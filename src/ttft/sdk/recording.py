@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any
 
 from ttft.apis.fingerprinting import Fingerprinter
@@ -10,6 +11,7 @@ from ttft.apis.known import model_of_path
 from ttft.apis.stream import decode_json
 from ttft.record.critical_path import Span, charge, retrieval_window
 from ttft.record.record import MARKS, Failure, FailureKind, Marks, Record, ServerTimings
+from ttft.record.scrubbing import is_secret, keepable_body, without_url_secrets
 from ttft.sdk.trace import ModelCall, Scope, Trace
 from ttft.servers.describing import describe
 
@@ -49,17 +51,27 @@ def to_record(trace: Trace) -> Record:
     marks_ms["request_received_at"] = 0.0
     record.marks = Marks(**{name: round(due_at + ms / 1000, 6) for name, ms in marks_ms.items()})
 
-    if trace.error and record.ttft_ms is None and not record.failure:
-        if issubclass(trace.error, Exception):  # Its message may hold anything, so only its name.
-            record.failure = Failure(FailureKind.ERROR, f"It raised {trace.error.__name__}.")
-        else:
-            record.hung_up = True
+    if record.ttft_ms is None and not record.failure:
+        _read_ending(record, trace, end_ms)
     _read_dimensions(record, trace.dimensions)
     tokens = record.output_tokens or 0
     first_ms = marks_ms.get("first_token_received_at")
     if not attempts and tokens > 1 and first_ms is not None and record.e2e_ms:
         record.mean_gap_ms = round(max(record.e2e_ms - first_ms, 0) / (tokens - 1), 3)
     return record
+
+
+def _read_ending(record: Record, trace: Trace, end_ms: float) -> None:
+    """Why no token came, where no model call failed."""
+    if trace.error and issubclass(trace.error, Exception):
+        # Its message may hold anything, so only its name.
+        record.failure = Failure(FailureKind.ERROR, f"It raised {trace.error.__name__}.")
+    elif trace.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        record.failure = Failure(FailureKind.SERVER_ERROR, f"HTTP {trace.status}.", trace.status)
+    elif trace.error or (trace.is_served and not trace.has_responded):
+        record.hung_up = True
+        record.waited_ms = record.waited_ms or end_ms
+        record.e2e_ms = None
 
 
 def _attempts_at_the_answer(trace: Trace) -> list[ModelCall]:
@@ -89,8 +101,8 @@ def _read_call(record: Record, attempts: list[ModelCall], since_ms: Clock) -> di
     record.tools = [tool.name[:_MAX_TEXT_CHARS] for tool in tools if tool.name]
     if call.body and isinstance(body := decode_json(call.body), dict):
         describe(record, call.api, body, dict(call.request_headers.items()), _fingerprinter)
-        record.body = body if call.keeps_prompt else None
-    if record.hung_up and record.ttft_ms is None and call.end_ns:
+        record.body = keepable_body(body) if call.keeps_prompt else None
+    if record.hung_up and call.end_ns:
         record.waited_ms = since_ms(call.end_ns)
 
     marks_ms = {"prompt_ready_at": since_ms(attempts[0].started_ns)}
@@ -208,8 +220,8 @@ def _read_dimensions(record: Record, dimensions: dict[str, Any]) -> None:
                 record.tools = [_text(value)] if isinstance(value, str) else list(map(_text, value))
             elif name in _TEXTS:
                 setattr(record, name, _text(value))
-            else:
-                record.tags[_text(name)] = _text(value)
+            elif not is_secret(_text(name), value):
+                record.tags[_text(name)] = without_url_secrets(_text(value))
 
 
 def _text(value: object) -> str:

@@ -22,6 +22,7 @@ Pending = Callable[[], Line]  # Built by the sink's thread.
 @dataclass(eq=False)
 class _Setup:
     outboxes: list[Outbox[Pending]] = field(default_factory=list)
+    file_outbox: Outbox[Pending] | None = None  # Also among the others.
     keeps_prompts: bool = False
     trace_parent: Callable[[], str | None] | None = None
     dropped_earlier: int = 0
@@ -64,9 +65,11 @@ def configure(
         raise ImportError(f"{error}. Install ttft with its extra: pip install '.[otel]'") from None
     with _configuring:
         setup.outboxes = [_outbox(name, sink) for name, sink in sinks.items()]
+        setup.file_outbox = None if path is None else setup.outboxes[0]
         earlier, _setup = _setup, setup
         # As a finalizer, it runs at exit after those of the traces that are still open.
         weakref.finalize(setup, _close, setup.outboxes)
+        _flush_when_a_worker_ends()
     if earlier:
         _close(earlier.outboxes)
         setup.dropped_earlier = earlier.dropped_earlier + sum(o.dropped for o in earlier.outboxes)
@@ -86,6 +89,13 @@ def dropped_records() -> int:
 def send(pending: Pending) -> None:
     for outbox in _current().outboxes:
         outbox.put(pending)
+
+
+def write_now_if_expendable() -> None:
+    """A daemon process, such as a Pool's worker, is killed as soon as its result is in."""
+    processes = sys.modules.get("multiprocessing.process")
+    if processes and processes.current_process().daemon and (outbox := _current().file_outbox):
+        outbox.flush()
 
 
 def is_behind() -> bool:
@@ -131,9 +141,14 @@ def _close(outboxes: list[Outbox[Pending]]) -> None:
 def _after_fork() -> None:
     for outbox in _setup.outboxes if _setup else ():
         outbox.restart()
-    # A child of `multiprocessing` leaves without running exit handlers, but for that module's own.
     if util := sys.modules.get("multiprocessing.util"):
-        util.register_after_fork(flush, lambda _: util.Finalize(None, flush, exitpriority=0))
+        util.register_after_fork(flush, lambda _: _flush_when_a_worker_ends())
+
+
+def _flush_when_a_worker_ends() -> None:
+    """A child of `multiprocessing` runs no exit handlers but that module's own."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, flush, exitpriority=0)
 
 
 if hasattr(os, "register_at_fork"):

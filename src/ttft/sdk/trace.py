@@ -64,6 +64,8 @@ class Trace:
         self.trace_parent = sinks.trace_parent()
         self.is_wanted = True  # The middleware traces all routes, and keeps those with a model.
         self.is_served = False  # By the middleware.
+        self.status = 0  # Of the middleware's response.
+        self.has_responded = False  # To its end. A framework stops short if the client has left.
         self.forwarded: tuple[int, ModelCall | None] | None = None
         self.answered_ns: int | None = None  # Background tasks may keep the block open after this.
         self._holders: set[object] = {self.root}
@@ -92,6 +94,8 @@ class Trace:
                 for call in self.calls:
                     call.drop_body()
             sinks.send(self.record)
+            if not self.is_served:
+                sinks.write_now_if_expendable()
 
     def record(self) -> Record:
         """Called off the request's path."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -19,6 +20,7 @@ Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MAX_STAGES = 256  # In one stage or trace, so that a loop can't grow without bound.
+_FURTHEST_MARK_S = 7 * 24 * 3600  # From the start of its trace. A job may queue for days.
 
 
 class _Block:
@@ -151,8 +153,27 @@ def mark(name: str, at: float | None = None) -> None:
         request.is_wanted = True
         at_ns = time.monotonic_ns()
         if at is not None:
-            at_ns = request.root.start_ns + round((at - request.received_at) * 1e9)
+            if (offset_s := _offset_s(at, request.received_at)) is None:
+                _warn_of_bad_time(name)
+                return
+            at_ns = request.root.start_ns + round(offset_s * 1e9)
         request.marks_ns.setdefault(name, at_ns)
+
+
+def _offset_s(at: Any, received_at: float) -> float | None:
+    """None for what is no Unix time near this request, such as milliseconds or a monotonic time."""
+    try:
+        offset_s = float(at) - received_at
+    except Exception:  # A value from a header or a queue may be anything.
+        return None
+    return offset_s if abs(offset_s) < _FURTHEST_MARK_S else None
+
+
+@functools.cache  # Once for each mark.
+def _warn_of_bad_time(name: str) -> None:
+    logging.getLogger("ttft").warning(
+        "ttft.mark(%r) is ignored where `at` is not a recent time in Unix seconds.", name
+    )
 
 
 def carry(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

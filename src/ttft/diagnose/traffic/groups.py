@@ -42,4 +42,9 @@ def groups_of(
 
     if len(present) == 1 and by is None:  # Then also those of a model that never answered.
         return [(None, np.ones(len(table), np.bool_))]
+    failed = np.bincount(keys[~table.ok], minlength=len(counts))
+    for key in np.flatnonzero((failed > 0) & (counts == 0))[:_MAX_GROUPS].tolist():
+        warnings.append(
+            f"No request of {name_of(key) or 'one model'} was answered: {failed[key]:,} failed."
+        )
     return [(name_of(key), keys == key) for key in present[:_MAX_GROUPS]]

@@ -61,6 +61,7 @@ class TrafficDiagnosis:
     warnings: list[str]
     groups: list[Group]  # The largest first.
     traffics: list[Traffic]  # One for each group.
+    largest_table: Table  # The first group's requests, with those that failed.
 
     def to_json(self) -> dict[str, object]:
         """The top level describes the largest group, but holds the findings of all."""
@@ -96,11 +97,13 @@ def diagnose_traffic(
             "ttft.mark('first_token_received_at')."
         )
     traffic = keep_books(everything.where(is_timed), loaded, assumptions)
-    warnings, groups, traffics = list(loaded.warnings), [], []
+    warnings = list(loaded.warnings)
+    groups, traffics, tables = [], [], []
     for name, rows in groups_of(everything, is_counted & is_timed, by, warnings):
         rows = rows & is_counted
         traffics.append(traffic.where(rows[is_timed]))
-        groups.append(_diagnose_group(name, everything.where(rows), traffics[-1], percentile))
+        tables.append(everything.where(rows))
+        groups.append(_diagnose_group(name, tables[-1], traffics[-1], percentile))
     for group in groups:
         group.verdict = " ".join([group.verdict, *caveats(loaded)])
     warnings += _doubts(table, traffic, groups)
@@ -112,6 +115,7 @@ def diagnose_traffic(
         warnings=warnings,
         groups=groups,
         traffics=traffics,
+        largest_table=tables[0],
     )
 
 

@@ -46,13 +46,12 @@ class EngineMetrics:
         self._itl = histogram("inter_token", "A request's mean time between tokens.")
 
     def count(self, record: Record) -> None:
-        ending = "hung-up" if record.hung_up else "ok"
-        self._requests.labels(record.failure.kind.value if record.failure else ending).inc()
+        self._requests.labels(record.outcome).inc()
         self._prompt_tokens.inc(record.input_tokens or 0)
         self._cached_tokens.inc(record.cached_tokens or 0)
         self._output_tokens.inc(record.output_tokens or 0)
         for histogram, ms in (
-            (self._ttft, record.ttft_ms),
+            (self._ttft, record.least_ttft_ms),
             (self._itl, record.itl_ms),
             (self._queue, record.server.queue_ms if record.server else None),
             (self._prefill, record.server.prefill_ms if record.server else None),

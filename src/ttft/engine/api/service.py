@@ -71,6 +71,8 @@ class Service:
             raise
         finally:
             self.in_flight -= 1
+            if record.hung_up:
+                record.waited_ms = round((time.monotonic() - arrival_s) * 1000, 3)
             self.metrics.count(record)
             self._on_record(record)
 

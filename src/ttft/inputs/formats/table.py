@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from ttft.inputs.names import ENDED_AT, Kind, Meaning, meanings_of, plain_name, 
 from ttft.inputs.outcomes import add_cache_hits, add_failures, tells_of_failure
 from ttft.inputs.tables import MAX_COLUMNS, SAMPLE_ROWS, Batch, is_parquet, read_batches
 from ttft.record.record import MARKS
+from ttft.record.scrubbing import is_secret
 from ttft.record.stats import Floats
 from ttft.record.table import TAG, TEXT, Columns, Labels, Mask, joined
 from ttft.record.tabulate import MAX_OWN_NAMES
@@ -28,7 +30,10 @@ _MAX_LABEL_CHARS = 200
 _MAX_TAG_VALUES = 100
 _MIN_ROWS_A_TAG_VALUE = 4
 _MAX_TAG_CHARS = 48
-_SECRET_OR_TEXT = ("key", "secret", "auth", "password", "prompt", "message", "text", "content")
+# Nobody asked for such a tag, so a heading that only may be private is enough to leave it out.
+_PRIVATE_HEADING = re.compile(
+    r"(?i)key|auth|prompt|message|text|content|mail|(client|user|remote|source).?(ip|addr)"
+)
 # The conditions of an experiment, by which people also group and export their rows.
 _ALSO_TAGS = ("concurrency", "cache_hit")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "avg", "mean", "median")
@@ -277,14 +282,15 @@ def _all_name_units(values: Floats, odd: list[_OddCell]) -> bool:
 def _tags(batch: Batch, meanings: dict[str, Meaning]) -> dict[str, Meaning]:
     tags: dict[str, Meaning] = {}
     for heading, column in batch.columns.items():
-        is_private = any(word in heading.lower() for word in _SECRET_OR_TEXT)
+        is_private = _PRIVATE_HEADING.search(heading)
         is_taken = heading in meanings and meanings[heading].name not in _ALSO_TAGS
         if not heading or is_taken or is_private or len(tags) == MAX_OWN_NAMES:
             continue
         sample = _texts(column[:SAMPLE_ROWS])
         values = set(sample) - {""}
         is_few = 0 < len(values) <= min(_MAX_TAG_VALUES, len(sample) / _MIN_ROWS_A_TAG_VALUE)
-        if is_few and max(map(len, values)) <= _MAX_TAG_CHARS:
+        is_short = is_few and max(map(len, values)) <= _MAX_TAG_CHARS
+        if is_short and not any(is_secret(heading, value) for value in values):
             tags[heading] = Meaning(TAG + heading, Kind.TEXT)
     return tags
 
