@@ -193,9 +193,10 @@ def test_compare_says_how_many_requests_would_settle_it(cli, tmp_path):
     plans = sorted(filter(None, plans), key=lambda plan: plan["requests"])
     plan = plans[len(plans) // 2]
     assert plan["more_requests"] == plan["requests"] - 60
-    # Theory asks for 2 × (2.9 × 1.25 × 20 / 5)², or 420, to show this change four times in five.
-    assert 150 < plan["requests"] < 1200
+    # In simulation, 600 requests show this change in four runs of five. The advice errs long.
+    assert 600 <= plan["requests"] <= 3 * 600
+    settled = compared(plan["requests"], "--json").json
+    assert (settled["verdict"], settled["to_settle"]) == ("worse", None)
     assert re.search(r"run about [\d,]+ more requests: [\d,]+ on each side", compared(8).words)
-    assert compared(3000, "--json").json["to_settle"] is None
     same = write(tmp_path / "same.jsonl", answered([100] * 200))
     assert "long enough to show a change of 2% at p50" in cli("compare", same, same).words
