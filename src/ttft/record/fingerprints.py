@@ -34,6 +34,7 @@ class Edit(StrEnum):
     REORDERED = "reordered"
     DROPPED = "dropped"
     REWRITTEN = "rewritten"  # An old message was cut short or replaced.
+    MOVED = "moved"  # Text that came with the last question comes with the next one instead.
     CHANGED = "changed"
 
 
@@ -153,6 +154,13 @@ class ReuseFinder:
                 broke_role=ours[0].role or None,
                 broke_how=_edit_of(ours, theirs, is_conversation=bool(previous)),
             )
+        if previous and (moved_bytes := _moved_bytes(sent, previous, common)):
+            return reuse._replace(
+                stranded_share=min(moved_bytes, behind_bytes) / total_bytes,
+                broke_at=parts[-1].where,
+                broke_role=parts[-1].role or None,
+                broke_how=Edit.MOVED,
+            )
         last = None if previous or holder in (None, self._last) else self._last
         if last and (part := _variation(sent, last, _VARIANT_SHARE * total_bytes)):
             return reuse._replace(broke_at=part.where, broke_role=part.role, broke_how=Edit.CHANGED)
@@ -247,6 +255,13 @@ def _has_broken(sent: _Sent, earlier: _Sent, common: int) -> bool:
     if len(sent.parts) > len(earlier.parts):
         return common < len(earlier.parts) - 1
     return common < len(sent.parts)
+
+
+def _moved_bytes(sent: _Sent, previous: _Sent, common: int) -> float:
+    """Text that the last turn's question had, and that was taken from there to this turn's."""
+    if common != len(previous.parts) - 1 or len(sent.parts) <= len(previous.parts):
+        return 0.0
+    return _kept_bytes(sent.parts[-1], previous.parts[-1], skipped=0, is_conversation=False)
 
 
 def _tools_behind(parts: list[Fingerprint], changed: int) -> int:

@@ -16,7 +16,7 @@ _TELLTALE_HEADERS = {
     "x-litellm-call-id": LITELLM,
     "x-litellm-version": LITELLM,
 }
-_RETRIES_HEADER = "x-litellm-attempted-retries"
+_RETRY_HEADERS = ("x-litellm-attempted-retries", "x-litellm-attempted-fallbacks")
 _NUMBER = re.compile(r"[0-9]{1,9}(\.[0-9]+)?")
 
 
@@ -33,7 +33,8 @@ def read_headers(record: Record, headers: Mapping[str, str]) -> None:
     if gateway := gateway_of_answer(headers):
         record.traits = record.traits or Traits()
         record.traits.gateway = gateway.name
-        record.traits.gateway_retries = int(_number_in(headers, _RETRIES_HEADER) or 0) or None
+        retries = sum(int(_number_in(headers, name) or 0) for name in _RETRY_HEADERS)
+        record.traits.gateway_retries = retries or None
         told_ms = [
             ms for name in _OVERHEAD_HEADERS if (ms := _number_in(headers, name)) is not None
         ]

@@ -46,6 +46,12 @@ def _levers(use: LeverUse) -> Levers:
                 "or run the same GGUF with ttft serve, which lets short ones overtake."
             )
         ],
+        Lever.LESS_OVERHEAD: [
+            Advice(
+                "Update Ollama: some versions read the model's metadata again for every request, "
+                "and count that in load_duration. Otherwise see that it has a core to spare."
+            )
+        ],
         Lever.FASTER_PREFILL: [_faster_prefill(use.facts)],
         Lever.FIT_ON_GPU: [
             Advice(

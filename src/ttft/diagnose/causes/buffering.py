@@ -90,7 +90,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             "--profile would tell what that costs."
         )
         yield Claim(text, _whole_answer_remedies(traffic, traffic.table))
-    met = traffic.affected_by(traffic.ledger.spent_ms("held back"))
+    held_ms = traffic.ledger.spent_ms("held back")
+    met = traffic.affected_by(np.where(traffic.is_side_request, 0, held_ms))
     if met is None:
         return
     if met.median("held_ms") > 0:

@@ -15,6 +15,11 @@ from ttft.servers.remedy import Advice, Lever, Remedy, RequestField
 from ttft.servers.server import Server
 from ttft.units import duration
 
+_KEEP_AWAKE = Advice(
+    "Send a tiny request more often than that, or turn off the GPU's power saving. On a Mac, "
+    "update the server: macOS takes back an idle GPU's memory, which newer llama.cpp prevents."
+)
+
 
 def _remedies(server: Server, facts: ServerFacts | None = None) -> list[Remedy]:
     return remedies_for(
@@ -75,6 +80,9 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if met.table.has_feature("short-keep-alive").mean() > 0.5:
         text += " The requests themselves ask for the model to be unloaded soon."
         remedies = [RequestField("keep_alive", None), *remedies]
+    elif not met.median("load_ms") and met.median("cached_tokens") > met.median("input_tokens") / 2:
+        text += " Their prefixes are still cached, so the model stayed loaded: the device dozes."
+        remedies = [_KEEP_AWAKE]
     elif met.median("load_ms") and not met.table.labels("api").commonest():
         text += (
             " These records don't tell the requests' options, and a changing num_ctx or a call to "

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ttft.diagnose.causes import cpu_offload
 from ttft.diagnose.causes.cause import Cause
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fit import is_beyond
@@ -76,7 +77,9 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     if not price.is_measured and is_beyond(fit, reference.input_tokens):
         text += f" That is extrapolated from prompts of up to {fit.longest_prompt_tokens:,}."
     gain = price.prefill_saving(reference.input_tokens, shared_tokens + own_tokens // 2)
-    yield gain.claim(text, _cut(own_tokens, own_tokens // 2))
+    claim = gain.claim(text, _cut(own_tokens, own_tokens // 2))
+    claim.unless = [cpu_offload.CAUSE.name]  # No prompt is quick until that is mended.
+    yield claim
 
 
 def _budget_tokens(at: AtServer, target_ms: float) -> int:

@@ -15,10 +15,11 @@ from ttft.diagnose.traffic.books import Traffic
 from ttft.record.run import ServerFacts
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
-from ttft.units import counted, duration
+from ttft.units import counted, duration, percent
 
 _SLOWER_DECODING = 1.5  # A batch whose tokens take this many times as long has used up the device.
 _LEAST_WAITING = 0.5
+_MUCH_SHARE = 0.3
 # Of the mean wait. Within the target, only a queue that makes up half of it is worth telling.
 _LEAST_SHARE, _LEAST_SHARE_WITHIN_TARGET = 0.1, 0.5
 _LIFT_THE_FRONT = Advice(
@@ -140,6 +141,14 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             remedies = [*slots, Advice(condition), *remedies]
         else:
             remedies += [Advice(condition), *slots]
+    busy_ms = traffic.table.known("e2e_ms") - queued_ms
+    side_share = busy_ms[traffic.is_side_request].sum() / max(busy_ms.sum(), 1)
+    if traffic.client and side_share > _MUCH_SHARE:
+        text += (
+            f". {traffic.client.name}'s side requests, as for titles, take {percent(side_share)} "
+            "of the server's time"
+        )
+        remedies = [*traffic.client.side_request_remedies, *remedies]
     yield met.claim(f"{text}.", remedies)
 
 

@@ -18,7 +18,10 @@ _UNDER_THE_LIMIT = (
     "Stay under the rate limit or have it raised, and fail over to another region or model at once "
     "rather than back off (the SDKs' max_retries=0)."
 )
-_SEE_ITS_LOG = Advice("If it has no such limit, its log tells why the first tries fail.")
+_SKIP_THE_DEAD = Advice(
+    "If it has no such limit, its log tells why the first tries fail. Have it skip a deployment "
+    "that is down (in LiteLLM: allowed_fails and cooldown_time)."
+)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -38,10 +41,10 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if met := traffic.affected_by(traffic.ledger.spent_ms("gateway retries")):
         name = met.table.labels("gateway").commonest()
         text = (
-            f"{met.who} failed at first, and {name} sent them again after a pause, by its own "
+            f"{met.who} failed at first, and {name} sent them again or elsewhere, by its own "
             f"header. That typically added {met.usual}."
         )
-        yield met.claim(text, [gateway.LIFT_THE_LIMIT, _SEE_ITS_LOG], why="in-gateway")
+        yield met.claim(text, [gateway.LIFT_THE_LIMIT, _SKIP_THE_DEAD], why="in-gateway")
 
 
 CAUSE = Cause("retries", in_traffic=_in_traffic, is_waste=True)

@@ -12,6 +12,7 @@ from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault, Replay
 from ttft.diagnose.traffic.books import Affected, Traffic
 from ttft.record.fingerprints import Edit
+from ttft.record.table import Table
 from ttft.servers.clients import client_named
 from ttft.servers.remedy import Advice, in_words
 
@@ -27,6 +28,11 @@ _PRUNE_RARELY = (
     "Prune or summarise less often and in larger steps, or turn the client's pruning off: until "
     "the context is full, old text that is cached costs far less than a rewrite."
 )
+_KEEP_IN_PLACE = (
+    "Put text that comes with every question in the system prompt, or leave it in the message "
+    "that first had it."
+)
+_ONE_PLACE_SHARE = 0.8
 _MOVE = "Move it after all that repeats, into the last message"
 # Each new tenant or conversation misses once, and that is no fault.
 _FAULTS = {
@@ -87,6 +93,8 @@ def _why(edit: str | None, place: str) -> Why:
         return Why.TOOL_ORDER
     if edit == Edit.DROPPED:
         return Why.SLIDING
+    if edit == Edit.MOVED:
+        return Why.EVIDENCE_FIRST
     if edit == Edit.REWRITTEN:
         return Why.REWRITTEN
     return Why.TOOL_SET if place == "tools" else Why.VALUE
@@ -97,12 +105,23 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     costs_ms = traffic.gathered(lambda at: at.prompts.stranded * at.prompts.token_ms)
     edits, places = traffic.table.labels("broke_how"), traffic.table.labels("broke_at")
     is_tools = places.among(["tools"])
+    met = traffic.affected_by(np.where(is_tools, 0, costs_ms))
+    if met and _comes_and_goes(met.table):
+        yield _claim(traffic, met, Edit.CHANGED)
+        costs_ms = np.where(is_tools, costs_ms, 0)
     for edit in filter(None, edits.names):
         for rows in (is_tools, ~is_tools):
             if met := traffic.affected_by(np.where(edits.among([edit]) & rows, costs_ms, 0)):
                 yield _claim(traffic, met, edit)
     if traffic.idle_cache_tokens:
         yield Claim(traffic.describe_idle_cache(), [KEEP_STABLE], needs=long_prompt.CAUSE.name)
+
+
+def _comes_and_goes(broken: Table) -> bool:
+    """A message that is there at times looks dropped, rewritten and changed by turns."""
+    places, edits = broken.labels("broke_at"), broken.labels("broke_how")
+    is_one_place = places.among([places.commonest()]).mean() >= _ONE_PLACE_SHARE
+    return bool(is_one_place and edits.among([edits.commonest()]).mean() < _ONE_PLACE_SHARE)
 
 
 def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
@@ -116,6 +135,7 @@ def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
             f"Old {'tool results' if is_result else 'turns'} are rewritten",
             _PRUNE_RARELY,
         ),
+        Why.EVIDENCE_FIRST: ("The same passages move to the last message", _KEEP_IN_PLACE),
         Why.VALUE: (f"The text of {place} changes", _HOLD_STILL),
     }[why]
     tokens = met.median_of(traffic.gathered(lambda at: at.prompts.stranded))

@@ -118,6 +118,13 @@ class Traffic:
         return client_named(named.commonest()) if len(named.codes) else None
 
     @property
+    def is_side_request(self) -> Mask:
+        """A chat client's calls for titles and the like, which it does not stream as none reads."""
+        is_whole = self.table.flag("buffered")
+        has_some = self.client and self.client.side_request_remedies and not is_whole.all()
+        return is_whole & (self.table["turn"] == 1) & bool(has_some)
+
+    @property
     def hides_decoding(self) -> bool:
         """Most answers came whole, at an unknown pace, so the server's time can't be split."""
         is_held = self.table.flag("buffered") | (held_tokens(self.table) > 0)
