@@ -73,3 +73,7 @@ def test_a_very_low_rate_is_in_the_verdict():
 def test_an_answer_that_comes_whole_only_with_tools_is_told():
     (finding,) = diagnose_probes(saved("held-with-tools")).findings
     assert "come whole" in finding.evidence and "streams with tools" in finding.fix
+
+
+def test_a_model_partly_on_the_cpu_comes_before_a_shorter_prompt():
+    assert causes(diagnose_probes(saved("partly-on-cpu"))) == ["cpu-offload"]
