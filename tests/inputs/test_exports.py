@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import duckdb
 import numpy as np
@@ -103,12 +104,25 @@ def test_langfuse_counts_no_cached_token_twice(read):
     assert first(read([GENERATION | {"usageDetails": usage}]), *TOKENS[:2]) == [1000, 900]
 
 
-def test_a_bad_row_names_its_line_and_a_way_round_that_works(read):
-    rows = [GENERATION, GENERATION | {"completionStartTime": "soon"}]
-    with pytest.raises(InputError, match=r"line 2: not as Langfuse writes it.*--column"):
-        read(rows, "a.jsonl")
-    loaded = read(rows, "a.jsonl", renames={"ttft_s": "timeToFirstToken"})
-    assert first(loaded, "ttft_ms") == [12500]
+def test_an_edited_export_names_its_line_and_flags_that_work(read):
+    times = {"startTime": "28/05/2026 20:26:40", "completionStartTime": "28/05/2026 20:26:52.5"}
+    rows = [{"type": "GENERATION"} | times]
+    with pytest.raises(InputError, match="line 2: not as Langfuse writes it") as refusal:
+        read(rows, "a.csv")
+    renames = dict(re.findall(r"--column (\w+)=(\w+)", str(refusal.value)))
+    assert first(read(rows, "a.csv", renames=renames), "ttft_ms") == [12500]
+
+
+def test_a_spreadsheets_day_numbers_are_not_taken_for_seconds(read):
+    days = {"startTime": 46170.5, "completionStartTime": 46170.5002, "endTime": 46170.5003}
+    with pytest.raises(InputError, match="is no Unix time"):
+        read([GENERATION | days], "a.csv")
+
+
+@pytest.mark.parametrize("count", ["18,322", "18.322", "18322.0"])
+def test_a_count_may_be_grouped(read, count):
+    row = GENERATION | {"usageDetails": None, "promptTokens": count}
+    assert first(read([row], "a.csv"), "input_tokens") == [18322]
 
 
 SPEND = {
@@ -193,9 +207,20 @@ def test_langsmith_roots_alone_are_the_requests(read):
     assert read([CHAIN]).table["ttft_ms"].tolist() == [3000]
 
 
-def test_a_table_that_shares_a_few_headings_stays_a_table(read):
-    row = {"run_type": "llm", "start_time": at(0), "call_type": "x", "end_time": at(1)}
-    assert first(read([row | {"ttft_ms": 80}], "a.csv"), "ttft_ms") == [80]
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize(
+    "shared",
+    [
+        {"run_type": "llm"},
+        {"call_type": "chat", "end_time": at(1)},
+        {"request_id": "a", "trace_id": "t", "completion_start_time": at(0.08)},
+        {"model": "m", "created_at": at(0), "done": True},
+    ],
+)
+def test_a_table_that_shares_a_few_headings_stays_a_table(read, shared, name):
+    row = shared | {"start_time": at(0), "TTFT (s)": 0.08, "status": "ok"}
+    loaded = read([row, row | {"status": "timeout"}], name)
+    assert (first(loaded, "ttft_ms"), failures(loaded)) == ([80], [None, "error"])
 
 
 def test_llmperf(read):

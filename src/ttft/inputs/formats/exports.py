@@ -1,6 +1,7 @@
 """What exports of model calls share: rows in any container, and calls with no first token."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,6 +45,11 @@ def has_fields(file: InputFile, *names: str) -> bool:
     return all(re.search(each, text, re.IGNORECASE | re.MULTILINE) for each in spellings)
 
 
+def names_ttft(file: InputFile) -> bool:
+    """Whether it may be somebody's own table, however many headings it shares with an export."""
+    return has_fields(file, r"(ttft|time_to_first_token|first_token_(latency|received))[\w ()]*")
+
+
 def _is_json(file: InputFile) -> bool:
     return from_first_value(file.head).startswith(("{", "["))
 
@@ -60,18 +66,25 @@ def calls_in(
     tool: str,
     calls_of: Callable[[Json], Iterable[Json]],
     lists: Sequence[str] = (),
+    first_token: str | None = None,
 ) -> Iterator[Json]:
-    """`calls_of` is given each row under plain names, and each in the `lists` that a row holds."""
+    """`calls_of` is given each row under plain names, and each in the `lists` that a row holds.
+
+    `first_token` names the column of that time, if the file could also be read as a plain table.
+    """
     values = values_in(text_blocks(file.path), file.path) if _is_json(file) else _table_rows(file)
     for line, value in values:
         try:
             for row in _with_inner_rows(value, lists):
                 yield from calls_of(row)
         except (*SHAPE_ERRORS, RecursionError) as error:
-            raise InputError(
-                f"{file.path}, line {line}: not as {tool} writes it ({error!r:.120}). To read it "
-                "as a plain table, name a column with --column."
-            ) from None
+            message = f"{file.path}, line {line}: not as {tool} writes it ({error!r:.120})."
+            if first_token:
+                message += (
+                    " If it is a table that was edited, add --column request_received_at=start_time"
+                    f" --column first_token_received_at={first_token}."
+                )
+            raise InputError(message) from None
 
 
 def _with_inner_rows(value: Any, lists: Sequence[str]) -> Iterator[Json]:
@@ -129,7 +142,9 @@ def object_in(holder: Json, *path: str) -> Json:
 
 
 def count_of(cell: Any) -> int | None:
-    return None if cell is None else int(float(cell))
+    """None for what is no number, as the wait is of use without it."""
+    count = cells.counts([cell])[0] if isinstance(cell, str) else cell
+    return int(count) if count is not None and math.isfinite(count) else None
 
 
 def moment_s(cell: Any) -> float | None:
@@ -138,7 +153,9 @@ def moment_s(cell: Any) -> float | None:
         return None
     text = cell.isoformat() if isinstance(cell, datetime) else str(cell)
     if re.fullmatch(r"[\d.]+", text):
-        return float(text) / times.units_per_s(float(text))
+        if 0 < float(text) < times.EARLIEST_UNIX_S:  # Such as a spreadsheet's day number.
+            raise ValueError(f"{text} is no Unix time")
+        return float(text) / times.units_per_s(float(text)) or None
     return times.iso_time_s(text.removesuffix(" UTC"))
 
 
@@ -191,7 +208,7 @@ def _record(fields: Json, number: int) -> Record:
     known = {name: each for name, each in fields.items() if each is not None}
     for name in known.keys() & {"id", "model", "host"}:  # JSON may hold half a surrogate pair.
         known[name] = str(known[name]).encode(errors="replace").decode()
-    defaults = {"id": f"request {number}", "due_at": float("nan")}
+    defaults = {"id": f"request {number}", "due_at": math.nan}
     record = msgspec.convert(defaults | known, Record, strict=False)
     later_tokens = (record.output_tokens or 0) - record.hidden_reasoning_tokens - 1
     if not record.ok:

@@ -65,7 +65,7 @@ def _call(entry: Json) -> Json | None:
         kind in str(object_in(response, "content").get("mimeType")) for kind in _STREAMS
     )
     is_call = api is not None or is_stream or "messages" in body
-    if request["method"] != "POST" or status in _REDIRECTS or not is_call:
+    if request["method"].upper() != "POST" or status in _REDIRECTS or not is_call:
         return None
 
     # A phase that did not happen has -1, and `connect` includes `ssl`.

@@ -7,6 +7,7 @@ from ttft.inputs.formats.exports import (
     count_of,
     has_fields,
     instants,
+    names_ttft,
     object_in,
     timed_calls,
 )
@@ -26,9 +27,9 @@ _HINT = (
 
 def recognises(file: InputFile) -> bool:
     if has_fields(file, "start_time", "completion_start_time"):
-        return has_fields(file, "trace_id") or "GENERATION" in file.head
-    if has_fields(file, "time_to_first_token") or has_fields(file, "ttft_ms"):
-        return False  # Cut down to a plain table.
+        return "GENERATION" in file.head or has_fields(file, "trace_id", "level")
+    if names_ttft(file):
+        return False
     is_untimed = "GENERATION" in file.head and has_fields(file, "trace_id", "start_time")
     return is_untimed or has_fields(file, "html_path") or has_fields(file, "bookmarked", "public")
 
@@ -40,12 +41,18 @@ def read(file: InputFile) -> Columns:
         nonlocal others
         if "starttime" not in row:  # A page, or a trace.
             return
-        if str(row.get("type") or "GENERATION").upper() == "GENERATION":
+        if str(row.get("type") or "GENERATION").strip().upper() == "GENERATION":
             yield _call(row)
         else:
             others += 1
 
-    calls = calls_in(file, "Langfuse", calls_of, lists=("data", "observations"))
+    calls = calls_in(
+        file,
+        "Langfuse",
+        calls_of,
+        lists=("data", "observations"),
+        first_token="completion_start_time",
+    )
     columns = timed_calls(file, "an export of Langfuse", calls, _HINT)
     if others:
         file.run.warnings.append(

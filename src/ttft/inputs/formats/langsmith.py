@@ -8,6 +8,7 @@ from ttft.inputs.formats.exports import (
     count_of,
     has_fields,
     instants,
+    names_ttft,
     object_in,
     timed_calls,
 )
@@ -22,9 +23,10 @@ _HINT = (
 
 
 def recognises(file: InputFile) -> bool:
-    if not has_fields(file, "run_type", "start_time") or has_fields(file, "ttft_ms"):
+    if not has_fields(file, "run_type", "start_time"):
         return False
-    return has_fields(file, "dotted_order") or bool(re.search(r"\b(llm|chain)\b", file.head))
+    has_its_types = bool(re.search(r"\b(llm|chain)\b", file.head))
+    return has_fields(file, "dotted_order") or (has_its_types and not names_ttft(file))
 
 
 def read(file: InputFile) -> Columns:
@@ -50,7 +52,9 @@ def _calls(file: InputFile) -> Iterator[Json]:
         if not run.get("parentrunid") and not run.get("childruns"):
             roots[trace or others] = _timed(run)  # Its tokens are those of all its calls.
 
-    yield from calls_in(file, "LangSmith", calls_of, lists=("runs", "childruns"))
+    yield from calls_in(
+        file, "LangSmith", calls_of, lists=("runs", "childruns"), first_token="first_token_time"
+    )
     alone = [root for trace, root in roots.items() if trace not in traces_with_calls]
     yield from alone
     if left_out := others - len(alone):

@@ -8,6 +8,7 @@ from ttft.inputs.formats.exports import (
     count_of,
     has_fields,
     instants,
+    names_ttft,
     object_in,
     timed_calls,
 )
@@ -22,17 +23,14 @@ _HINT = (
 
 
 def recognises(file: InputFile) -> bool:
-    if has_fields(file, "ttft_ms") or not has_fields(file, "start_time"):
-        return False
-    return (
-        has_fields(file, "call_type", "end_time")
-        or has_fields(file, "request_id", "completion_start_time")
-        or has_fields(file, "spend", "models")  # Sums for each day.
-    )
+    if has_fields(file, "start_time", "completion_start_time"):
+        return has_fields(file, "call_type") or has_fields(file, "spend")
+    is_daily_sums = has_fields(file, "start_time", "spend", "models")
+    return is_daily_sums and not names_ttft(file)
 
 
 def read(file: InputFile) -> Columns:
-    calls = calls_in(file, "LiteLLM", _calls, lists=("data",))
+    calls = calls_in(file, "LiteLLM", _calls, lists=("data",), first_token="completion_start_time")
     return timed_calls(file, "a spend log of LiteLLM", calls, _HINT)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ttft.inputs.formats.exports import calls_in, has_fields, moment_s, timed_calls
+from ttft.inputs.formats.exports import calls_in, has_fields, moment_s, names_ttft, timed_calls
 from ttft.inputs.formats.file import InputFile, Json
 from ttft.inputs.outcomes import failure
 from ttft.record.record import ServerTimings
@@ -14,7 +14,7 @@ _HINT = "Keep the last object of each answer, which has total_duration and eval_
 
 def recognises(file: InputFile) -> bool:
     is_answer = file.has_key("done") and has_fields(file, "model", "created_at")
-    return is_answer and not file.has_key("ttft", "ttft_ms", "ttft_s")
+    return is_answer and not names_ttft(file)
 
 
 def read(file: InputFile) -> Columns:
