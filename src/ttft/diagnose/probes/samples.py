@@ -16,7 +16,7 @@ from ttft.record.stats import spread
 from ttft.servers.remedy import Remedy
 
 _NEVER_SEEN_AND_ALONE = (Step.FLOOR, Step.LADDER, Step.CACHE_PRIME)
-_TO_EITHER_HOP = (Step.HOP_TINY, Step.HOP_LONG, Step.HOP_ANSWER, Step.HOP_REPEAT)
+TO_EITHER_HOP = (Step.HOP_TINY, Step.HOP_LONG, Step.HOP_ANSWER, Step.HOP_REPEAT)
 CLUMP_TOKENS = 3  # Two in one read may be chance.
 _SAME_READ_MS = 1
 # Of its wait. A slow link may deliver an answer that was held whole in pieces, over this long.
@@ -113,7 +113,7 @@ class Samples:
 
     def _was_held_whole(self, record: Record) -> bool:
         """What holds the endpoint's streams may lie before the next hop."""
-        if record.step in _TO_EITHER_HOP and record.group == Side.BEHIND:
+        if record.step in TO_EITHER_HOP and record.group == Side.BEHIND:
             return any(map(came_at_once, [record, *self.of(Step.HOP_ANSWER)]))
         return self.holds_whole_stream
 

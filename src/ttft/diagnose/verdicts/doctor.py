@@ -14,6 +14,7 @@ from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Phase
 from ttft.diagnose.probes.evidence import Probed, gather
+from ttft.diagnose.probes.failures import unprovoked_failures
 from ttft.diagnose.probes.pricing import Price, price
 from ttft.diagnose.probes.results import ProbeResult, probe_results
 from ttft.errors import EndpointError
@@ -41,6 +42,7 @@ _SHARE_PHRASES = {
 
 class DoctorDiagnosis(Diagnosis, kw_only=True):
     evidence: Probed
+    unprovoked_failures: int
     ttfv_ms: float
     is_extrapolated: bool
     is_own_request: bool
@@ -60,6 +62,7 @@ class DoctorDiagnosis(Diagnosis, kw_only=True):
             "reference_is_extrapolated": self.is_extrapolated,
             "reference_is_own_request": self.is_own_request,
             "meets_target": self.meets_target,
+            "unprovoked_failures": self.unprovoked_failures,
             "waterfall": self.waterfall,
             "findings": self.findings,
             "profile": self.evidence.profile(),
@@ -99,14 +102,23 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
         "Too little was measured for a verdict; "
         f"a tiny prompt took {duration(seen.samples.tiny_wait_ms)}."
     )
+    failed = unprovoked_failures(run.records, seen.reference)
     if is_known:
-        verdict = _verdict(priced, ttfv_ms, waterfall, findings)
+        verdict = _verdict(priced, ttfv_ms, waterfall, findings, has_failures=bool(failed))
+    if failed:
+        kinds = ", ".join(kind for kind, _ in failed.most_common())
+        verdict = (
+            f"{failed.total():,} of {counted(len(run.records), 'request')} failed ({kinds}). "
+            f"Stop the failures first: the figures are of the others. {verdict}"
+        )
+        meets_target = False if is_known else None
     return DoctorDiagnosis(
         verdict=verdict,
         meets_target=meets_target,
         waterfall=waterfall,
         findings=findings,
         evidence=seen,
+        unprovoked_failures=failed.total(),
         ttfv_ms=ttfv_ms,
         is_extrapolated=priced.extrapolated_from is not None,
         is_own_request=priced.own is not None,
@@ -130,11 +142,18 @@ def _opening(priced: Price, wait: str) -> str:
     return f"The first visible token takes {wait}"
 
 
-def _verdict(priced: Price, ttfv_ms: float, waterfall: list[Phase], findings: list[Finding]) -> str:
+def _verdict(
+    priced: Price,
+    ttfv_ms: float,
+    waterfall: list[Phase],
+    findings: list[Finding],
+    has_failures: bool,
+) -> str:
     text, target_ms = _opening(priced, duration(ttfv_ms)), priced.seen.reference.target_ms
     gains_ms = {finding.cause: finding.gain_ms for finding in findings}
     if ttfv_ms <= target_ms:
-        text += f", within the {duration(target_ms)} target"
+        if not has_failures:
+            text += f", within the {duration(target_ms)} target"
     else:
         largest = max(waterfall, key=lambda phase: phase.ms)
         text += (

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,10 +14,11 @@ from ttft.net.contact import first_contact
 from ttft.net.detect import detect, read_settings
 from ttft.net.endpoint import Endpoint
 from ttft.record.file import RecordWriter
-from ttft.record.record import Record
+from ttft.record.record import Failure, FailureKind, Record
 from ttft.record.run import Examination, Probe, Reference, Run, RunInfo, ServerFacts, Step
 from ttft.runs.doctor import cache, hop, load, own, single
 from ttft.runs.doctor.budget import (
+    OUT_OF_TIME,
     Caps,
     ExaminationStoppedError,
     ProbeStoppedError,
@@ -31,6 +32,7 @@ _REMOTE_TOTAL_TOKENS = 100_000
 _LOCAL_IN_FLIGHT = 16
 # Room for the answer, and for a count that is a little off.
 _CONTEXT_MARGIN_TOKENS = 24
+_WIND_UP_S = 1.0  # Past the budget, for requests that were hung up on to be recorded.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,19 +115,21 @@ async def examine(
         )
         run = Run(info, [])
         try:
-            detected = await detect(client)
+            async with _answered_within(budget_s, "The server"):
+                detected = await detect(client)
             info.model, info.server = detected.dialect.model, detected.facts
             info.api = detected.dialect.api.name
             writer.write(info)
             behind = None
             if next_hop:
                 client_behind = await stack.enter_async_context(Client(next_hop))
-                behind = await hop.meet(client_behind, detected.dialect.model)
+                async with _answered_within(budget_s, "--behind: The server"):
+                    behind = await hop.meet(client_behind, detected.dialect.model)
             if detected.dialect.api.limit_holder == OPTIONS:
                 detected.dialect = replace(detected.dialect, load_fields=own.load_fields(specimens))
             lab = Lab(client, detected, examination, caps, on_record, info.warnings.append)
             observer.on_probe(Probe.COLD_START)
-            await _probe_cold_start(lab)
+            await _probe_cold_start(lab, max(started + budget_s - time.monotonic(), budget_s / 2))
             info.api = detected.dialect.api.name
             # However long the model took to load, half the budget is left for the rest.
             lab.budget.deadline = max(started + budget_s, time.monotonic() + budget_s / 2)
@@ -140,10 +144,33 @@ async def examine(
     return run
 
 
-async def _probe_cold_start(lab: Lab) -> None:
+@contextlib.asynccontextmanager
+async def _answered_within(budget_s: float, who: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(budget_s):
+            yield
+    except TimeoutError:
+        raise EndpointError(f"{who} did not answer within {budget_s:g} s (--budget).") from None
+
+
+async def _probe_cold_start(lab: Lab, within_s: float) -> None:
+    """A model that the server says is not loaded gets all of the first-token time-out."""
     ask = lab.prompts.tiny()
-    record = await first_contact(lab.client, lab.detected, ask.prompt)
-    record.cold = lab.detected.facts.was_loaded is False
+    is_loading = lab.detected.facts.was_loaded is False
+    record = await first_contact(
+        lab.client, lab.detected, ask.prompt, hang_up_after_s=None if is_loading else within_s
+    )
+    record.cold = is_loading
+    if record.hung_up and record.ttft_ms is None:
+        record.failure = Failure(
+            FailureKind.FIRST_TOKEN_TIMEOUT,
+            "No first token came within the budget. If the model is loading, raise --budget.",
+        )
+    elif record.hung_up and len(record.token_gaps_ms) > lab.detected.dialect.least_output_tokens:
+        lab.warn(
+            "The first answer ran on past its limit of tokens, so ttft hung up. "
+            "The server ignores the limit, or never ends its stream."
+        )
     lab.keep(Step.FIRST, ask, record)
     lab.budget.tokens_left -= (record.input_tokens or 0) + (record.output_tokens or 0)
     if record.failure:
@@ -175,10 +202,7 @@ async def _run_probes(
         lab.budget.probe_deadline = now + (lab.budget.deadline - now) * time_share
         lab.budget.probe_tokens_left = lab.budget.tokens_left * token_share
         try:
-            if lab.may_have_unloaded:
-                lab.may_have_unloaded = False
-                await lab.send(Step.WARM_UP, lab.prompts.tiny())
-            await planned.run(lab)
+            await _run_probe(lab, planned)
         except ExaminationStoppedError as stop:
             cut_short.update((each.probe, str(stop)) for each in remaining)
             return
@@ -188,3 +212,15 @@ async def _run_probes(
             cut_short.update((each.probe, "interrupted") for each in remaining)
             raise
         remaining.pop(0)
+
+
+async def _run_probe(lab: Lab, planned: _Planned) -> None:
+    """Prompts are hung up on at the deadline. This ends any other wait, such as to connect."""
+    try:
+        async with asyncio.timeout(lab.budget.total_left_s + _WIND_UP_S):
+            if lab.may_have_unloaded:
+                lab.may_have_unloaded = False
+                await lab.send(Step.WARM_UP, lab.prompts.tiny())
+            await planned.run(lab)
+    except TimeoutError:
+        raise ExaminationStoppedError(OUT_OF_TIME) from None

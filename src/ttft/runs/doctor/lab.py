@@ -10,13 +10,14 @@ from ttft.apis.adapting import adapted
 from ttft.apis.api import Dialect
 from ttft.apis.request import Body
 from ttft.diagnose.fit import fit_prefill
+from ttft.diagnose.probes.failures import CROWDED_STEPS, OVERLOAD
 from ttft.diagnose.probes.samples import Samples, raw_wait_ms, was_truncated
 from ttft.net.client import Client, Page
 from ttft.net.detect import Detected
 from ttft.net.dial import FailureError
 from ttft.net.exchange import Until
 from ttft.record.profile import PrefillFit
-from ttft.record.record import FailureKind, Record
+from ttft.record.record import Failure, FailureKind, Record
 from ttft.record.run import Examination, Reference, Step
 from ttft.runs.doctor.budget import (
     OUT_OF_TIME,
@@ -27,6 +28,7 @@ from ttft.runs.doctor.budget import (
 )
 from ttft.runs.doctor.prompts import TINY_WORDS, Ask, Prompts
 from ttft.servers.known import UNKNOWN, server_named
+from ttft.units import duration
 from ttft.workload.text import TokenScale
 
 LEAST_PROMPT_TOKENS = 32
@@ -48,7 +50,10 @@ _COUNT_ERROR = 0.02  # A prompt's count is a prediction.
 _LEAST_ANSWER_TOKENS = 16  # Some APIs answer in no fewer.
 _RUNS_ON_MS = 400  # Past its one token. Waiting that out on each request would waste the budget.
 _SAFE_SHARE_OF_CUT = 0.95  # Of the length that a server cut a prompt to.
-_OVERLOAD = (FailureKind.RATE_LIMIT, FailureKind.OVERLOADED)
+# A request that has waited this many times its cost, and this much more, is not merely slow.
+_SILENT_COSTS = 5
+_SILENT_EXTRA_S = 2.0
+_TIMER_ERROR_S = 0.05
 
 
 class Lab:
@@ -224,6 +229,7 @@ class Lab:
         self.budget.spend(self._tokens_of(ask))
         dialect = self.detected.dialect
         body = dialect.body(ask.prompt)
+        sent_s = time.monotonic()
         record = await self.client.stream(
             dialect,
             body,
@@ -233,10 +239,25 @@ class Lab:
             on_first_token=on_first_token,
             answer=answer,
         )
-        self.keep(step, ask, record)
+        if record.hung_up and record.ttft_ms is None:
+            record.failure = self._silence(step, ask, waited_s=time.monotonic() - sent_s)
         # A later request may meet what the first did not: a cache key, or a longer thought.
-        self.detected.dialect = adapted(dialect, body, record.failure) or self.detected.dialect
+        if suited := adapted(dialect, body, record.failure):
+            self.detected.dialect = suited
+            record.warmup = True
+        self.keep(step, ask, record)
         return record
+
+    def _silence(self, step: Step, ask: Ask, waited_s: float) -> Failure | None:
+        """The budget may end on any request. That is a failure if its token was long overdue."""
+        cost_s = self.cost_s(self.scale.tokens_of(ask.words), output_tokens=ask.prompt.max_tokens)
+        if step in CROWDED_STEPS:
+            cost_s *= self.max_in_flight
+        is_overdue = waited_s > _SILENT_COSTS * cost_s + _SILENT_EXTRA_S
+        if not is_overdue or self.budget.total_left_s > _TIMER_ERROR_S:
+            return None
+        message = f"No first token had come after {duration(1000 * waited_s)}, when time ran out."
+        return Failure(FailureKind.FIRST_TOKEN_TIMEOUT, message)
 
     def _tokens_of(self, ask: Ask) -> int:
         input_tokens = round((1 + _COUNT_ERROR) * self.scale.tokens_of(ask.words))
@@ -297,7 +318,7 @@ class Lab:
         )
         if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
             raise ExaminationStoppedError("requests kept failing")
-        if overloads := [failure for failure in failures if failure.kind in _OVERLOAD]:
+        if overloads := [failure for failure in failures if failure.kind in OVERLOAD]:
             reason = f"the server answered {overloads[0].status or 'that it is overloaded'}"
             pause_s = max(failure.retry_after_s or 1.0 for failure in overloads)
             self._overloads += 1
