@@ -7,6 +7,7 @@ import socketserver
 import threading
 import time
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 import trustme
@@ -18,6 +19,7 @@ from tests.support.stream_cases import check_records
 from ttft.apis.api import Dialect
 from ttft.apis.known import api_named
 from ttft.apis.request import TextPrompt
+from ttft.net import connection
 from ttft.net.client import Client
 from ttft.net.connection import KERNEL_TIMESTAMPS
 from ttft.net.endpoint import Endpoint, EndpointOptions, Timeouts
@@ -205,3 +207,17 @@ def test_a_transport_that_the_server_lacks_gets_one_message(cli, transport, mess
         flags = ("--transport", transport, "--requests", 1, "--connect-timeout", 1)
         outcome = cli("bench", truth.url, *flags)
     assert outcome.status == 1 and message in outcome.words
+
+
+def test_a_pause_between_reading_the_two_clocks_does_not_move_a_token(monkeypatch):
+    now_ns, pauses_ns = 5_000_000, [25_000_000]
+
+    def wall_ns():
+        nonlocal now_ns
+        now_ns += pauses_ns.pop() if pauses_ns else 0
+        return 10**9 + now_ns
+
+    clocks = SimpleNamespace(monotonic_ns=lambda: now_ns, time_ns=wall_ns)
+    monkeypatch.setattr(connection, "time", clocks)
+    stamp = connection._TIMESPEC.pack(1, 4_000_000)
+    assert connection._arrival_ns([(0, 0, stamp)]) == 4_000_000

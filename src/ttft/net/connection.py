@@ -21,6 +21,7 @@ _SO_TIMESTAMPNS = 35  # The socket module does not name it.
 _TIMESPEC = struct.Struct("@ll")
 _READ_BYTES = 1 << 16
 _ANCILLARY_BYTES = 64
+_CLOCKS_APART_NS = 50_000
 
 
 class Handshake(NamedTuple):
@@ -161,5 +162,9 @@ def _arrival_ns(ancillary: list[tuple[int, int, bytes]]) -> int:
     if not ancillary:
         return now_ns
     seconds, nanoseconds = _TIMESPEC.unpack(ancillary[0][2])
-    age_ns: int = time.time_ns() - seconds * 1_000_000_000 - nanoseconds
+    wall_ns = time.time_ns()
+    # Losing the CPU between the two clocks would add that pause to the age.
+    if time.monotonic_ns() - now_ns > _CLOCKS_APART_NS:
+        now_ns, wall_ns = time.monotonic_ns(), time.time_ns()
+    age_ns: int = wall_ns - seconds * 1_000_000_000 - nanoseconds
     return now_ns - age_ns if age_ns > 0 else now_ns
