@@ -28,6 +28,7 @@ _DAY_AND_MONTH = re.compile(r"(\d\d?)[./-]\d\d?[./-]")
 _CLOCK = re.compile(r"(?<!\d)(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?")
 _ZONE_NAME = re.compile(r" ([A-Z][a-z]+/[\w/-]+)$")
 _ISO_ZONE = re.compile(r"(Z|[+-]\d\d(:?\d\d)?)$")
+_WHOLE_SECONDS = {f":{second:02}": second for second in range(60)}
 _HALF_DAY = re.compile(r"[ap]\.?m\b", re.IGNORECASE)
 # How a spreadsheet shows, and so saves, a time that has a fraction of a second.
 MINUTES_ONLY = re.compile(r"\d\d?:\d\d[.,]\d+")
@@ -162,6 +163,15 @@ def guess_times(
 
 def _start_and_offset_s(text: str) -> tuple[str, float]:
     """The same text with its clock set back to the start of the day, and by how much."""
+    # Most times end in whole seconds, and share the rest with their neighbours.
+    if text[-6:-5] == ":" and (seconds := _WHOLE_SECONDS.get(text[-3:])) is not None:
+        start, offset_s = _split_clock(text[:-3] + ":00")
+        return start, offset_s + seconds
+    return _split_clock(text)
+
+
+@lru_cache(1 << 8)
+def _split_clock(text: str) -> tuple[str, float]:
     text = text.strip().removeprefix("'")
     clock = _CLOCK.search(text) if len(text) <= _MAX_TIME_CHARS else None
     if clock is None:

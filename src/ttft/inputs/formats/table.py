@@ -51,7 +51,7 @@ def read(file: InputFile) -> Columns:
     with collector_paused():
         for batch in batches:
             sheet.add(batch)
-    columns = sheet.columns()
+        columns = sheet.columns()
     file.run.warnings += add_failures(columns, sheet.failed_by_wait())
     if failures := columns.labels.get("failure"):  # A sum of status codes is no failure.
         failures.codes[sheet.summary_rows] = failures.names.index(None)
