@@ -122,7 +122,8 @@ class Traffic:
         """A chat client's calls for titles and the like, which it does not stream as none reads."""
         is_whole = self.table.flag("buffered")
         has_some = self.client and self.client.side_request_remedies and not is_whole.all()
-        return is_whole & (self.table["turn"] == 1) & bool(has_some)
+        is_lone: Mask = self.table["turn"] == 1
+        return is_whole & is_lone if has_some else np.zeros_like(is_whole)
 
     @property
     def hides_decoding(self) -> bool:
