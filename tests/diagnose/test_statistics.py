@@ -142,3 +142,11 @@ def test_cache_hits_show_the_attention_that_a_noisy_ladder_hides():
     helped = fit_with_uncertainty(ladder, [(1500, 1125, true_ms(1500, 1125))] * 2).fit
     assert alone.ttft_ms(1500, 1125) < 0.75 * true_ms(1500, 1125)
     assert helped.ttft_ms(1500, 1125) == pytest.approx(true_ms(1500, 1125), rel=0.1)
+
+
+def test_a_short_drifting_run_that_is_far_slower_is_worse():
+    quick = Series(np.array([500.0, 9, 8, 7, 6, 5.5, 5.2, 5]))
+    slow = Series(np.linspace(400, 410, 8))
+    assert compare_series(quick, slow)["p50"].verdict is Verdict.WORSE
+    assert compare_series(slow, quick)["p50"].verdict is Verdict.BETTER
+    assert compare_series(quick, Series(np.linspace(10, 20, 8)))["p50"].verdict is Verdict.SAME

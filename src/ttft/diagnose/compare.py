@@ -24,6 +24,7 @@ _POWER_FACTOR = 2
 _LEAST_FOR_AN_INTERVAL = 30
 _SAME_LENGTH_SHARE, _SAME_LENGTH_TOKENS = 0.1, 2
 _PAIRED_COMPONENTS = 8
+_FAR_REQUESTS, _FAR_FACTOR = 8, 5
 WHOLE_FALL = -0.9999  # Only a failure, which is infinitely slow, gives a fall of 100%.
 _LOG_OF_TINY = math.log(1e-6)
 
@@ -208,8 +209,18 @@ def _change(before: Series, after: Series, name: str, is_paired: bool) -> Change
     verdict = Verdict.SAME
     if is_supported and _matters(before_ms, after_ms) and (low > 0 or high < 0):
         verdict = Verdict.WORSE if low > 0 else Verdict.BETTER
+    elif name == "p50" and _matters(before_ms, after_ms) and _are_far_apart(before, after):
+        verdict = Verdict.WORSE if after_ms > before_ms else Verdict.BETTER
     change, low, high = map(math.expm1, (centre, low, high))
     return Change(before_ms, after_ms, change, low, high, is_supported, verdict)
+
+
+def _are_far_apart(first: Series, second: Series) -> bool:
+    """A short run that drifts has no interval, but no drift opens such a gap."""
+    if min(len(first), len(second)) < _FAR_REQUESTS:
+        return False
+    quick, slow = sorted((first, second), key=lambda series: series.quantile(0.5))
+    return slow.quantile(0.25) > _FAR_FACTOR * quick.quantile(0.75)
 
 
 def _log(ms: float) -> float:
