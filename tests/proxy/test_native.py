@@ -94,3 +94,14 @@ def test_llama_servers_timings_give_the_length_when_no_usage_is_asked(stack, pro
     (record,) = running.records(1)
     assert (record.input_tokens, record.cached_tokens) == (100, 70)
     assert record.traits.gateway_retries == 2
+
+
+def test_an_answer_that_the_server_aborted_is_a_failure(stack, proxy):
+    last = {"choices": [{"delta": {}, "finish_reason": "abort"}]}
+    stream = sse({"choices": [{"delta": {"content": "Hi"}}]}, last)
+    url, _ = stack.enter_context(scripted({"/v1/chat/completions": (200, EVENTS, stream)}))
+    running = proxy(url)
+    body = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    httpx.post(running.url + "/v1/chat/completions", json=body)
+    (record,) = running.records(1)
+    assert record.failure.kind == "stream-error" and "abort" in record.failure.message

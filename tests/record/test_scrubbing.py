@@ -49,3 +49,8 @@ def test_a_tables_keys_and_addresses_do_not_become_tags(tmp_path, rows):
     heading = "ttft_ms,plan,user_email,token,client_ip,caller\n"
     (tmp_path / "calls.csv").write_text(heading + "".join(lines))
     assert [name for name in rows("calls.csv")[0] if name.startswith("tag:")] == ["tag:plan"]
+
+
+def test_a_key_in_a_string_of_json_is_left_out():
+    body = {"metadata": {"config": '{"api_key": "abc", "mode": "fast"}', "note": '{"a": 1}'}}
+    assert keepable_body(body) == {"metadata": {"config": '{"mode":"fast"}', "note": '{"a": 1}'}}

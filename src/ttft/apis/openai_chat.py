@@ -45,8 +45,8 @@ class OpenAiChat(Api):
             elif text := choice.get("text"):
                 reading.on_text(text)
             if reason := choice.get("finish_reason"):
-                if reason == "error":
-                    reading.error = "the answer finished with reason 'error'"
+                if reason in ("error", "abort"):
+                    reading.error = f"the answer finished with reason {reason!r}"
                 reading.on_end()
         if usage := event.get("usage"):
             read_usage(usage, "prompt", "completion", reading)

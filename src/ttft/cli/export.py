@@ -26,6 +26,7 @@ def export(
     column_names: options.ColumnNames = None,
 ) -> None:
     """Write requests as a table, one row each."""
+    from ttft.diagnose.calls import mark_abandoned
     from ttft.diagnose.cold import mark_cold
     from ttft.record.export import to_csv, to_jsonl, to_parquet
 
@@ -35,6 +36,7 @@ def export(
     loaded = options.load_files(files, column_names, is_wide=True)
     for warning in loaded.warnings:
         say(f"Warning: {warning}")
+    mark_abandoned(loaded)
     mark_cold(loaded)
     write = {TableFormat.JSONL: to_jsonl, TableFormat.CSV: to_csv, TableFormat.PARQUET: to_parquet}[
         to

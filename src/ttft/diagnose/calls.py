@@ -15,9 +15,9 @@ _INSTANTS = ("ttft_ms", "ttfv_ms", "e2e_ms", "headers_ms", "waited_ms")
 
 def as_calls(loaded: Loaded) -> None:
     """A wait that was given up is a failure, and a retry's wait begins with the first try."""
-    if loaded.info and loaded.info.examination:  # The doctor hangs up on purpose.
+    if loaded.info and loaded.info.examination:
         return
-    _mark_abandoned(loaded.table)
+    mark_abandoned(loaded)
     tries = _join_retries(loaded.table)
     if tries.any():
         kept = loaded.table.where(~tries)
@@ -28,8 +28,11 @@ def as_calls(loaded: Loaded) -> None:
         )
 
 
-def _mark_abandoned(table: Table) -> None:
+def mark_abandoned(loaded: Loaded) -> None:
     """As `Record.is_abandoned`, for requests from any source."""
+    if loaded.info and loaded.info.examination:  # The doctor hangs up on purpose.
+        return
+    table = loaded.table
     was_thinking = table.flag("reasoning_events") & np.isnan(table["ttfv_ms"])
     saw_nothing = np.isnan(table["ttft_ms"]) | was_thinking
     abandoned = table.where(table.ok & table.flag("hung_up") & saw_nothing)

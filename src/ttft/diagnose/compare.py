@@ -24,7 +24,8 @@ _POWER_FACTOR = 2
 _LEAST_FOR_AN_INTERVAL = 30
 _SAME_LENGTH_SHARE, _SAME_LENGTH_TOKENS = 0.1, 2
 _PAIRED_COMPONENTS = 8
-_FAR_REQUESTS, _FAR_FACTOR = 8, 5
+_UNTIMED_MARGIN = 0.01  # So few could not move even p99.
+_FAR_REQUESTS, _FAR_FACTOR = 6, 5
 WHOLE_FALL = -0.9999  # Only a failure, which is infinitely slow, gives a fall of 100%.
 _LOG_OF_TINY = math.log(1e-6)
 
@@ -78,6 +79,9 @@ class Comparison:
         before, after = _failed_share(self.before), _failed_share(self.after)
         if after > before or after == 1:
             found.append(f"{after:.1%} of requests failed, against {before:.1%} before")
+        before, after = _untimed_share(self.before), _untimed_share(self.after)
+        if after > before + _UNTIMED_MARGIN:
+            found.append(f"{after:.1%} of requests have no TTFT, against {before:.1%} before")
         if self.after.info and not self.after.info.is_complete:
             found.append("the later run did not finish")
         guesses = dict.fromkeys([*self.before.guesses, *self.after.guesses])
@@ -245,6 +249,13 @@ def _drift_correlation(before: Series, after: Series, share: float) -> float:
 
 def _failed_share(summary: Summary) -> float:
     return summary.figures.failed / summary.figures.requests if summary.figures.requests else 1.0
+
+
+def _untimed_share(summary: Summary) -> float:
+    """Rows that were left out, and requests with neither a first token nor an error."""
+    table, left_out = summary.table, sum(summary.skipped.values())
+    untimed = int((table.ok & np.isnan(table["ttft_ms"])).sum())
+    return (untimed + left_out) / max(len(table) + left_out, 1)
 
 
 def _fails_more(first: Summary, second: Summary) -> bool:

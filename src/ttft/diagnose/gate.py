@@ -60,6 +60,8 @@ def _untimed_that_could_miss(table: Table, objective: Objective) -> int:
     values_ms = times_ms(table, objective.metric)
     if not (is_untimed := np.isnan(values_ms)).any():
         return 0
-    values_ms[is_untimed] = np.nan_to_num(table["e2e_ms"][is_untimed], nan=np.inf)
+    was_empty = ~np.isnan(table["headers_ms"]) | (table["output_tokens"] == 0)
+    ends_ms = np.where(was_empty, np.inf, table["e2e_ms"])
+    values_ms[is_untimed] = np.nan_to_num(ends_ms[is_untimed], nan=np.inf, posinf=np.inf)
     could_miss = Series(values_ms).quantile(objective.share) > objective.limit_ms
     return int(is_untimed.sum()) if could_miss else 0

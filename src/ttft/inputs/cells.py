@@ -18,6 +18,7 @@ _TELLING_CELLS = 8
 _NO_NUMBER = (ValueError, TypeError, OverflowError)
 _NUMBER = re.compile(r"([-+]?[\d.,]*\d(?:e[-+]?\d+)?)(ms|s)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(\1\d{3})*")
+_DECIMAL_COMMA = re.compile(r"[\d.]+,\d\d?")
 
 
 def plain_numbers(cells: Sequence[Any], is_time: bool, may_group: bool) -> Floats:
@@ -82,6 +83,10 @@ def numbers(texts: Sequence[str], has_decimal_commas: bool, unit_ms: float = 1.0
         except ValueError:
             values.append(math.nan)
     return values
+
+
+def has_decimal_comma(text: str) -> bool:
+    return bool(_DECIMAL_COMMA.fullmatch(text))
 
 
 def counts(texts: Sequence[str]) -> list[float]:

@@ -1,5 +1,6 @@
 """Keeping credentials out of what is stored or shown: request bodies, tags and a table's cells."""
 
+import contextlib
 import re
 from functools import lru_cache
 from typing import Any
@@ -65,9 +66,19 @@ def keepable_body(body: dict[str, Any]) -> dict[str, Any] | None:
         return None
 
 
+def _scrubbed_text(text: str) -> str:
+    """Metadata takes only strings, so an object is often put there as its JSON."""
+    if text.startswith("{"):
+        with contextlib.suppress(msgspec.DecodeError):
+            inner = msgspec.json.decode(text)
+            kept = _scrubbed(inner, "")
+            return text if kept == inner else msgspec.json.encode(kept).decode()
+    return without_url_secrets(text)
+
+
 def _scrubbed(value: object, name: str) -> object:
     if isinstance(value, str):
-        return without_url_secrets(value)
+        return _scrubbed_text(value)
     if isinstance(value, list):
         return [_scrubbed(item, "") for item in value if not is_secret("", item)]
     if not isinstance(value, dict):

@@ -128,6 +128,8 @@ def _diagnose_group(
     meets_target = not any(
         misses_target(name, ms, len(series), traffic.target_ms) for name, ms in wait_ms.items()
     )
+    untimed = int((table.ok & np.isnan(table["ttft_ms"])).sum())
+    could_be_slow = untimed > (1 - JUDGED["p95"].share) * len(table)
     percentile, findings = _weighed(traffic, percentile, name)
     gaps_ms = traffic.table["itl_ms"]
     itl_ms = None if np.isnan(gaps_ms).all() else round(float(np.nanmedian(gaps_ms)), 2)
@@ -136,7 +138,7 @@ def _diagnose_group(
     is_typical &= waits_ms <= np.quantile(waits_ms, 0.6, method="higher")
     group = Group(
         verdict="",
-        meets_target=meets_target,
+        meets_target=None if meets_target and could_be_slow else meets_target,
         waterfall=traffic.ledger.waterfall(is_typical, _HIDDEN_SHARE),
         findings=findings,
         name=name,
@@ -152,6 +154,8 @@ def _diagnose_group(
         slowest=slowest(traffic, _HIDDEN_SHARE),
     )
     group.verdict = _verdict(group, table.failures(), traffic.target_ms)
+    if could_be_slow:
+        group.verdict += f" That leaves out {counted(untimed, 'request')} with no first token."
     if doubt := warm_cache_doubt(traffic.table):
         group.verdict += f" {doubt}"
     return group
@@ -243,6 +247,8 @@ def _verdict(group: Group, failures: dict[FailureKind, int], target_ms: float) -
         if group.meets_target and not group.findings:
             return f"{text}, within the {duration(target_ms)} target."
         text += "."
+        if group.meets_target is None and not group.findings:
+            return text
     text += f" {_what_first(group)}"
     if math.isinf(p95_ms):
         return text

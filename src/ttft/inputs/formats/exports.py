@@ -173,18 +173,21 @@ def instants(start: Any, first_token: Any, end: Any) -> Json:
 
 
 def timed_calls(file: InputFile, what: str, calls: Iterable[Json], hint: str) -> Columns:
-    """Each call is the fields of a record. One that succeeded with no first token is left out.
+    """Each call is the fields of a record. One that ended well with no first token is left out.
 
     `what` completes "The file is", and `hint` says how to get first-token times.
     """
-    total = untimed = timed = 0
+    total = untimed = unended = timed = 0
 
     def records() -> Iterator[Record]:
-        nonlocal total, untimed, timed
+        nonlocal total, untimed, unended, timed
         for total, fields in enumerate(calls, 1):
             record = _record(fields, total)
             if record.ok and record.ttft_ms is None and record.waited_ms is None:
                 untimed += 1
+                if record.e2e_ms is None:  # It never ended, so its user may be waiting still.
+                    unended += 1
+                    yield record
             else:
                 timed += record.ok and record.ttft_ms is not None
                 yield record
@@ -197,7 +200,12 @@ def timed_calls(file: InputFile, what: str, calls: Iterable[Json], hint: str) ->
         raise InputError(f"{file.path} is {what}, with no model call in it. {hint}")
     if untimed and not timed:
         raise InputError(f"{file.path} is {what}, with no first-token time in it. {hint}")
-    if untimed:
+    if unended:
+        file.run.warnings.append(
+            f"{unended:,} of {total:,} calls have no first token and no end. They hung, or were "
+            "still running at the export."
+        )
+    if untimed := untimed - unended:
         file.run.warnings.append(
             f"Left out {untimed:,} of {total:,} calls, which have no first-token time. {hint}"
         )

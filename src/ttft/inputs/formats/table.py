@@ -170,6 +170,10 @@ class _Sheet:
 
     def _read_odd_cells(self, by_heading: dict[str, Floats]) -> None:
         dates: dict[str, list[_OddCell]] = {}
+        # One column's decimal commas show that another's 1.200 is 1200.
+        shows_commas = self._has_semicolons and any(
+            cells.has_decimal_comma(cell.text) for odd in self._odd.values() for cell in odd
+        )
         for heading, meaning in self._meanings.items():
             odd = self._odd.get(heading, [])
             if meaning.name == "ttft_ms":
@@ -184,7 +188,7 @@ class _Sheet:
                 found = cells.counts(texts)
             else:
                 has_points = (values % 1 > 0).any()
-                has_commas = any("," in text for text in texts)
+                has_commas = shows_commas or any("," in text for text in texts)
                 is_european = self._has_semicolons and has_commas and not has_points
                 found = cells.numbers(texts, is_european, meaning.unit_ms or 1.0)
             values[[cell.row for cell in odd]] = found
