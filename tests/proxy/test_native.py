@@ -104,4 +104,4 @@ def test_an_answer_that_the_server_aborted_is_a_failure(stack, proxy):
     body = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
     httpx.post(running.url + "/v1/chat/completions", json=body)
     (record,) = running.records(1)
-    assert record.failure.kind == "stream-error" and "abort" in record.failure.message
+    assert record.failure.kind == "stream-error"

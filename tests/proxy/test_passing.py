@@ -179,8 +179,9 @@ def test_a_body_that_makes_no_sense_is_the_upstreams_to_refuse(stack, proxy, bod
 def test_answers_without_framing_or_a_body(stack, proxy):
     def answer(sock, head):
         is_head = head.startswith(b"HEAD")
+        head_end = b"Content-Length: 9\r\nConnection: close\r\n\r\n"
         sock.sendall(b"HTTP/1.1 103 Early\r\n\r\n" + SSE_HEAD)
-        sock.sendall(b"Content-Length: 9\r\n\r\n" if is_head else b"\r\nnot an event")
+        sock.sendall(head_end if is_head else b"\r\nnot an event")
 
     running = proxy(stack.enter_context(raw_server(answer)))
     with httpx.Client(base_url=running.url) as client:
