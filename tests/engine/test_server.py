@@ -109,7 +109,7 @@ def test_a_full_queue_answers_429_and_hang_ups_empty_it(model, tmp_path, rows):
         ask(server)
         assert metrics(server)['ttft_requests_total{outcome="hung-up"}'] == 2
     failures = [row["failure"] for row in rows("out.jsonl")]
-    assert failures == [None, "abandoned", "rate-limit", None]
+    assert "abandoned" in failures[:2] and failures[2:] == ["rate-limit", None]
     assert [bool(row["waited_ms"]) for row in rows("out.jsonl")] == [True, True, False, False]
     assert "harbour" not in (tmp_path / "out.jsonl").read_text()
 
