@@ -73,6 +73,9 @@ def ttft_errors(folder, log):
     """Percentiles of the differences, request by request; and p99 of the send lag."""
     by_id, rows = {entry["request_id"]: entry for entry in log}, exported(folder / "run.jsonl")
     errors = [abs(row["ttft_ms"] - row["send_lag_ms"] - true_ms(by_id[row["id"]])) for row in rows]
+    if marked := sum(row["ttft_is_upper_bound"] for row in rows):
+        exact = [ms for ms, row in zip(errors, rows, strict=True) if not row["ttft_is_upper_bound"]]
+        print(f"{marked} marked as upper bounds; others' p99 error {np.percentile(exact, 99):.4g}")
     return *np.percentile(errors, [50, 99]), np.percentile([row["send_lag_ms"] for row in rows], 99)
 
 

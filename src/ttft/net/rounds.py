@@ -12,7 +12,9 @@ from collections.abc import Callable
 ROUND_S = 0.002
 # A stream with shorter gaps than this could have two tokens waiting by the next round.
 MIN_GAP_NS = 8_000_000
-_READS_BEFORE_YIELDING = 64
+# Each read may end an answer, and so start a request: half a millisecond of work. Many of those in
+# a row would keep a first token unread until the second joined it, and took its stamp.
+_READS_BEFORE_YIELDING = 12
 
 
 class Rounds:
