@@ -1,6 +1,6 @@
 import pytest
 
-from ttft.record.scrubbing import is_secret, keepable_body
+from ttft.record.scrubbing import is_secret, keepable_body, redacted, secrets_sent
 
 SCHEMA = {"properties": {"api_key": {"type": "string"}}, "required": ["api_key"]}
 HARMLESS = {
@@ -54,3 +54,13 @@ def test_a_tables_keys_and_addresses_do_not_become_tags(tmp_path, rows):
 def test_a_key_in_a_string_of_json_is_left_out():
     body = {"metadata": {"config": '{"api_key": "abc", "mode": "fast"}', "note": '{"a": 1}'}}
     assert keepable_body(body) == {"metadata": {"config": '{"mode":"fast"}', "note": '{"a": 1}'}}
+
+
+def test_a_servers_echo_loses_every_secret_that_was_sent():
+    secrets = secrets_sent(
+        {"x-auth": "Basic header1", "x-team": "a-long-opaque-value", "x-region": "europe"},
+        "code=query%2Bone&api-version=2024-10-21",
+        {"data_sources": [{"parameters": {"key": "nested1", "index": "manuals"}}]},
+    )
+    echo = "header1 a-long-opaque-value query+one query%2Bone nested1 europe 2024-10-21 manuals"
+    assert redacted(echo, secrets) == "[redacted] " * 5 + "europe 2024-10-21 manuals"

@@ -8,13 +8,13 @@ import pytest
 from tests.support.scripted import chat_stream, models, posted, scripted
 from ttft.apis.adapting import adapted
 from ttft.apis.api import Dialect
-from ttft.apis.known import api_named, output_limit
+from ttft.apis.known import api_named, api_of_body, output_limit
 from ttft.apis.refusal import status_failure
 from ttft.apis.request import TextPrompt
 from ttft.apis.segments import prompt_text
 from ttft.inputs.records import read_run
 from ttft.inputs.reference import read_own_requests
-from ttft.workload.own import api_of_body, capped, freshened, with_lower_efforts
+from ttft.workload.own import capped, freshened, with_lower_efforts
 
 CHAT = api_named("openai-chat")
 PROMPT = TextPrompt("Why?", 1, "Be brief.")

@@ -3,7 +3,10 @@
 from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, count_in
 from ttft.apis.reading import Reading
-from ttft.apis.request import Body, TextPrompt
+from ttft.apis.request import Body, TextPrompt, objects_in
+
+_OWN_FIELDS = {"system", "stop_sequences", "output_config", "mcp_servers"}
+_OWN_PARTS = ("image", "document", "tool_use", "tool_result")
 
 
 class AnthropicMessages(Api):
@@ -22,6 +25,19 @@ class AnthropicMessages(Api):
     def is_own_listing(self, entry: Body) -> bool:
         return entry.get("type") == "model" and "display_name" in entry
 
+    def is_own_body(self, body: Body) -> bool:
+        messages = objects_in(body, "messages")
+        parts = [part for message in messages for part in objects_in(message, "content")]
+        return "messages" in body and (
+            bool(body.keys() & _OWN_FIELDS)
+            or any("input_schema" in tool for tool in objects_in(body, "tools"))
+            or any(part.get("type") in _OWN_PARTS for part in parts)
+        )
+
+    def would_take(self, body: Body) -> bool:
+        has_system = any(each.get("role") == "system" for each in objects_in(body, "messages"))
+        return "messages" in body and not has_system and "response_format" not in body
+
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
         body: Body = {"messages": prompt.turns(), "max_tokens": prompt.max_tokens}
         if prompt.system:
@@ -31,7 +47,7 @@ class AnthropicMessages(Api):
         return body
 
     def as_last_event(self, answer: Event) -> Event:
-        return {"type": "message_delta", "usage": answer.get("usage")}
+        return {"type": "message_delta", "delta": answer, "usage": answer.get("usage")}
 
     def read_event(self, event: Event, reading: Reading) -> None:
         match event.get("type"):
@@ -52,7 +68,9 @@ class AnthropicMessages(Api):
                 reading.reasoning_tokens = count_in(
                     usage.get("output_tokens_details"), "thinking_tokens"
                 )
-                if (event.get("delta") or {}).get("stop_reason") == "refusal":
+                reason = (event.get("delta") or {}).get("stop_reason")
+                reading.on_stop_reason(reason)
+                if reason == "refusal":
                     reading.on_bare_refusal()
             case "message_stop":
                 reading.on_end()

@@ -35,6 +35,9 @@ class Api(ABC):
     cache_marker: ClassVar[str | None] = None
     limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
     limit_holder: ClassVar[str | None] = None  # The object that holds those, if not the body.
+    effort_path: ClassVar[tuple[str, ...]] = ()  # To the field that says how hard to think.
+    # In a copy of a user's request, these would write to what a provider stores, or undo the cap.
+    never_resent_fields: ClassVar[tuple[str, ...]] = ()
 
     # How its answers come.
     is_json_lines: ClassVar[bool] = False  # Otherwise it sends server-sent events.
@@ -72,6 +75,14 @@ class Api(ABC):
 
     def path_for(self, model: str) -> str:
         return self.path
+
+    def is_own_body(self, body: Body) -> bool:
+        """Whether a request's shape gives this API away."""
+        return False
+
+    def would_take(self, body: Body) -> bool:
+        """For a request whose shape gives no API away."""
+        return False
 
     def is_own_listing(self, entry: Body) -> bool:
         """Whether an entry in a list of models gives this API away."""

@@ -22,6 +22,10 @@ class GeminiApi(Api):
     media_fields = ("inlineData", "inline_data", "file_data")
     limit_fields = ("maxOutputTokens",)
     limit_holder = "generationConfig"
+    effort_path = ("generationConfig", "thinkingConfig", "thinkingLevel")
+
+    def is_own_body(self, body: Body) -> bool:
+        return self.prompt_field in body
 
     def path_for(self, model: str) -> str:
         return self.path.format(model=quote(model.removeprefix("models/"), safe=""))
@@ -58,6 +62,7 @@ class GeminiApi(Api):
                 elif text := part.get("text"):
                     reading.on_text(text)
             if reason := candidate.get("finishReason"):
+                reading.on_stop_reason(reason)
                 if reason == "SAFETY":
                     reading.on_bare_refusal()
                 reading.on_end()

@@ -47,6 +47,14 @@ def model_of_path(path: str) -> str | None:
     return match.groupdict().get("model") if match else None
 
 
+def api_of_body(body: Body, spoken: Api) -> Api:
+    """By its shape. One that several APIs would take is for the one that is spoken."""
+    for api in reversed(APIS):  # The rarer an API, the more telling are its fields.
+        if api.is_own_body(body):
+            return api
+    return next(api for api in (spoken, *APIS) if api.would_take(body))
+
+
 def output_limit(body: Body) -> int | None:
     """Of a body of any API."""
     for api in APIS:

@@ -18,6 +18,9 @@ class LlamaCompletion(Api):
     instruction_fields = ("input_extra", "input_prefix")  # What `infill` puts before the prompt.
     limit_fields = ("n_predict",)
 
+    def is_own_body(self, body: Body) -> bool:
+        return "n_predict" in body and "messages" not in body
+
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
         return {
             "prompt": prompt.as_one_text(),
@@ -38,6 +41,7 @@ class LlamaCompletion(Api):
                 computed_tokens = count_in(timings, "prompt_n")
                 if reading.cached_tokens is None and reading.input_tokens and computed_tokens:
                     reading.cached_tokens = max(reading.input_tokens - computed_tokens, 0)
+            reading.on_stop_reason(event.get("stop_type"))
             reading.on_end()
 
 

@@ -3,10 +3,11 @@
 from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, count_in, ms_in
 from ttft.apis.reading import Reading
-from ttft.apis.request import Body, TextPrompt
+from ttft.apis.request import Body, TextPrompt, objects_in
 from ttft.record.record import ServerTimings
 
 _NS_PER_MS = 1e6
+_OWN_FIELDS = {"options", "format", "think", "keep_alive"}
 
 
 class OllamaApi(Api):
@@ -24,6 +25,15 @@ class OllamaApi(Api):
 
     def asks_for_stream(self, path: str, stream_field: object) -> bool:
         return stream_field is None or bool(stream_field)
+
+    def is_own_body(self, body: Body) -> bool:
+        has_images = any("images" in message for message in objects_in(body, "messages"))
+        return has_images or bool(body.keys() & _OWN_FIELDS)
+
+    def would_take(self, body: Body) -> bool:
+        has_parts = any(objects_in(each, "content") for each in objects_in(body, "messages"))
+        is_plain = body.keys() <= {"model", "messages", "stream"} and not has_parts
+        return "messages" in body and is_plain
 
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
         # No other option: Ollama reloads the model when `num_ctx` and the like change.
@@ -47,6 +57,7 @@ class OllamaApi(Api):
                 decode_ms=ms_in(event, "eval_duration", _NS_PER_MS),
                 total_ms=ms_in(event, "total_duration", _NS_PER_MS),
             )
+            reading.on_stop_reason(event.get("done_reason"))
             reading.on_end()
 
 

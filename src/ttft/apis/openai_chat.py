@@ -15,7 +15,12 @@ class OpenAiChat(Api):
     media_fields = ("image_url", "input_audio", "file")
     cache_marker = "prompt_cache_breakpoint"
     limit_fields = ("max_completion_tokens", "max_tokens")
+    effort_path = ("reasoning_effort",)
+    never_resent_fields = ("store", "stream_options", "min_tokens")
     ends_with_done = True
+
+    def would_take(self, body: Body) -> bool:
+        return "messages" in body
 
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
         limit_field = "max_tokens" if dialect.takes_max_tokens else "max_completion_tokens"
@@ -45,8 +50,7 @@ class OpenAiChat(Api):
             elif text := choice.get("text"):
                 reading.on_text(text)
             if reason := choice.get("finish_reason"):
-                if reason in ("error", "abort"):
-                    reading.error = f"the answer finished with reason {reason!r}"
+                reading.on_stop_reason(reason)
                 reading.on_end()
         if usage := event.get("usage"):
             read_usage(usage, "prompt", "completion", reading)

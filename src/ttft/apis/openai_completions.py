@@ -13,6 +13,9 @@ class OpenAiCompletions(OpenAiChat):
     path = "/completions"
     prompt_field = "prompt"
 
+    def would_take(self, body: Body) -> bool:
+        return "messages" not in body
+
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
         text = prompt.as_one_text()
         return {"prompt": text, "max_tokens": prompt.max_tokens, **ignore_eos_field(dialect)}

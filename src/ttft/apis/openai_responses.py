@@ -19,6 +19,11 @@ class OpenAiResponses(Api):
     media_fields = ("image_url", "file_data")
     cache_marker = "prompt_cache_breakpoint"
     limit_fields = ("max_output_tokens",)
+    effort_path = ("reasoning", "effort")
+    never_resent_fields = ("conversation", "store", "background")
+
+    def is_own_body(self, body: Body) -> bool:
+        return self.prompt_field in body
 
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
         return {
@@ -48,7 +53,9 @@ class OpenAiResponses(Api):
                 response = event.get("response") or {}
                 if usage := response.get("usage"):
                     read_usage(usage, "input", "output", reading)
-                if kind == "failed":
+                reading.on_stop_reason(response.get("status"))
+                reading.on_stop_reason((response.get("incomplete_details") or {}).get("reason"))
+                if kind == "failed" or response.get("error"):
                     read_error(response.get("error") or "the response failed", reading)
                 reading.on_end()
             case "error":

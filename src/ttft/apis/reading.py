@@ -10,6 +10,18 @@ _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 BUFFERED_EVENTS = 12
 INSTANT_NS = 1_000_000
 _CLUMP_TOKENS = 8  # Speculative decoding and a busy reader both give fewer at once.
+# Reasons for stopping by which a server says that it broke an answer off. A gateway passes one
+# API's reasons on in another, so all are read alike. A cap or a filter ends an answer properly.
+_BROKEN_OFF = (
+    "error",
+    "failed",
+    "abort",
+    "aborted",
+    "cancelled",
+    "insufficient_system_resource",  # DeepSeek
+    "malformed_function_call",  # Gemini
+    "unexpected_tool_call",  # Gemini
+)
 
 
 class Reading:
@@ -68,6 +80,10 @@ class Reading:
         elif not self._think_settled and (self._held or "<" in text):
             # Some templates put the opening tag in the prompt, so only the closing one shows.
             self._look_for_close(text)
+
+    def on_stop_reason(self, reason: object) -> None:
+        if isinstance(reason, str) and reason.lower() in _BROKEN_OFF:
+            self.error = f"the answer finished with reason {reason!r}"
 
     def on_end(self) -> None:
         self.ended = True

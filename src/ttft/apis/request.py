@@ -38,6 +38,12 @@ class TextPrompt:
         return replace(self, system="", history=tuple(texts[:-1]), user=texts[-1])
 
 
+def objects_in(holder: Body, name: str) -> list[Body]:
+    """Those in the list of this name. A body may have any shape."""
+    values = holder.get(name)
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
 def merged(body: Body, extra: Body) -> Body:
     """Lay `extra` over `body`, object by object. A null removes a field."""
     result = dict(body)

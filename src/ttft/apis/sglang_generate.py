@@ -24,6 +24,9 @@ class SglangGenerate(Api):
     def generates_at(self, path: str) -> bool:
         return path == self.path  # Many other services generate something.
 
+    def is_own_body(self, body: Body) -> bool:
+        return isinstance(body.get(self.prompt_field), str)
+
     def body(self, prompt: TextPrompt, dialect: Dialect) -> Body:
         sampling = {"max_new_tokens": prompt.max_tokens, **ignore_eos_field(dialect)}
         return {"text": prompt.as_one_text(), "sampling_params": sampling}
@@ -45,7 +48,8 @@ class SglangGenerate(Api):
             reading.output_tokens = count_in(meta, "completion_tokens")
             if reason := meta.get("finish_reason"):
                 reading.server = _timings(meta)
-                if reason.get("type") == "abort":
+                reading.on_stop_reason(reason.get("type"))
+                if reading.error and reason.get("message"):
                     read_error(reason, reading)
                 reading.on_end()
 

@@ -8,18 +8,17 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import parse_qsl
 
 from ttft.apis.api import Api
 from ttft.apis.request import Body
 from ttft.errors import InputError
 from ttft.net.address import Address, is_loopback
 from ttft.net.transport import Transport
+from ttft.record.scrubbing import redacted, secrets_sent
 from ttft.servers.known import server_at
 from ttft.servers.server import Server
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_SECRET_NAME = re.compile(r"(?i)auth|key|token|secret|pass|cookie|sig|cred|code|jwt|session")
 _MANAGED_HEADERS = ("content-length", "transfer-encoding", "x-request-id")
 
 
@@ -98,24 +97,16 @@ class Endpoint:
 
     def redact(self, text: str) -> str:
         """Make a server's words safe to store and print: servers echo keys in their errors."""
-        for secret in self._secrets:
-            text = text.replace(secret, "[redacted]")
-        return "".join(char if char.isprintable() else " " for char in text)
+        return redacted(text, self._secrets)
 
     def _find_secrets(self) -> list[str]:
-        query = self.address.query
-        named = [*self._user_headers.items(), *parse_qsl(query)]
-        named += [(name, value) for name, _, value in (p.partition("=") for p in query.split("&"))]
-        named += [(name, str(value)) for name, value in self.options.extra_body.items()]
-        secrets = [self.key or ""]
-        for name, value in named:
-            if _SECRET_NAME.search(name) or (name in self._user_headers and len(value) >= 16):
-                secrets += [value, value.rpartition(" ")[2]]
+        secrets = secrets_sent(self._user_headers, self.address.query, self.options.extra_body)
+        secrets.append(self.key or "")
         for address in (self.address, self.proxy):
             if address and address.user_info:
                 encoded = basic_authorization(address.user_info).removeprefix("Basic ")
                 secrets += [address.user_info.rpartition(":")[2], encoded]
-        return sorted({secret for secret in secrets if len(secret) >= 6}, key=len, reverse=True)
+        return secrets
 
 
 def basic_authorization(user_info: str) -> str:

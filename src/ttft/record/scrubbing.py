@@ -1,9 +1,11 @@
-"""Keeping credentials out of what is stored or shown: request bodies, tags and a table's cells."""
+"""Keeping credentials out of what is stored or shown: bodies, tags, cells and a server's words."""
 
 import contextlib
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -27,6 +29,10 @@ _SECRET_VALUE = re.compile(
 _URL = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]*://)([^/?#\s]*@)?(?P<rest>[^?\s]*)(\?(?P<query>\S*))?"
 )
+# Hiding a harmless value in a message loses little, so there a hint in its name is enough.
+_HINT_OF_SECRET = re.compile(r"(?i)auth|key|token|pass|sig|cred|code|session")
+_LONG_HEADER_CHARS = 16  # So long a value may be a key, whatever its header is called.
+_LEAST_SECRET_CHARS = 6  # A shorter text would be found inside ordinary words.
 # The prompt itself, which is what was asked to be kept.
 _PROMPT_FIELDS = ("messages", "input", "contents", "prompt", "system", "instructions")
 
@@ -51,6 +57,37 @@ def without_url_secrets(text: str) -> str:
     pairs = (url["query"] or "").split("&")
     query = "&".join(p for p in pairs if not is_secret(p.partition("=")[0], p.partition("=")[2]))
     return url["scheme"] + url["rest"] + (f"?{query}" if query else "")
+
+
+def secrets_sent(headers: Mapping[str, str], query: str, body: dict[str, Any]) -> list[str]:
+    """What may be a credential among the things that a user adds to each request."""
+    named = [*headers.items(), *parse_qsl(query), *_named_values(body, "")]
+    named += [(name, value) for name, _, value in (p.partition("=") for p in query.split("&"))]
+    values = [
+        value for name, value in named if is_secret(name, value) or _HINT_OF_SECRET.search(name)
+    ]
+    values += [value for value in headers.values() if len(value) >= _LONG_HEADER_CHARS]
+    without_scheme = [value.rpartition(" ")[2] for value in values]
+    return values + without_scheme
+
+
+def _named_values(value: object, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for field, item in value.items():
+            yield from _named_values(item, field)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _named_values(item, name)
+    else:
+        yield name, str(value)
+
+
+def redacted(text: str, secrets: Iterable[str]) -> str:
+    """Without these secrets, or any character that would steer a terminal."""
+    for secret in sorted(secrets, key=len, reverse=True):  # One may hold another.
+        if len(secret) >= _LEAST_SECRET_CHARS:
+            text = text.replace(secret, "[redacted]")
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def keepable_body(body: dict[str, Any]) -> dict[str, Any] | None:

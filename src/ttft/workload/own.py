@@ -2,33 +2,17 @@
 
 from dataclasses import dataclass
 
-from ttft.apis import (
-    anthropic,
-    gemini,
-    llama_completion,
-    ollama,
-    openai_chat,
-    openai_completions,
-    openai_responses,
-    sglang_generate,
-)
 from ttft.apis.api import Api, Dialect
-from ttft.apis.request import Body, TextPrompt, merged
+from ttft.apis.known import APIS
+from ttft.apis.request import Body, TextPrompt, merged, objects_in
 from ttft.apis.segments import INSTRUCTION_FIELDS, PROMPT_FIELDS, SYSTEM, TOOLS, segments_of
 from ttft.servers.ollama import OLLAMA
 
 OPTIONS = "options"
-_EFFORT_PATHS = (
-    ("reasoning_effort",),
-    ("reasoning", "effort"),
-    ("generationConfig", "thinkingConfig", "thinkingLevel"),
-)
+_EFFORT_PATHS = tuple(dict.fromkeys(api.effort_path for api in APIS if api.effort_path))
 _LOW_EFFORTS = ("none", "minimal", "low")
-# These would write to what a provider stores for the user, or undo the stream.
-_NEVER_SENT = ("conversation", "store", "background", "stream_options", "min_tokens")
-_OLLAMA_FIELDS = {"options", "format", "think", "keep_alive"}
-_ANTHROPIC_FIELDS = {"system", "stop_sequences", "output_config", "mcp_servers"}
-_ANTHROPIC_PARTS = ("image", "document", "tool_use", "tool_result")
+# A gateway passes one API's fields on in another.
+_NEVER_SENT = {name for api in APIS for name in api.never_resent_fields}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,39 +35,6 @@ def load_options(body: Body) -> dict[str, str]:
         return {}
     values = {name: options.get(name) for name in OLLAMA.reload_options}
     return {name: str(value) for name, value in values.items() if isinstance(value, int | float)}
-
-
-def api_of_body(body: Body, spoken: Api) -> Api:
-    """By its shape. One that several APIs would take is for the one that is spoken."""
-    for api in (gemini.GEMINI, openai_responses.OPENAI_RESPONSES):
-        if api.prompt_field in body:
-            return api
-    if body.keys() & _OLLAMA_FIELDS or any("images" in each for each in _objects(body, "messages")):
-        return ollama.OLLAMA
-    if isinstance(body.get("text"), str):
-        return sglang_generate.SGLANG_GENERATE
-    if "messages" not in body and "n_predict" in body:
-        return llama_completion.LLAMA_COMPLETION
-    if "messages" not in body:
-        return openai_completions.OPENAI_COMPLETIONS
-    messages = _objects(body, "messages")
-    parts = [part for message in messages for part in _objects(message, "content")]
-    if (
-        body.keys() & _ANTHROPIC_FIELDS
-        or any("input_schema" in tool for tool in _objects(body, "tools"))
-        or any(part.get("type") in _ANTHROPIC_PARTS for part in parts)
-    ):
-        return anthropic.ANTHROPIC
-    is_plain = body.keys() <= {"model", "messages", "stream"} and not parts
-    has_system = any(message.get("role") == "system" for message in messages)
-    if spoken is anthropic.ANTHROPIC and not has_system and "response_format" not in body:
-        return spoken
-    return spoken if spoken is ollama.OLLAMA and is_plain else openai_chat.OPENAI_CHAT
-
-
-def _objects(holder: Body, name: str) -> list[Body]:
-    values = holder.get(name)
-    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
 
 
 def as_text(body: Body, dialect: Dialect) -> Body:
@@ -147,7 +98,7 @@ def freshened(body: Body, specimen: Specimen, words: str) -> Body:
 
 
 def _in_tools(body: Body, words: str) -> Body | None:
-    if not (tools := _objects(body, "tools")):
+    if not (tools := objects_in(body, "tools")):
         return None
     first, function = tools[0], tools[0].get("function")
     holder = function if isinstance(function, dict) else first

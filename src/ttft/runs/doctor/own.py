@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ttft.apis.adapting import adapted
 from ttft.apis.api import Dialect
-from ttft.apis.known import output_limit
+from ttft.apis.known import api_of_body, output_limit
 from ttft.apis.request import Body, merged
 from ttft.apis.segments import prompt_text, segments_of
 from ttft.apis.traits import features_of, without_feature
@@ -24,7 +24,6 @@ from ttft.runs.doctor.lab import THINKING_TOKENS, Lab
 from ttft.workload.own import (
     OPTIONS,
     Specimen,
-    api_of_body,
     as_text,
     capped,
     freshened,
