@@ -53,6 +53,7 @@ def test_only_a_broken_ending_is_a_failure(name):
         ("openai-responses", {"status": "failed", "error": {"message": "No."}}, True),
         ("openai-responses", {"status": "cancelled"}, True),
         ("openai-responses", {"status": "completed", "error": None}, False),
+        ("openai-chat", {"error": {"message": "No."}}, True),
         ("anthropic", {"stop_reason": "abort"}, True),
         ("anthropic", {"stop_reason": "end_turn"}, False),
     ],
@@ -76,3 +77,12 @@ def test_an_answer_in_one_piece_may_be_broken_too(name, answer, has_failed):
 )
 def test_a_body_shows_its_api(body, spoken, name):
     assert api_of_body(body, api_named(spoken)).name == name
+
+
+def test_an_answer_that_was_left_keeps_the_time_of_its_last_token():
+    tap = Tap(api_named("ollama"), is_stream=True)
+    tap.on_headers(200, {}, 1)
+    for at_ns in (20, 30, 45):
+        tap.feed(b'{"response": "a"}\n', at_ns)
+    tap.fill(record := Record(id="1", due_at=0, waited_ms=5045), float, keeps_gaps=False)
+    assert (record.hung_up, record.silence_ms) == (True, 5000)

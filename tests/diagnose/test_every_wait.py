@@ -200,3 +200,38 @@ def test_compare_says_how_many_requests_would_settle_it(cli, tmp_path):
     assert re.search(r"run about [\d,]+ more requests: [\d,]+ on each side", compared(8).words)
     same = write(tmp_path / "same.jsonl", answered([100] * 200))
     assert "long enough to show a change of 2% at p50" in cli("compare", same, same).words
+
+
+def left_midway(path, count, **fields):
+    """Of 100 answers, each with 50 gaps of 10 ms unless the fields say otherwise."""
+    usual = {"ttft_ms": 20, "token_gaps_ms": [10] * 50}
+    left, ended = usual | {"hung_up": True} | fields, usual | {"e2e_ms": 520}
+    rows = [left] * count + [ended] * (100 - count)
+    return write(
+        path, [Record(id=str(n), due_at=START_AT + n, **row) for n, row in enumerate(rows)]
+    )
+
+
+@pytest.mark.parametrize("slo", ["itl.p95<200ms", "tpot.p95<200ms"])
+@pytest.mark.parametrize(
+    ("count", "fields", "status"),
+    [
+        (40, {"waited_ms": 5520}, 1),
+        (100, {"waited_ms": 5520}, 1),
+        (40, {"waited_ms": 5520, "token_gaps_ms": []}, 1),
+        (40, {}, 1),
+        (2, {"waited_ms": 5520}, 0),
+        (40, {"waited_ms": 525}, 0),
+        (40, {"waited_ms": 525, "token_gaps_ms": [], "mean_gap_ms": 10, "last_token_ms": 520}, 0),
+    ],
+)
+def test_no_limit_on_gaps_is_met_by_streams_that_stalled(cli, tmp_path, slo, count, fields, status):
+    path = left_midway(tmp_path / "calls.jsonl", count, **fields)
+    assert cli("report", path, "--slo", slo).status == status
+
+
+def test_the_silence_before_a_hang_up_is_a_gap(cli, tmp_path):
+    path = left_midway(tmp_path / "calls.jsonl", 100, waited_ms=5520)
+    report = cli("report", path, "--json").json
+    assert report["itl_ms"]["p99"] == 5000
+    assert report["tpot_ms"]["p50"] == pytest.approx(5500 / 51, abs=0.01)

@@ -75,3 +75,27 @@ def test_another_columns_decimal_comma_shows_that_a_point_groups(cli, tmp_path):
     path = tmp_path / "r.csv"
     path.write_text("id;ttft_ms;e2e_ms\n" + "".join(f"{n};1.200;2.300,5\n" for n in range(20)))
     assert cli("report", path, "--json").json["ttft_ms"]["p50"] == 1200
+
+
+def test_every_verdict_opens_with_them(cli, tmp_path):
+    well, ill = records(tmp_path / "well"), records(tmp_path / "ill", headers_ms=1, e2e_ms=25)
+    opening = "The times leave out 20 requests with no first token, of 60."
+    diagnosis, comparison = (
+        cli("diagnose", ill, "--json").json,
+        cli("compare", well, ill, "--json").json,
+    )
+    assert diagnosis["verdict"].startswith(opening) and opening in cli("report", ill).words
+    assert comparison["verdict"] == "worse" and "from 0.0% to 33.3%" in comparison["reason"]
+    told = (diagnosis, comparison["after"], cli("report", ill, "--json").json)
+    assert [each["without_first_token"] for each in told] == [20] * 3
+
+
+def test_a_comparison_that_fails_says_why_first(cli, tmp_path):
+    well, lost = records(tmp_path / "well"), tmp_path / "lost"
+    failed = {"type": "request", "version": 1, "id": "x", "due_at": 1_800_000_000}
+    write_lines(lost, [failed | {"failure": {"kind": "cut", "message": "Cut."}}])
+    (one := tmp_path / "one").write_text(well.read_text() + lost.read_text())
+    gated, ungated = cli("compare", well, one, "--fail-if-worse", "10%"), cli("compare", lost, well)
+    assert (gated.status, ungated.status) == (1, 1)
+    assert "Gate failed: 1.6% of requests failed, against 0.0% before. Not dist" in gated.words
+    assert "No request was answered before." in ungated.words

@@ -7,7 +7,7 @@ import pytest
 from tests.support import faulty as ways
 from tests.support.faulty import faulty
 from tests.support.raw_http import raw_server, read_until
-from ttft.diagnose.probes.failures import unprovoked_failures
+from ttft.diagnose.probes.failures import empty_answers, unprovoked_failures
 from ttft.record.record import Failure, FailureKind, Record
 from ttft.record.run import Reference, Step
 from ttft.runs.doctor import lab
@@ -37,7 +37,37 @@ def test_failures_lead_the_verdict_and_the_exit_status(cli, monkeypatch, choose)
     assert (outcome.status, result["unprovoked_failures"]) == (1, failed)
     assert result["verdict"].startswith(f"{failed} of {len(prompts)} requests failed")
     assert "within" not in result["verdict"] and not result["meets_target"]
-    assert cli("report", "exam", "--json").json["verdict"] == result["verdict"]
+    reported = cli("report", "exam", "--json")
+    assert (reported.status, reported.json["verdict"]) == (1, result["verdict"])
+
+
+def test_empty_answers_lead_the_verdict_and_the_exit_status(cli):
+    with faulty(lambda number: ways.answer if number % 3 else ways.answer_nothing) as (
+        url,
+        prompts,
+    ):
+        examined = cli("doctor", url, *QUICK, "--budget", 1.5)
+    for outcome in (examined, cli("report", "exam", "--json"), cli("diagnose", "exam", "--json")):
+        result, empty = outcome.json, len(prompts) // 3
+        assert outcome.status == 1 and not result["meets_target"]
+        assert result["empty_answers"] in (empty, empty - 1)  # The budget may end on the last.
+        assert result["verdict"].startswith(f"{result['empty_answers']} of ")
+        assert "within" not in result["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [
+        ({"planned_output_tokens": 1}, 0),
+        ({"planned_output_tokens": 8}, 1),
+        ({"planned_output_tokens": 8, "output_tokens": 0}, 1),
+        ({"planned_output_tokens": 8, "output_tokens": 8}, 0),
+        ({"planned_output_tokens": 8, "hung_up": True}, 0),
+    ],
+)
+def test_an_answer_that_the_cap_left_empty_is_no_failure(fields, count):
+    shown = Record(id="1", due_at=0, ttft_ms=5, planned_output_tokens=8)
+    assert empty_answers([shown, Record(id="2", due_at=0, **fields)], Reference()) == count
 
 
 def test_the_budget_ends_the_wait_for_a_first_token(cli):

@@ -26,6 +26,12 @@ def answer(sock, body):
     return True
 
 
+def answer_nothing(sock, body):
+    ending = sse({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+    _respond(sock, 200, "text/event-stream", ending)
+    return True
+
+
 def answer_and_close(sock, body):
     """The close waits for the next request, as if the two had crossed."""
     answer(sock, body)

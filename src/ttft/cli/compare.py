@@ -57,8 +57,7 @@ def compare(
     violations = [] if tolerated_share is None else comparison.violations(tolerated_share)
     json = {**comparison.to_json(), "violations": violations, "records": list(map(str, paths))}
     emit(compare_report(comparison, violations, list(paths)), json, as_json=as_json)
-    sides = (comparison.before.figures, comparison.after.figures)
-    if violations or any(side.failed == side.requests for side in sides):
+    if violations or comparison.unanswered_sides:
         raise typer.Exit(1)
 
 

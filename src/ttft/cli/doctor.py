@@ -112,5 +112,5 @@ def doctor(
         result = checkup.doctor(patient, settings, out or default_path("doctor"), progress)
     report = doctor_report(result.diagnosis)
     emit(report, result.to_json(), as_json=as_json, files={"Page": result.page})
-    if result.diagnosis.unprovoked_failures:
+    if result.diagnosis.has_failures:
         raise typer.Exit(1)

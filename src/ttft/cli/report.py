@@ -56,3 +56,5 @@ def show_examination(
 
     diagnosis = diagnose_probes(read_run(path))
     emit(doctor_report(diagnosis), {**figures, **diagnosis.to_json()}, as_json=as_json, html=html)
+    if diagnosis.has_failures:
+        raise typer.Exit(1)

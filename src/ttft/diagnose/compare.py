@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -69,6 +69,11 @@ class Comparison:
     warnings: list[str]
     settling: Settling | None  # If they are not distinguishable.
 
+    @property
+    def unanswered_sides(self) -> list[str]:
+        sides = {"before": self.before.figures, "after": self.after.figures}
+        return [name for name, side in sides.items() if side.failed == side.requests]
+
     def violations(self, tolerated_share: float) -> list[str]:
         """For a gate: shown to be worse, and by more than is tolerated; or failing more."""
         found = [
@@ -99,7 +104,11 @@ class Comparison:
                 for metric, changes in self.changes.items()
             },
             **{
-                name: {"requests": s.figures.requests, "failed": s.figures.failed}
+                name: {
+                    "requests": s.figures.requests,
+                    "failed": s.figures.failed,
+                    "without_first_token": s.figures.without_first_token,
+                }
                 for name, s in sides.items()
             },
             "warnings": self.warnings,
@@ -128,7 +137,12 @@ def compare(before: Summary, after: Summary) -> Comparison:
     verdict, name = overall_verdict(changes["ttft"])
     change = changes["ttft"][name]
     reason = f"TTFT {name} went from {duration(change.before_ms)} to {duration(change.after_ms)}"
-    if _fails_more(after, before):
+    shares = f"from {_untimed_share(before):.1%} to {_untimed_share(after):.1%}"
+    if _is_commoner(_untimed_share, after, before):
+        verdict, reason = Verdict.WORSE, f"requests with no first token went {shares}"
+    elif before.figures.without_first_token or after.figures.without_first_token:
+        reason += f", leaving out the requests with no first token, which went {shares}"
+    if _is_commoner(_failed_share, after, before):
         verdict = Verdict.WORSE
         reason = f"failures went from {_failed_share(before):.1%} to {_failed_share(after):.1%}"
     for caveat in dict.fromkeys([*before.caveats, *after.caveats]):
@@ -253,17 +267,16 @@ def _failed_share(summary: Summary) -> float:
 
 def _untimed_share(summary: Summary) -> float:
     """Rows that were left out, and requests with neither a first token nor an error."""
-    table, left_out = summary.table, sum(summary.skipped.values())
-    untimed = int((table.ok & np.isnan(table["ttft_ms"])).sum())
-    return (untimed + left_out) / max(len(table) + left_out, 1)
+    figures, left_out = summary.figures, sum(summary.skipped.values())
+    return (figures.without_first_token + left_out) / max(figures.requests + left_out, 1)
 
 
-def _fails_more(first: Summary, second: Summary) -> bool:
+def _is_commoner(share_of: Callable[[Summary], float], first: Summary, second: Summary) -> bool:
     (low, _), (_, high) = (
-        wilson_interval(_failed_share(side), max(side.figures.requests, 1), _FAILURES_CRITICAL)
+        wilson_interval(share_of(side), max(side.figures.requests, 1), _FAILURES_CRITICAL)
         for side in (first, second)
     )
-    return low > high or _failed_share(first) == 1 > _failed_share(second)
+    return low > high or share_of(first) == 1 > share_of(second)
 
 
 def _differing_lengths(before: Summary, after: Summary) -> Iterator[str]:

@@ -33,6 +33,11 @@ def doubts(table: Table, figures: Figures, clients: list[ClientHealth]) -> list[
     return found
 
 
+def describe_untimed(count: int, requests: int) -> str:
+    """For the opening of a verdict."""
+    return f"The times leave out {counted(count, 'request')} with no first token, of {requests:,}."
+
+
 def _failures(table: Table, figures: Figures) -> Iterator[str]:
     for kind, count in figures.failures.items():
         yield (
@@ -82,8 +87,7 @@ def _sample(done: Table, figures: Figures) -> Iterator[str]:
             f"{name} needs {samples_needed(PERCENTILES[name])}" for name in unsupported
         )
         yield f"Too few requests to support every percentile: {needs}. Measure more."
-    has_token = ~np.isnan(done["ttft_ms"])
-    if silent := int((~has_token).sum()):
+    if silent := figures.without_first_token:
         yield (
             f"{counted(silent, 'answer')} held no token, and so had no TTFT. Raise --output-tokens."
         )

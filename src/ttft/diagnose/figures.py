@@ -30,10 +30,41 @@ def showed_nothing(table: Table) -> Mask:
     return was_watched & np.isnan(table["ttfv_ms"]) & ~np.isnan(table["ttft_ms"])
 
 
+def without_first_token(table: Table) -> int:
+    """How many requests have neither a first token nor an error."""
+    return int((table.ok & np.isnan(table["ttft_ms"])).sum())
+
+
+def _open_gaps_ms(table: Table) -> Column:
+    """The silence in which each client left. NaN unless it outlasted the usual gap, as a gap that
+    was cut shorter than that would flatter the pace."""
+    silences_ms, paces_ms = table["silence_ms"], table["itl_ms"]
+    if np.isnan(silences_ms).all():
+        return silences_ms
+    common_ms = np.nan_to_num(Series(paces_ms).quantile(0.5))
+    silences_ms[silences_ms <= np.where(np.isnan(paces_ms), common_ms, paces_ms)] = np.nan
+    return silences_ms
+
+
+def _mean_gaps_ms(table: Table) -> Column:
+    """With an open gap as one more."""
+    paces_ms, open_ms = table["itl_ms"], _open_gaps_ms(table)
+    if np.isnan(open_ms).all():
+        return paces_ms
+    span_ms = table["waited_ms"] - table["ttft_ms"]
+    closed = np.divide(span_ms - open_ms, paces_ms, out=np.zeros_like(span_ms), where=paces_ms > 0)
+    return np.where(np.isnan(open_ms), paces_ms, span_ms / (closed + 1))
+
+
 def series_of(table: Table, metric: str) -> Series:
     ok = table.ok
     if metric == "itl":
-        gaps_ms = table.where(ok).token_gaps_ms()
+        done = table.where(ok)
+        gaps_ms, open_ms = done.token_gaps_ms(), _open_gaps_ms(done)
+        if (is_open := ~np.isnan(open_ms)).any():
+            # Only some requests' gaps may be kept, and the others' last would weigh too much.
+            is_kept = np.isin(done.rows, done.columns.gap_rows)
+            gaps_ms = np.append(gaps_ms, open_ms[is_open & is_kept])
         # A failed request stands for as many endless gaps as the others had each, spread evenly.
         lost = (
             round(len(gaps_ms) * (~ok).sum() / ok.sum()) if 0 < (~ok).sum() < 20 * ok.sum() else 0
@@ -46,7 +77,7 @@ def series_of(table: Table, metric: str) -> Series:
 
 def times_ms(table: Table, metric: str) -> Column:
     """One for each request. NaN where it has no such time, and did not fail."""
-    values = table[COLUMNS[metric]]
+    values = _mean_gaps_ms(table) if metric == "tpot" else table[COLUMNS[metric]]
     if metric == "ttfv":  # It thought until the cap, so the wait was longer than anyone knows.
         values[showed_nothing(table)] = np.inf
     if metric == "e2e":  # An answer that was left midway took at least until then.
@@ -76,6 +107,7 @@ class Percentile:
 class Figures:
     requests: int
     failures: dict[FailureKind, int]
+    without_first_token: int
     duration_s: float
     requests_per_s: float | None
     input_tokens_per_s: float | None
@@ -91,6 +123,7 @@ class Figures:
             "requests": self.requests,
             "failed": self.failed,
             "failures": self.failures,
+            "without_first_token": self.without_first_token,
             **{f"{metric}_ms": _to_json(values) for metric, values in self.percentiles.items()},
             "duration_s": round(self.duration_s, 3),
             "requests_per_s": self.requests_per_s,
@@ -134,6 +167,7 @@ def figures_of(table: Table) -> Figures:
     return Figures(
         requests=len(table),
         failures=table.failures(),
+        without_first_token=without_first_token(table),
         duration_s=seconds,
         requests_per_s=finite(len(done) / seconds) if seconds else None,
         input_tokens_per_s=per_second("input_tokens"),

@@ -8,7 +8,7 @@ import numpy as np
 from ttft.diagnose.figures import COLUMNS, duration_s, finite, series_of, times_ms, warm
 from ttft.record.percentiles import Series
 from ttft.record.slo import Objective, Slo
-from ttft.record.table import Table
+from ttft.record.table import Mask, Table
 from ttft.units import counted, duration
 
 _GAP_METRICS = ("itl", "tpot")
@@ -38,6 +38,12 @@ def judge(table: Table, slo: Slo) -> Gate:
             violations.append(
                 f"{objective.text}: not shown, with no such time for {counted(untimed, 'request')}"
             )
+        elif stalled := _stalled_that_could_miss(warm(table), objective):
+            violations.append(
+                f"{objective.text}: not shown, with {counted(stalled, 'answer')} left midway "
+                "in what may be a longer silence"
+            )
+        is_good = is_good & ~_may_have_stalled(table, objective)
         values_ms = table[COLUMNS[objective.metric]]
         # An answer of one token has no gap to be too long.
         has_no_gap = (
@@ -51,6 +57,27 @@ def judge(table: Table, slo: Slo) -> Gate:
         goodput_per_s=finite(good / seconds) if seconds else None,
         good_share=finite(good / len(table), 4) if len(table) else None,
     )
+
+
+def _may_have_stalled(table: Table, objective: Objective) -> Mask:
+    """Answers whose client left in a gap that is not known to have been within the limit."""
+    if objective.metric not in _GAP_METRICS:
+        return np.zeros(len(table), np.bool_)
+    longest_ms = np.fmin(table["silence_ms"], table["waited_ms"] - table["ttft_ms"])
+    return table.ok & table.flag("hung_up") & ~(longest_ms <= objective.limit_ms)
+
+
+def _stalled_that_could_miss(table: Table, objective: Objective) -> int:
+    """How many may have stalled, if the objective is missed when each counts as a failure."""
+    if not (is_stalled := _may_have_stalled(table, objective)).any():
+        return 0
+    others = table.where(~is_stalled)
+    # Each stands for as many endless gaps as the others had, so the percentile moves up among them.
+    share = objective.share / (1 - is_stalled.mean()) if len(others) else math.inf
+    is_met = (
+        share <= 1 and series_of(others, objective.metric).quantile(share) <= objective.limit_ms
+    )
+    return 0 if is_met else int(is_stalled.sum())
 
 
 def _untimed_that_could_miss(table: Table, objective: Objective) -> int:

@@ -155,6 +155,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     ttfv_ms: float | None = None
     e2e_ms: float | None = None
     waited_ms: float | None = None  # Until the client hung up.
+    last_token_ms: float | None = None  # If it did so midway.
 
     # Durations. The first three are None on a reused connection.
     dns_ms: float | None = None
@@ -236,6 +237,16 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     def least_ttft_ms(self) -> float | None:
         """For a histogram, in which a wait that was given up counts as long as it lasted."""
         return self.waited_ms if self.ttft_ms is None else self.ttft_ms
+
+    @property
+    def silence_ms(self) -> float | None:
+        """From the last token until the client hung up."""
+        last_ms = self.last_token_ms
+        if last_ms is None and self.ttft_ms is not None and self.token_gaps_ms:
+            last_ms = self.ttft_ms + sum(self.token_gaps_ms)
+        if last_ms is None or self.waited_ms is None:
+            return None
+        return max(self.waited_ms - last_ms, 0.0)
 
     @property
     def handshake_ms(self) -> float:

@@ -131,6 +131,8 @@ def _add_traits(columns: Columns, traits: Sequence[Traits | None]) -> None:
 
 
 def _add_pace(columns: Columns, batch: list[Record], fields: Fields) -> None:
+    if any(fields["hung_up"]):
+        _add_numbers(columns, {"silence_ms": [each.silence_ms for each in batch]}, ["silence_ms"])
     is_plain = not any(
         any(fields[name]) for name in ("token_gaps_ms", "buffered", "tokens_with_first")
     )

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ttft.diagnose.doubts import describe_untimed
 from ttft.diagnose.figures import METRICS, Figures, Percentile
 from ttft.diagnose.summary import Summary
 from ttft.record.percentiles import PERCENTILES
@@ -34,7 +35,9 @@ _FOOTNOTE = Text(
 def bench_report(summary: Summary) -> Report:
     is_sweep = bool(summary.info and summary.info.swept)
     notes = " ".join(_notes(summary))
-    totals = " ".join([_totals(summary.figures, is_sweep), *summary.caveats])
+    count, requests = summary.figures.without_first_token, summary.figures.requests
+    untimed = [describe_untimed(count, requests)] if count else []
+    totals = " ".join([*untimed, _totals(summary.figures, is_sweep), *summary.caveats])
     blocks: list[Block] = [Text(_describe_workload(summary), Tone.MUTED)] if summary.info else []
     if summary.is_search:
         blocks += [Detail([Headline(notes)]), Text(totals, Tone.STRONG)]
@@ -43,7 +46,7 @@ def bench_report(summary: Summary) -> Report:
     else:
         ttft = summary.figures.percentiles["ttft"]
         waits = f"TTFT is {duration(ttft['p50'].ms)} at p50 and {duration(ttft['p95'].ms)} at p95."
-        blocks += [Detail([Headline(waits)]), Text(totals, Tone.STRONG)]
+        blocks += [Detail([Headline(" ".join([*untimed, waits]))]), Text(totals, Tone.STRONG)]
     blocks.append(_steps(summary) if is_sweep else _percentiles(summary.figures))
     if summary.waterfall and not is_sweep:
         title = "Where a typical first token's time goes"

@@ -21,14 +21,15 @@ def compare_report(comparison: Comparison, violations: list[str], paths: list[Pa
     verdict = f"{comparison.verdict.capitalize()}: {comparison.reason}."
     if comparison.settling:
         verdict += f" {_what_would_settle(comparison.settling)}"
+    faults = [f"Gate failed: {'; '.join(violations)}."] if violations else []
+    if sides := comparison.unanswered_sides:
+        faults.append(f"No request was answered {' or '.join(sides)}.")
     blocks: list[Block] = [
         _side("Before:", paths[0], comparison.before.figures),
         _side("After:", paths[1], comparison.after.figures),
-        Headline(verdict, _TONES[comparison.verdict]),
+        Headline(" ".join([*faults, verdict]), Tone.BAD if faults else _TONES[comparison.verdict]),
         Section("", [Grid(["", "before", "after", "change", "interval", ""], rows)]),
     ]
-    if violations:
-        blocks.append(Section("", [Text(f"Gate failed: {'; '.join(violations)}.", Tone.BAD)]))
     return Report("ttft compare", "", blocks, comparison.warnings)
 
 

@@ -16,6 +16,8 @@ _FIT_SEGMENTS = 24
 def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
     probes = diagnosis.evidence
     tone = Tone.GOOD if diagnosis.meets_target else Tone.STRONG
+    if diagnosis.has_failures:
+        tone = Tone.BAD
     blocks: list[Block] = [Headline(diagnosis.verdict, tone)]
     if diagnosis.meets_target is not None or diagnosis.is_extrapolated:
         title = f"Where it goes: {_describe_reference(probes.reference)}"

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping
 
 from ttft.apis.api import Api
-from ttft.apis.events import Event
+from ttft.apis.events import Event, read_error
 from ttft.apis.refusal import kind_of_status
 from ttft.apis.stream import StreamParser, decode_json
 from ttft.record.record import Failure, FailureKind, Record
@@ -86,6 +86,8 @@ class Tap:
         if self.is_complete:
             self.parser.finish()
         if self._whole and isinstance(answer := decode_json(bytes(self._whole)), dict):
+            if error := answer.get("error"):
+                read_error(error, reading)
             with contextlib.suppress(AttributeError, TypeError):
                 self.parser.last_event = answer
                 self.api.read_event(self.api.as_last_event(answer), reading)
@@ -102,6 +104,8 @@ class Tap:
             record.ttfv_ms = visible_ns and since_ms(visible_ns)
         if not record.hung_up:
             record.e2e_ms = self.end_ns and since_ms(self.end_ns)
+        elif reading.token_times_ns:
+            record.last_token_ms = since_ms(self._last_untimed_ns or times_ns[-1])
         record.input_tokens, record.cached_tokens = reading.input_tokens, reading.cached_tokens
         record.output_tokens = reading.output_tokens
         record.reasoning_tokens = reading.reasoning_tokens

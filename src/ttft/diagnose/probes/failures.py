@@ -1,5 +1,6 @@
 """The failures that tell against an endpoint, apart from those that the doctor provoked."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -26,6 +27,29 @@ def unprovoked_failures(records: Sequence[Record], reference: Reference) -> Coun
         for record in records
         if record.failure and not _was_provoked(record, record.failure.kind, reference)
     )
+
+
+def empty_answers(records: Sequence[Record], reference: Reference) -> int:
+    """Those that ended with no token and no error, where our own low cap does not explain it."""
+    caps = [record.planned_output_tokens or 0 for record in records if record.ttft_ms is not None]
+    thinks = any(record.reasoning_tokens for record in records)
+    # Some servers show nothing under a low cap, as their first tokens are markup or thought.
+    least_showing_cap = min(filter(None, caps), default=math.inf if thinks else 0)
+    return sum(
+        not _was_provoked(record, FailureKind.ERROR, reference)
+        for record in records
+        if record.ok and record.ttft_ms is None and not record.hung_up
+        if not _was_cut_by_cap(record, least_showing_cap)
+    )
+
+
+def _was_cut_by_cap(record: Record, least_showing_cap: float) -> bool:
+    cap_tokens = record.planned_output_tokens
+    if record.reasoning_tokens:
+        return True
+    if record.output_tokens:
+        return cap_tokens is None or record.output_tokens >= cap_tokens
+    return cap_tokens is not None and cap_tokens < least_showing_cap
 
 
 def _was_provoked(record: Record, kind: FailureKind, reference: Reference) -> bool:

@@ -14,7 +14,7 @@ from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Phase
 from ttft.diagnose.probes.evidence import Probed, gather
-from ttft.diagnose.probes.failures import unprovoked_failures
+from ttft.diagnose.probes.failures import empty_answers, unprovoked_failures
 from ttft.diagnose.probes.pricing import Price, price
 from ttft.diagnose.probes.results import ProbeResult, probe_results
 from ttft.errors import EndpointError
@@ -43,11 +43,16 @@ _SHARE_PHRASES = {
 class DoctorDiagnosis(Diagnosis, kw_only=True):
     evidence: Probed
     unprovoked_failures: int
+    empty_answers: int
     ttfv_ms: float
     is_extrapolated: bool
     is_own_request: bool
     probes: list[ProbeResult]
     warnings: list[str]
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self.unprovoked_failures or self.empty_answers)
 
     def to_json(self) -> dict[str, object]:
         info = self.evidence.info
@@ -63,6 +68,7 @@ class DoctorDiagnosis(Diagnosis, kw_only=True):
             "reference_is_own_request": self.is_own_request,
             "meets_target": self.meets_target,
             "unprovoked_failures": self.unprovoked_failures,
+            "empty_answers": self.empty_answers,
             "waterfall": self.waterfall,
             "findings": self.findings,
             "profile": self.evidence.profile(),
@@ -103,14 +109,21 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
         f"a tiny prompt took {duration(seen.samples.tiny_wait_ms)}."
     )
     failed = unprovoked_failures(run.records, seen.reference)
+    empty = empty_answers(run.records, seen.reference)
     if is_known:
-        verdict = _verdict(priced, ttfv_ms, waterfall, findings, has_failures=bool(failed))
+        verdict = _verdict(priced, ttfv_ms, waterfall, findings, has_failures=bool(failed or empty))
+    if empty:
+        verdict = (
+            f"{empty:,} of {counted(len(run.records), 'request')} got an empty answer, with no "
+            f"first token and no error. {verdict}"
+        )
     if failed:
         kinds = ", ".join(kind for kind, _ in failed.most_common())
         verdict = (
             f"{failed.total():,} of {counted(len(run.records), 'request')} failed ({kinds}). "
             f"Stop the failures first: the figures are of the others. {verdict}"
         )
+    if failed or empty:
         meets_target = False if is_known else None
     return DoctorDiagnosis(
         verdict=verdict,
@@ -119,6 +132,7 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
         findings=findings,
         evidence=seen,
         unprovoked_failures=failed.total(),
+        empty_answers=empty,
         ttfv_ms=ttfv_ms,
         is_extrapolated=priced.extrapolated_from is not None,
         is_own_request=priced.own is not None,

@@ -9,8 +9,8 @@ from msgspec.structs import asdict
 from ttft.diagnose.calls import as_calls
 from ttft.diagnose.causes import cold_start, unexplained
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, finding_of, ranked, standing
-from ttft.diagnose.doubts import warm_cache_doubt
-from ttft.diagnose.figures import visible_series
+from ttft.diagnose.doubts import describe_untimed, warm_cache_doubt
+from ttft.diagnose.figures import visible_series, without_first_token
 from ttft.diagnose.finding import Claim, Finding
 from ttft.diagnose.ledger import Origin, Phase
 from ttft.diagnose.reading import caveats
@@ -56,6 +56,7 @@ class Group(Diagnosis, kw_only=True):
 class TrafficDiagnosis:
     requests: int
     failed: int
+    without_first_token: int
     skipped: dict[str, int]
     target_ms: float
     warnings: list[str]
@@ -70,6 +71,7 @@ class TrafficDiagnosis:
         return largest | {
             "requests": self.requests,
             "failed": self.failed,
+            "without_first_token": self.without_first_token,
             "skipped": self.skipped,
             "findings": ranked(finding for group in self.groups for finding in group.findings),
             "groups": self.groups if is_grouped else [],
@@ -110,6 +112,7 @@ def diagnose_traffic(
     return TrafficDiagnosis(
         requests=len(table),
         failed=failed,
+        without_first_token=without_first_token(table),
         skipped=loaded.skipped,
         target_ms=assumptions.target_ms,
         warnings=warnings,
@@ -128,7 +131,7 @@ def _diagnose_group(
     meets_target = not any(
         misses_target(name, ms, len(series), traffic.target_ms) for name, ms in wait_ms.items()
     )
-    untimed = int((table.ok & np.isnan(table["ttft_ms"])).sum())
+    untimed = without_first_token(table)
     could_be_slow = untimed > (1 - JUDGED["p95"].share) * len(table)
     percentile, findings = _weighed(traffic, percentile, name)
     gaps_ms = traffic.table["itl_ms"]
@@ -154,8 +157,8 @@ def _diagnose_group(
         slowest=slowest(traffic, _HIDDEN_SHARE),
     )
     group.verdict = _verdict(group, table.failures(), traffic.target_ms)
-    if could_be_slow:
-        group.verdict += f" That leaves out {counted(untimed, 'request')} with no first token."
+    if untimed:
+        group.verdict = f"{describe_untimed(untimed, len(table))} {group.verdict}"
     if doubt := warm_cache_doubt(traffic.table):
         group.verdict += f" {doubt}"
     return group
@@ -267,7 +270,7 @@ def _doubts(table: Table, traffic: Traffic, groups: list[Group]) -> list[str]:
         "slow in the percentiles, and are not in the waterfalls or the gains."
         for kind, count in table.failures().items()
     ]
-    if untimed := int((table.ok & np.isnan(table["ttft_ms"])).sum()):
+    if untimed := without_first_token(table):
         doubts.append(f"{counted(untimed, 'request')} ended with no first token and no error.")
     if (timed := int((~traffic.table.flag("warmup")).sum())) < JUDGED["p99"].least_requests:
         doubts.append(f"With only {counted(timed, 'request')}, the tail is uncertain.")
