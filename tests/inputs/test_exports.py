@@ -203,6 +203,25 @@ def test_langsmith_counts_no_wait_twice(read, content, name):
     assert "Left out 1 run of other types" in loaded.warnings[0]
 
 
+def test_langsmith_as_its_tracer_reports_a_run(read):
+    usage = {"input_tokens": 1000, "output_tokens": 4, "input_token_details": {"cache_read": 900}}
+    run = CHAIN | {"run_type": "llm", "extra": {"metadata": {"usage_metadata": usage}}}
+    loaded = read([run, FAILED_RUN | {"error": "RateLimitError('Error code: 429 - wait')"}])
+    assert first(loaded, *TOKENS[:3]) == [1000, 900, 4]
+    assert failures(loaded) == [None, "rate-limit"]
+    assert "first chunk, even an empty one" in loaded.warnings[-1]
+
+
+def test_langsmith_page_that_opens_with_a_long_prompt(read):
+    run = {"name": "chat", "inputs": {"text": "word " * 20_000}} | LLM_RUN
+    assert first(read({"runs": [run]}), "ttft_ms") == [1000]
+
+
+def test_langfuse_fed_by_litellm_is_still_langfuse(read):
+    row = GENERATION | {"parentObservationId": None, "metadata": {"call_type": "acompletion"}}
+    assert failures(read([row, row | {"level": "ERROR"}])) == [None, "error"]
+
+
 def test_langsmith_roots_alone_are_the_requests(read):
     assert read([CHAIN]).table["ttft_ms"].tolist() == [3000]
 
@@ -264,6 +283,14 @@ def test_sglang(read):
     assert "Left out 1 of 3 runs" in loaded.warnings[1]
 
 
+def test_sglang_replaying_a_trace_on_a_large_server_with_a_cache_report(read):
+    settings = {"dataset_name": "mooncake", "server_info": {"internal_states": ["x" * 70_000]}}
+    details = {"ttfts": [0.25], "input_lens": [500], "cached_tokens": [448]}
+    loaded = read([settings | SGLANG_SUMMARY | details | {"request_rate": "trace"}], "a.jsonl")
+    assert first(loaded, "ttft_ms", *TOKENS[:2]) == [250, 500, 448]
+    assert "both a rate and --max-concurrency" in loaded.warnings[0]
+
+
 def entry(second, status=200, path="/v1/chat/completions", text="", error=None, **more):
     return {
         "startedDateTime": at(second),
@@ -301,13 +328,47 @@ def test_har_says_that_it_times_the_first_byte(read):
     assert "For 1 of 4 requests the HAR file times only the start" in loaded.guesses[0].text
 
 
-def test_har_with_timed_events_has_the_first_token(read):
-    events = [
-        {"time": START_S + seconds, "data": json.dumps({"choices": [{"delta": delta}]})}
-        for seconds, delta in [(0.6, {"role": "assistant"}), (1.5, {"content": "Hi"})]
-    ]
-    loaded = read(har(entry(0, _eventSourceMessages=events)))
+EVENTS = [
+    {"time": START_S + seconds, "data": json.dumps({"choices": [{"delta": delta}]})}
+    for seconds, delta in [(0.6, {"role": "assistant"}), (1.5, {"content": "Hi"})]
+]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/ask", "/chats/7/completion"])
+def test_har_with_timed_events_has_the_first_token(read, path):
+    loaded = read(har(entry(0, path=path, _eventSourceMessages=EVENTS)))
     assert (first(loaded, "ttft_ms"), loaded.guesses) == ([1500], [])
+
+
+def test_har_counts_the_failures_at_an_applications_own_route(read):
+    loaded = read(
+        har(
+            entry(0, path="/chats/1/ask"),
+            entry(1, 429, path="/chats/2/ask"),
+            entry(2, -1, path="/chats/0f8fad5b-d9cb-469f/ask", error="net::ERR_EMPTY_RESPONSE"),
+            entry(3, path="/chats/1/ask", text='data: {"error": {"message": "Oh"}}\n\n'),
+            entry(4, 500, path="/chats/1/title"),
+        )
+    )
+    assert failures(loaded) == [None, "rate-limit", "error", "error"]
+
+
+def test_har_stream_cancelled_before_a_token_is_a_wait_and_no_first_token(read):
+    loaded = read(
+        har(
+            entry(0, error="net::ERR_ABORTED", _eventSourceMessages=EVENTS),
+            entry(0.1, error="net::ERR_ABORTED", _eventSourceMessages=EVENTS[:1]),
+        )
+    )
+    np.testing.assert_allclose(loaded.table["ttft_ms"], [1500, np.nan], atol=0.01)
+    np.testing.assert_allclose(loaded.table["waited_ms"], [np.nan, 2000])
+
+
+def test_har_of_a_chat_that_streams_bare_text(read):
+    chat = entry(0, path="/bot")
+    chat["request"]["postData"] = {"text": '{"messages": [{"role": "user", "content": "Hi"}]}'}
+    chat["response"]["content"]["mimeType"] = "text/plain; charset=utf-8"
+    assert first(read(har(chat)), "ttft_ms") == [551]
 
 
 def logs(*events):

@@ -1,11 +1,12 @@
 """A browser's HAR file. Its POSTs to a model's API, or that got a stream, are the requests."""
 
 import base64
+import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from ttft.apis.api import Api
-from ttft.apis.known import api_of_path, model_of_path
+from ttft.apis.known import APIS, api_of_path, model_of_path
 from ttft.apis.reading import Reading
 from ttft.apis.stream import StreamParser
 from ttft.inputs.documents import json_values
@@ -16,6 +17,9 @@ from ttft.inputs.text import read_text
 from ttft.inputs.times import iso_time_s
 from ttft.record.table import Columns
 
+_Chunks = list[tuple[bytes, int]]  # Each with its Unix time in nanoseconds.
+
+_ID_IN_PATH = re.compile(r"/(?:\d+|(?=[\w-]*\d)[\w-]{16,})(?=/|$)")  # Such as a conversation's.
 _STREAMS = ("event-stream", "ndjson")
 _CANCELLED = ("net::ERR_ABORTED", "NS_BINDING_ABORTED")
 _FIRST_BAD_STATUS = 400
@@ -35,10 +39,10 @@ def read(file: InputFile) -> Columns:
 
     def calls() -> Iterator[Json]:
         nonlocal by_first_byte
-        for entry in _entries(file):
-            if call := _call(entry):
-                by_first_byte += call.pop("is_first_byte")
-                yield call
+        for entry in _model_calls(file):
+            call = _call(entry)
+            by_first_byte += call.pop("is_first_byte")
+            yield call
 
     columns = timed_calls(file, "a HAR file", calls(), _HINT)
     if by_first_byte:
@@ -57,16 +61,54 @@ def _entries(file: InputFile) -> Iterator[Json]:
         yield from archive["log"]["entries"]
 
 
-def _call(entry: Json) -> Json | None:
+def _model_calls(file: InputFile) -> Iterator[Json]:
+    posts = [
+        entry
+        for entry in _entries(file)
+        if entry["request"]["method"].upper() == "POST"
+        and entry["response"]["status"] not in _REDIRECTS
+    ]
+    # A call that failed got no stream, so at an application's own route only the others show it.
+    routes = {_route(entry) for entry in posts if _shows_a_call(entry)}
+    return (entry for entry in posts if _route(entry) in routes)
+
+
+def _route(entry: Json) -> tuple[str, str]:
+    url = urlsplit(entry["request"]["url"])
+    return url.netloc, _ID_IN_PATH.sub("/id", url.path)
+
+
+def _shows_a_call(entry: Json) -> bool:
+    request = entry["request"]
+    headers = request.get("headers") or ()
+    accepted = (header["value"] for header in headers if header["name"].lower() == "accept")
+    return (
+        api_of_path(urlsplit(request["url"]).path) is not None
+        or any(_is_stream(kind) for kind in (_answer_type(entry), *accepted))
+        or "messages" in object_in(request, "postData", "text")
+    )
+
+
+def _answer_type(entry: Json) -> str:
+    return str(object_in(entry, "response", "content").get("mimeType"))
+
+
+def _is_stream(media_type: str) -> bool:
+    return any(kind in media_type for kind in _STREAMS)
+
+
+def _is_streamed(entry: Json, body: Json) -> bool:
+    is_asked = body.get("stream") is True or "alt=sse" in entry["request"]["url"]
+    is_chat = "messages" in body and '"role"' in str(entry["request"]["postData"]["text"])
+    is_bare_text = is_chat and "text/plain" in _answer_type(entry)  # As Vercel's AI SDK streams.
+    has_events = bool(entry.get("_eventSourceMessages"))
+    return is_asked or is_bare_text or has_events or _is_stream(_answer_type(entry))
+
+
+def _call(entry: Json) -> Json:
     request, response = entry["request"], entry["response"]
     url, status = urlsplit(request["url"]), response["status"]
     api, body = api_of_path(url.path), object_in(request, "postData", "text")
-    is_stream = any(
-        kind in str(object_in(response, "content").get("mimeType")) for kind in _STREAMS
-    )
-    is_call = api is not None or is_stream or "messages" in body
-    if request["method"].upper() != "POST" or status in _REDIRECTS or not is_call:
-        return None
 
     # A phase that did not happen has -1, and `connect` includes `ssl`.
     phases = ("blocked", "dns", "connect", "ssl", "send", "wait")
@@ -74,8 +116,10 @@ def _call(entry: Json) -> Json | None:
     lag_ms = ms["blocked"] + ms["dns"] + ms["connect"]
     due_at = iso_time_s(entry["startedDateTime"])
     events = entry.get("_eventSourceMessages") or []  # Chrome's, each with its Unix time.
-    reading = _reading(api, events, object_in(response, "content"))
-    token_s = reading.token_times_ns[0] / 1e9 if events and reading.token_times_ns else None
+    timed_chunks = _timed_chunks(events)
+    chunks = timed_chunks or _whole_answer(object_in(response, "content"))
+    reading = _reading(api, chunks)
+    token_s = reading.token_times_ns[0] / 1e9 if timed_chunks and reading.token_times_ns else None
     first_s = token_s or (events[0]["time"] if events else None)
     ttft_ms = 1000 * (first_s - due_at) if first_s else lag_ms + ms["send"] + ms["wait"]
 
@@ -83,15 +127,19 @@ def _call(entry: Json) -> Json | None:
     is_cancelled = error in _CANCELLED
     is_broken = not is_cancelled and (error or status <= 0)
     has_failed = status >= _FIRST_BAD_STATUS or is_broken or reading.error
-    is_streamed = is_stream or bool(events) or body.get("stream") is True or "alt=sse" in url.query
-    is_timed = is_streamed and status > 0 and not has_failed
+    # Pages also cancel a stream once they have all of it, so that alone shows nothing.
+    shows_no_token = api is not None and bool(chunks) and not reading.token_times_ns
+    gave_up = is_cancelled and (status <= 0 or shows_no_token)
+    is_timed = _is_streamed(entry, body) and not gave_up and not has_failed
     return {
         "due_at": due_at,
         "model": body.get("model") or model_of_path(url.path),
         "host": url.netloc.rpartition("@")[2],
-        "failure": failure(has_failed, status if status >= _FIRST_BAD_STATUS else None),
+        "failure": failure(
+            has_failed, status if status >= _FIRST_BAD_STATUS else reading.error_status
+        ),
         "hung_up": is_cancelled,
-        "waited_ms": entry["time"] if is_cancelled and status <= 0 else None,
+        "waited_ms": entry["time"] if gave_up else None,
         "send_lag_ms": lag_ms,
         "dns_ms": ms["dns"] or None,
         "connect_ms": max(ms["connect"] - ms["ssl"], 0) or None,
@@ -109,14 +157,29 @@ def _call(entry: Json) -> Json | None:
     }
 
 
-def _reading(api: Api | None, events: list[Json], content: Json) -> Reading:
-    if api is None:
-        return Reading()
-    parser = StreamParser(api)
-    for event in events:
-        data = f"data: {event.get('data', '')}\n\n".encode(errors="replace")
-        parser.feed(data, round(event["time"] * 1e9))
-    if not events:
-        data = (content.get("text") or "").encode(errors="replace")
-        parser.feed(base64.b64decode(data) if content.get("encoding") == "base64" else data, 0)
-    return parser.reading
+def _timed_chunks(events: list[Json]) -> _Chunks:
+    """A HAR file that was sanitised has the events' times without their data."""
+    return [
+        (f"data: {event['data']}\n\n".encode(errors="replace"), round(event["time"] * 1e9))
+        for event in events
+        if event.get("data")
+    ]
+
+
+def _whole_answer(content: Json) -> _Chunks:
+    if not (data := (content.get("text") or "").encode(errors="replace")):
+        return []
+    return [(base64.b64decode(data) if content.get("encoding") == "base64" else data, 0)]
+
+
+def _reading(api: Api | None, chunks: _Chunks) -> Reading:
+    """An application's own route often passes on a model's stream, so every API is tried."""
+    for each in [api, *APIS] if api else APIS:
+        parser = StreamParser(each)
+        for data, at_ns in chunks:
+            parser.feed(data, at_ns)
+        if parser.reading.token_times_ns or parser.reading.error:
+            return parser.reading
+        if each is api and parser.reading.input_tokens:
+            return parser.reading
+    return Reading()

@@ -20,9 +20,14 @@ from ttft.units import counted
 _HINT = (
     'List runs with run_type="llm". Only a streamed call has the first_token_time that ttft needs.'
 )
+_STATUS = re.compile(r"Error code: (\d{3})\b")  # In the errors of OpenAI's and Anthropic's clients.
+# A run's inputs come before its type, so a long prompt may fill the head.
+_PAGE_OPENING = re.compile(r'\{\s*"runs":\s*\[\s*\{\s*"name":\s*"[^"]*",\s*"inputs":')
 
 
 def recognises(file: InputFile) -> bool:
+    if _PAGE_OPENING.match(file.head) and not names_ttft(file):
+        return True
     if not has_fields(file, "run_type", "start_time"):
         return False
     has_its_types = bool(re.search(r"\b(llm|chain)\b", file.head))
@@ -30,7 +35,12 @@ def recognises(file: InputFile) -> bool:
 
 
 def read(file: InputFile) -> Columns:
-    return timed_calls(file, "an export of LangSmith", _calls(file), _HINT)
+    columns = timed_calls(file, "an export of LangSmith", _calls(file), _HINT)
+    file.run.warnings.append(
+        "LangSmith times a stream's first chunk, even an empty one. If the server sends that ahead "
+        "of its first token, these waits are too short. `ttft proxy` times the token."
+    )
+    return columns
 
 
 def _calls(file: InputFile) -> Iterator[Json]:
@@ -70,18 +80,23 @@ def _timed(run: Json) -> Json:
     first_token = run.get("firsttokentime") or next(tokens_at, None)
     options = object_in(run, "extra", "invocation_params")
     model = object_in(run, "extra", "metadata").get("ls_model_name")
+    status = _STATUS.search(str(run.get("error")))
+    has_failed = run.get("error") or run.get("status") == "error"
     return instants(run["starttime"], first_token, run.get("endtime")) | {
         "id": run.get("id"),
         "model": model or options.get("model") or options.get("model_name"),
-        "failure": failure(run.get("error") or run.get("status") == "error"),
+        "failure": failure(has_failed, int(status[1]) if status else None),
     }
 
 
 def _usage(run: Json) -> Json:
     """LangSmith's input includes the cached tokens. It has 0 for a count that it was not told."""
+    sent = object_in(run, "extra", "metadata", "usage_metadata")  # As its tracer reports them.
+    inputs = object_in(run, "prompttokendetails") or object_in(sent, "input_token_details")
+    outputs = object_in(run, "completiontokendetails") or object_in(sent, "output_token_details")
     return {
-        "input_tokens": count_of(run.get("prompttokens")) or None,
-        "output_tokens": count_of(run.get("completiontokens")) or None,
-        "cached_tokens": object_in(run, "prompttokendetails").get("cache_read"),
-        "reasoning_tokens": object_in(run, "completiontokendetails").get("reasoning"),
+        "input_tokens": count_of(run.get("prompttokens")) or sent.get("input_tokens"),
+        "output_tokens": count_of(run.get("completiontokens")) or sent.get("output_tokens"),
+        "cached_tokens": inputs.get("cache_read"),
+        "reasoning_tokens": outputs.get("reasoning"),
     }

@@ -23,6 +23,8 @@ _HINT = (
 
 
 def recognises(file: InputFile) -> bool:
+    if has_fields(file, "parent_observation_id"):  # Langfuse's, with LiteLLM's fields as metadata.
+        return False
     if has_fields(file, "start_time", "completion_start_time"):
         return has_fields(file, "call_type") or has_fields(file, "spend")
     is_daily_sums = has_fields(file, "start_time", "spend", "models")
