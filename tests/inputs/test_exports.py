@@ -7,7 +7,9 @@ import re
 import duckdb
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
+from ttft.cli.app import app
 from ttft.errors import InputError
 from ttft.inputs.sources import load
 
@@ -340,6 +342,13 @@ def test_har_with_timed_events_has_the_first_token(read, path):
     assert (first(loaded, "ttft_ms"), loaded.guesses) == ([1500], [])
 
 
+def test_har_times_the_first_visible_token_after_thinking(read):
+    thought = {"choices": [{"delta": {"reasoning_content": "Hm"}}]}
+    events = [{"time": START_S + 0.7, "data": json.dumps(thought)}, EVENTS[1]]
+    loaded = read(har(entry(0, _eventSourceMessages=events)))
+    assert first(loaded, "ttft_ms", "ttfv_ms") == [700, 1500]
+
+
 def test_har_counts_the_failures_at_an_applications_own_route(read):
     loaded = read(
         har(
@@ -438,6 +447,24 @@ def test_a_log_without_arrivals_says_that_it_lacks_the_queue(read):
     loaded = read("\n".join(lines), "server.log")
     assert loaded.table["ttft_ms"].tolist() == [500, 50]
     assert "only the prefill" in loaded.guesses[0].text
+
+
+@pytest.mark.parametrize(
+    ("content", "verdict", "status"),
+    [
+        (json.dumps(har(*[entry(0, _eventSourceMessages=EVENTS)] * 10)), "SLO met", 0),
+        (json.dumps(har(*[entry(0)] * 10)), "a HAR file times the first byte", 1),
+        ("\n".join(LLAMA_LOG.splitlines()[1:2] + LLAMA_LOG.splitlines()[3:7]), "the prefill", 1),
+    ],
+    ids=["timed events", "first byte", "prefill"],
+)
+def test_no_gate_passes_on_a_part_of_the_wait(tmp_path, content, verdict, status):
+    path = tmp_path / "file"
+    path.write_text(content)
+    result = CliRunner().invoke(app, ["report", str(path), "--slo", "ttft.p50<5s"])
+    gate = " ".join(result.output[result.output.index("SLO m") :].split("\n\n")[0].split())
+    assert verdict in gate
+    assert result.exit_code == status
 
 
 def test_ollamas_answers(read):

@@ -10,7 +10,7 @@ from ttft.apis.known import APIS, api_of_path, model_of_path
 from ttft.apis.reading import Reading
 from ttft.apis.stream import StreamParser
 from ttft.inputs.documents import json_values
-from ttft.inputs.formats.exports import object_in, timed_calls
+from ttft.inputs.formats.exports import moment_s, object_in, timed_calls
 from ttft.inputs.formats.file import Guess, InputFile, Json
 from ttft.inputs.outcomes import failure
 from ttft.inputs.text import read_text
@@ -65,7 +65,7 @@ def _model_calls(file: InputFile) -> Iterator[Json]:
     posts = [
         entry
         for entry in _entries(file)
-        if entry["request"]["method"].upper() == "POST"
+        if entry["request"]["method"].strip().upper() == "POST"
         and entry["response"]["status"] not in _REDIRECTS
     ]
     # A call that failed got no stream, so at an application's own route only the others show it.
@@ -120,8 +120,11 @@ def _call(entry: Json) -> Json:
     chunks = timed_chunks or _whole_answer(object_in(response, "content"))
     reading = _reading(api, chunks)
     token_s = reading.token_times_ns[0] / 1e9 if timed_chunks and reading.token_times_ns else None
-    first_s = token_s or (events[0]["time"] if events else None)
+    first_s = token_s or (moment_s(events[0]["time"]) if events else None)
     ttft_ms = 1000 * (first_s - due_at) if first_s else lag_ms + ms["send"] + ms["wait"]
+    ttfv_ms = None
+    if reading.first_visible_ns is not None:
+        ttfv_ms = ttft_ms + (reading.first_visible_ns - reading.token_times_ns[0]) / 1e6
 
     error = response.get("_error") or response.get("_failureText")
     is_cancelled = error in _CANCELLED
@@ -146,6 +149,7 @@ def _call(entry: Json) -> Json:
         "tls_ms": ms["ssl"] or None,
         "send_ms": ms["send"],
         "ttft_ms": ttft_ms if is_timed else None,
+        "ttfv_ms": ttfv_ms if is_timed else None,
         "is_first_byte": is_timed and token_s is None,
         "e2e_ms": None if is_cancelled else entry["time"],
         "server": reading.server,
@@ -157,10 +161,14 @@ def _call(entry: Json) -> Json:
     }
 
 
+def _time_ns(event: Json) -> int:
+    return round((moment_s(event["time"]) or 0) * 1e9)
+
+
 def _timed_chunks(events: list[Json]) -> _Chunks:
     """A HAR file that was sanitised has the events' times without their data."""
     return [
-        (f"data: {event['data']}\n\n".encode(errors="replace"), round(event["time"] * 1e9))
+        (f"data: {event['data']}\n\n".encode(errors="replace"), _time_ns(event))
         for event in events
         if event.get("data")
     ]
@@ -178,8 +186,7 @@ def _reading(api: Api | None, chunks: _Chunks) -> Reading:
         parser = StreamParser(each)
         for data, at_ns in chunks:
             parser.feed(data, at_ns)
-        if parser.reading.token_times_ns or parser.reading.error:
-            return parser.reading
-        if each is api and parser.reading.input_tokens:
-            return parser.reading
+        reading = parser.reading
+        if reading.token_times_ns or reading.error or (each is api and reading.input_tokens):
+            return reading
     return Reading()

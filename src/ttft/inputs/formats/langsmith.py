@@ -54,7 +54,7 @@ def _calls(file: InputFile) -> Iterator[Json]:
         if "runtype" not in run:  # A page.
             return
         trace = run.get("traceid") or run.get("parentrunid") or run.get("id")
-        if run["runtype"] == "llm":
+        if str(run["runtype"]).strip().lower() == "llm":
             traces_with_calls.add(trace)
             yield _timed(run) | _usage(run)
             return

@@ -27,7 +27,7 @@ def _calls(answer: Json) -> Iterator[Json]:
     elif answer.get("done") and not answer.get("evalduration"):
         yield {}
     elif answer.get("done"):
-        total_ms, decode_ms = answer["totalduration"] / _NS_A_MS, answer["evalduration"] / _NS_A_MS
+        total_ms, decode_ms = _ms(answer["totalduration"]), _ms(answer["evalduration"])
         ended_s = moment_s(answer.get("createdat"))
         yield {
             "due_at": ended_s and ended_s - total_ms / 1000,
@@ -36,11 +36,15 @@ def _calls(answer: Json) -> Iterator[Json]:
             "ttft_ms": total_ms - decode_ms,  # With any wait in its queue.
             "e2e_ms": total_ms,
             "server": ServerTimings(
-                load_ms=answer.get("loadduration", 0) / _NS_A_MS,
-                prefill_ms=answer.get("promptevalduration", 0) / _NS_A_MS,
+                load_ms=_ms(answer.get("loadduration") or 0),
+                prefill_ms=_ms(answer.get("promptevalduration") or 0),
                 decode_ms=decode_ms,
                 total_ms=total_ms,
             ),
             "input_tokens": answer.get("promptevalcount"),
             "output_tokens": answer.get("evalcount"),
         }
+
+
+def _ms(duration_ns: float | str) -> float:
+    return float(duration_ns) / _NS_A_MS
