@@ -3,8 +3,6 @@
 The names here, the command line and its files are the stable interface. Sub-packages are internal.
 """
 
-import importlib
-
 # Not typing's, which is slow to import: until `main` runs, Ctrl-C gives a traceback.
 TYPE_CHECKING = False
 
@@ -44,6 +42,8 @@ else:
 
     def __getattr__(name: str) -> object:
         """Loads on first use, lightest module first, so that unused parts cost nothing."""
+        import importlib
+
         for module in _MODULES if name in __all__ else ():
             if found := getattr(importlib.import_module(f"ttft.sdk.{module}"), name, None):
                 globals()[name] = found

@@ -10,9 +10,17 @@ def main() -> None:
         from ttft.cli.app import run
 
         run()
-    except (KeyboardInterrupt, SystemExit) as error:
-        # Within a command, Typer turns Ctrl-C into a silent exit.
-        if isinstance(error, SystemExit) and error.code != _INTERRUPTED_STATUS:
+    except BaseException as error:
+        if not _is_interruption(error):
             raise
         print("Interrupted.", file=sys.stderr)
         sys.exit(_INTERRUPTED_STATUS)
+
+
+def _is_interruption(error: BaseException) -> bool:
+    if isinstance(error, SystemExit):  # Within a command, Typer turns Ctrl-C into a silent exit.
+        return error.code == _INTERRUPTED_STATUS
+    # While a module loads, Python or a compiled library may raise another error in its place.
+    if isinstance(error, ImportError | RuntimeError):
+        return isinstance(error.__cause__ or error.__context__, KeyboardInterrupt)
+    return isinstance(error, KeyboardInterrupt)
