@@ -11,11 +11,11 @@ from ttft.apis.known import output_limit
 from ttft.apis.segments import prompt_text
 from ttft.apis.tokens import estimate_tokens
 from ttft.errors import InputError
-from ttft.inputs.cells import whole_number
+from ttft.inputs.cells import EMPTY, whole_number
+from ttft.inputs.delimited import Csv
 from ttft.inputs.documents import json_values
 from ttft.inputs.logged import logged_body
 from ttft.inputs.names import first_of, plain_name
-from ttft.inputs.tables import Csv
 from ttft.inputs.text import read_text
 from ttft.workload.lengths import MAX_TOKENS, Length
 from ttft.workload.turns import Job, Turn
@@ -95,7 +95,9 @@ class _PromptFile:
         if not text.strip():
             raise InputError(f"{place}: the prompt is empty.")
         output = first_of(fields, _OUTPUT)
-        tokens = whole_number(output, "the output length", place, MAX_TOKENS) if output else None
+        tokens = None
+        if output and str(output).lower() not in EMPTY:
+            tokens = whole_number(output, "the output length", place, MAX_TOKENS)
         return self._turn(text, tokens, system=str(first_of(fields, _SYSTEM) or ""))
 
     def _sharegpt(self, messages: object, line: int) -> list[Turn]:

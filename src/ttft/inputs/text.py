@@ -42,7 +42,10 @@ def _placed_text(path: Path) -> Iterator[tuple[int, str]]:
         # ASCII reads alike in these encodings, so the choice waits for a block that can settle it.
         if decoder is None and not block.isascii():
             decoder = codecs.getincrementaldecoder(_encoding_of(block, path))(errors="replace")
-        yield offset, newlines.decode(decoder.decode(block) if decoder else block.decode("ascii"))
+        text = decoder.decode(block) if decoder else block.decode("ascii")
+        if "\r" in text:  # Python's csv module doubles it on Windows, with no blank line meant.
+            text = text.replace("\r\r\n", "\r\n")
+        yield offset, newlines.decode(text)
 
 
 def _byte_blocks(path: Path) -> Iterator[tuple[int, bytes]]:

@@ -10,10 +10,10 @@ import numpy as np
 from ttft.errors import InputError
 from ttft.inputs import cells, times
 from ttft.inputs.cells import whole_number
+from ttft.inputs.delimited import Csv
 from ttft.inputs.documents import from_first_value, json_values
 from ttft.inputs.names import first_of, plain_name
 from ttft.inputs.records import read_run
-from ttft.inputs.tables import Csv
 from ttft.inputs.text import read_text
 from ttft.workload.lengths import MAX_TOKENS
 from ttft.workload.turns import Job, Turn

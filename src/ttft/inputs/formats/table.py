@@ -1,42 +1,32 @@
 """Any CSV, JSON or Parquet table of marks or of TTFT figures, going by its headings."""
 
-import contextlib
-import json
 import math
-import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ttft.errors import InputError
 from ttft.inputs import cells, times
+from ttft.inputs.batches import Batch, summary_rows
 from ttft.inputs.formats import clocks
 from ttft.inputs.formats.file import Guess, InputFile, collector_paused
+from ttft.inputs.labels import label_of, tags_in, texts_of
 from ttft.inputs.marks import derive_from_marks, mark_impossible
 from ttft.inputs.names import ENDED_AT, Kind, Meaning, meanings_of, plain_name, tells_ttft
-from ttft.inputs.outcomes import add_cache_hits, add_failures, tells_of_failure
-from ttft.inputs.tables import MAX_COLUMNS, SAMPLE_ROWS, Batch, is_parquet, read_batches
-from ttft.record.record import MARKS
-from ttft.record.scrubbing import is_secret
-from ttft.record.stats import Floats
-from ttft.record.table import TAG, TEXT, Columns, Labels, Mask, joined
-from ttft.record.tabulate import MAX_OWN_NAMES
-
-_MAX_LABEL_CHARS = 200
-# Another column is a tag if its first rows hold a few short words, which keeps prompts out.
-_MAX_TAG_VALUES = 100
-_MIN_ROWS_A_TAG_VALUE = 4
-_MAX_TAG_CHARS = 48
-# Nobody asked for such a tag, so a heading that only may be private is enough to leave it out.
-_PRIVATE_HEADING = re.compile(
-    r"(?i)key|auth|prompt|message|text|content|mail|(client|user|remote|source).?(ip|addr)"
+from ttft.inputs.outcomes import (
+    SIGN,
+    add_cache_hits,
+    add_failures,
+    failure_signs,
+    may_show_failure,
+    tells_of_failure,
 )
-# The conditions of an experiment, by which people also group and export their rows.
-_ALSO_TAGS = ("concurrency", "cache_hit")
-_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "avg", "mean", "median")
+from ttft.inputs.tables import MAX_COLUMNS, is_parquet, read_batches
+from ttft.record.record import MARKS
+from ttft.record.stats import Floats
+from ttft.record.table import TEXT, Columns, Labels, Mask, joined
+
 # A column with more unreadable cells than this means something else than its heading suggests.
 _MOST_UNREAD_SHARE = 0.9
 
@@ -76,6 +66,7 @@ class _Sheet:
         self._headings: list[str] = []
         self._meanings: dict[str, Meaning] = {}
         self._tags: dict[str, Meaning] = {}
+        self._sign_headings: list[str] = []
         self._parts: list[Columns] = []
         self._odd: dict[str, list[_OddCell]] = defaultdict(list)
         self._failed_rows: list[int] = []  # Their TTFT is infinite, or a word such as "timeout".
@@ -87,13 +78,16 @@ class _Sheet:
         if new := [heading for heading in batch.columns if heading not in self._headings]:
             self._headings = [*self._headings, *new][:MAX_COLUMNS]
             self._meanings = meanings_of(self._headings, self._file.renames)
+            self._sign_headings = [
+                each for each in self._headings if may_show_failure(each, self._meanings.get(each))
+            ]
         if not batch.lines:
             return
         if not self._parts:
-            self._tags = _tags(batch, self._meanings)
+            self._tags = tags_in(batch, self._meanings)
         self._has_semicolons = batch.has_semicolons
         part = Columns(np.zeros(len(batch.lines), TEXT), {})
-        if summaries := _summaries(batch):
+        if summaries := list(summary_rows(batch)):
             is_summary = np.isin(np.arange(len(batch.lines)), summaries)
             mark_impossible(part, is_summary, "summing up the others")
             self.summary_rows += (self._count + place for place in summaries)
@@ -104,13 +98,16 @@ class _Sheet:
             if (column := batch.columns.get(heading)) is None:
                 continue
             if meaning.name == "id":
-                part.ids = np.array(_texts(column), TEXT)
+                part.ids = np.array(texts_of(column), TEXT)
             elif meaning.kind in (Kind.TEXT, Kind.FLAG):
-                codes, texts = Labels.of(_texts(column))
-                cleaned = Labels.of([_label(text, meaning.name) for text in texts])
+                codes, texts = Labels.of(texts_of(column))
+                cleaned = Labels.of([label_of(text, meaning.name) for text in texts])
                 part.labels[meaning.name] = Labels(cleaned.codes[codes], cleaned.names)
             else:
                 part.numbers[heading] = self._plain_numbers(batch, heading, meaning.kind)
+        for heading in self._sign_headings:
+            if (column := batch.columns.get(heading)) is not None:
+                part.labels[SIGN + heading] = failure_signs(heading, Labels.of(texts_of(column)))
         self._parts.append(part)
         self._count += len(batch.lines)
 
@@ -264,66 +261,8 @@ class _Sheet:
         self._file.run.warnings.append(text)
 
 
-def _summaries(batch: Batch) -> list[int]:
-    """Positions of the rows such as "Total" that a spreadsheet has at its foot."""
-    firsts = next(iter(batch.columns.values()), ())
-    if isinstance(firsts, np.ndarray):
-        return []
-    return [
-        place
-        for place in range(len(firsts))[-len(_SUMMARIES) :]
-        if str(firsts[place]).lower().strip(": ") in _SUMMARIES and firsts.count(firsts[place]) == 1
-    ]
-
-
 def _all_name_units(values: Floats, odd: list[_OddCell]) -> bool:
     """As in "12 ms" or "1.5 s", which were read as milliseconds."""
     is_bare = ~np.isnan(values)
     is_bare[[cell.row for cell in odd if cell.text.lower().endswith("s")]] = False
     return not is_bare.any()
-
-
-def _tags(batch: Batch, meanings: dict[str, Meaning]) -> dict[str, Meaning]:
-    tags: dict[str, Meaning] = {}
-    for heading, column in batch.columns.items():
-        is_private = _PRIVATE_HEADING.search(heading)
-        is_taken = heading in meanings and meanings[heading].name not in _ALSO_TAGS
-        if not heading or is_taken or is_private or len(tags) == MAX_OWN_NAMES:
-            continue
-        sample = _texts(column[:SAMPLE_ROWS])
-        values = set(sample) - {""}
-        is_few = 0 < len(values) <= min(_MAX_TAG_VALUES, len(sample) / _MIN_ROWS_A_TAG_VALUE)
-        is_short = is_few and max(map(len, values)) <= _MAX_TAG_CHARS
-        if is_short and not any(is_secret(heading, value) for value in values):
-            tags[heading] = Meaning(TAG + heading, Kind.TEXT)
-    return tags
-
-
-def _texts(column: Sequence[Any]) -> list[str]:
-    if isinstance(column, np.ndarray):
-        column = column.tolist()
-    with contextlib.suppress(TypeError):
-        if "".join(column).isascii():
-            return list(column)
-    return list(map(_text, column))
-
-
-def _text(cell: object) -> str:
-    if cell is None:
-        return ""
-    if isinstance(cell, np.ndarray):
-        cell = cell.tolist()
-    if isinstance(cell, bool | list | dict):
-        cell = json.dumps(cell, ensure_ascii=False, separators=(",", ":"), default=str)
-    return str(cell).encode(errors="replace").decode()  # JSON may hold half a surrogate pair.
-
-
-def _label(text: str | None, name: str) -> str | None:
-    text = unicodedata.normalize("NFC", text or "").strip()
-    if text.lower() in cells.EMPTY and not (name == "region" and text.lower() == "na"):
-        return None
-    if name == "tools":
-        parts = text.strip("[]").replace(";", ",").replace("|", ",").split(",")
-        text = ",".join(part.strip(" '\"") for part in parts)
-    # An export's guard against formulas is not part of the text.
-    return (text[1:] if text[:2] in ("'=", "'+", "'-", "'@") else text)[:_MAX_LABEL_CHARS]
