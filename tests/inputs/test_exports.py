@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from ttft.cli.app import app
+from ttft.cli.app import app, run
 from ttft.errors import InputError
 from ttft.inputs.sources import load
 
@@ -99,6 +99,15 @@ def test_langfuse(read, content, name):
     assert failures(loaded) == [None, "error"]
     assert "Left out 1 of 3 calls" in loaded.warnings[0]
     assert "Left out 1 observation of other types" in loaded.warnings[1]
+
+
+def test_langfuse_api_with_only_the_group_of_metrics(read):
+    row = {name: each for name, each in GENERATION.items() if name != "completionStartTime"}
+    row["parentObservationId"] = None
+    unstreamed = row | {"timeToFirstToken": 14.5}
+    trace = {"traceId": "t", "startTime": at(0), "observations": [row, unstreamed]}
+    loaded = read({"traces": [trace]})
+    assert (loaded.table["ttft_ms"].tolist(), loaded.guesses) == ([12500], [])
 
 
 def test_langfuse_counts_no_cached_token_twice(read):
@@ -207,16 +216,16 @@ def test_langsmith_counts_no_wait_twice(read, content, name):
 
 def test_langsmith_as_its_tracer_reports_a_run(read):
     usage = {"input_tokens": 1000, "output_tokens": 4, "input_token_details": {"cache_read": 900}}
-    run = CHAIN | {"run_type": "llm", "extra": {"metadata": {"usage_metadata": usage}}}
-    loaded = read([run, FAILED_RUN | {"error": "RateLimitError('Error code: 429 - wait')"}])
+    call = CHAIN | {"run_type": "llm", "extra": {"metadata": {"usage_metadata": usage}}}
+    loaded = read([call, FAILED_RUN | {"error": "RateLimitError('Error code: 429 - wait')"}])
     assert first(loaded, *TOKENS[:3]) == [1000, 900, 4]
     assert failures(loaded) == [None, "rate-limit"]
     assert "first chunk, even an empty one" in loaded.warnings[-1]
 
 
 def test_langsmith_page_that_opens_with_a_long_prompt(read):
-    run = {"name": "chat", "inputs": {"text": "word " * 20_000}} | LLM_RUN
-    assert first(read({"runs": [run]}), "ttft_ms") == [1000]
+    call = {"name": "chat", "inputs": {"text": "word " * 20_000}} | LLM_RUN
+    assert first(read({"runs": [call]}), "ttft_ms") == [1000]
 
 
 def test_langfuse_fed_by_litellm_is_still_langfuse(read):
@@ -465,6 +474,13 @@ def test_no_gate_passes_on_a_part_of_the_wait(tmp_path, content, verdict, status
     gate = " ".join(result.output[result.output.index("SLO m") :].split("\n\n")[0].split())
     assert verdict in gate
     assert result.exit_code == status
+
+
+def test_running_out_of_memory_gets_a_message(monkeypatch, capsys):
+    monkeypatch.setattr("ttft.cli.app.app", lambda **_: bytes(1 << 60))
+    with pytest.raises(SystemExit, match="2"):
+        run()
+    assert "Error: Out of memory" in capsys.readouterr().err
 
 
 def test_ollamas_answers(read):

@@ -1,5 +1,6 @@
 """The `ttft` command. Commands import their libraries only when run, to keep `--help` quick."""
 
+import contextlib
 import os
 import sys
 from typing import Annotated
@@ -23,7 +24,7 @@ from ttft.cli import (
 )
 from ttft.cli.groups import with_groups
 from ttft.cli.output import print_json, say
-from ttft.errors import TtftError
+from ttft.errors import InputError, TtftError
 
 app = typer.Typer(
     add_completion=False,
@@ -70,6 +71,14 @@ def _root(
     """Find out why a language model is slow to start answering, and what to change."""
 
 
+def _run_within_memory() -> None:
+    # The error is raised afterwards, as the first one's traceback holds on to what was read.
+    with contextlib.suppress(MemoryError):
+        app(prog_name="ttft")
+        return
+    raise InputError("Out of memory. Give a smaller input, or allow ttft more memory.")
+
+
 def run() -> None:
     # Our matrices are tiny; a pool of BLAS threads would only spin beside the timing.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -77,7 +86,7 @@ def run() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
     try:
-        app(prog_name="ttft")
+        _run_within_memory()
     except TtftError as error:
         say(f"Error: {error}")
         if "--json" in sys.argv:

@@ -7,6 +7,7 @@ from ttft.inputs.formats.exports import (
     count_of,
     has_fields,
     instants,
+    moment_s,
     names_ttft,
     object_in,
     timed_calls,
@@ -21,13 +22,15 @@ _CACHED = ("input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
 _REASONING = ("output_reasoning_tokens", "output_reasoning")
 _HINT = (
     "Export observations of the type GENERATION, rather than traces. Only a streamed call has the "
-    "completion_start_time that ttft needs."
+    "completion_start_time, before its end, that ttft needs."
 )
 
 
 def recognises(file: InputFile) -> bool:
     if has_fields(file, "start_time", "completion_start_time"):
         return "GENERATION" in file.head or has_fields(file, "trace_id", "level")
+    if has_fields(file, "start_time", "parent_observation_id", "time_to_first_token"):
+        return True
     if names_ttft(file):
         return False
     is_untimed = "GENERATION" in file.head and has_fields(file, "trace_id", "start_time")
@@ -39,7 +42,7 @@ def read(file: InputFile) -> Columns:
 
     def calls_of(row: Json) -> Iterator[Json]:
         nonlocal others
-        if "starttime" not in row:  # A page, or a trace.
+        if "starttime" not in row or "observations" in row:  # A page, or a trace.
             return
         if str(row.get("type") or "GENERATION").strip().upper() == "GENERATION":
             yield _call(row)
@@ -50,7 +53,7 @@ def read(file: InputFile) -> Columns:
         file,
         "Langfuse",
         calls_of,
-        lists=("data", "observations"),
+        lists=("data", "traces", "observations"),
         first_token="completion_start_time",
     )
     columns = timed_calls(file, "an export of Langfuse", calls, _HINT)
@@ -68,7 +71,7 @@ def _call(row: Json) -> Json:
     older = object_in(row, "usage")
     input_tokens = first_of(row, ("prompttokens", "inputusage")) or older.get("input")
     output_tokens = first_of(row, ("completiontokens", "outputusage")) or older.get("output")
-    return instants(row["starttime"], row.get("completionstarttime"), row.get("endtime")) | {
+    return instants(row["starttime"], _first_token(row), row.get("endtime")) | {
         "id": row.get("id"),
         "model": first_of(row, ("model", "providedmodelname")),
         "failure": failure(row.get("level") == "ERROR"),
@@ -79,6 +82,14 @@ def _call(row: Json) -> Json:
         "reasoning_tokens": first_of(usage, _REASONING),
         "tags": {name: str(row[name]) for name in ("name", "environment") if row.get(name)},
     }
+
+
+def _first_token(row: Json) -> object:
+    """The API's second version gives only the groups of fields that were asked for."""
+    if "completionstarttime" in row or not row.get("timetofirsttoken"):
+        return row.get("completionstarttime")
+    start_s = moment_s(row["starttime"])
+    return start_s and f"{start_s + float(row['timetofirsttoken']):.3f}"  # Its times are whole ms.
 
 
 def _tokens(usage: dict[str, int], side: str) -> int:
