@@ -51,13 +51,11 @@ def summary_rows(batch: Batch) -> dict[int, list[str]]:
     columns = [cells for cells in batch.columns.values() if isinstance(cells, Sequence)]
     found = {}
     for place in sorted({*places[:_EDGE_ROWS], *places[-_EDGE_ROWS:]}):
-        worded = [cells for cells in columns if _has_word(cells[place])]
-        if not worded:
+        labels = next((cells for cells in columns if _has_word(cells[place])), None)
+        if labels is None or not _names_summary(labels[place].strip(), labels):
             continue
-        label = worded[0][place]
-        # A word that recurs in its column is a value.
-        if _names_summary(label.strip(), worded[0]) and worded[0].count(label) == 1:
-            found[place] = [cells[place].strip() for cells in worded]
+        if labels.count(labels[place]) == 1:  # A word that recurs in its column is a value.
+            found[place] = [cells[place].strip() for cells in columns if _has_word(cells[place])]
     if len(found) == 1:
         return {place: words for place, words in found.items() if _SUMMARY.fullmatch(words[0])}
     return found
