@@ -190,3 +190,11 @@ def test_dropped_records_are_counted_and_sigterm_lets_no_new_request_in(tmp_path
         assert running.process.wait(10) == 0
     assert b"connection: close" in answers and answers.count(b"[DONE]") == 1
     assert len(posted(seen)) == 1
+
+
+def test_a_flood_of_events_passes_whole(stack, proxy):
+    flood = TOKEN * 6000 + DONE
+    running = proxy(stack.enter_context(scripted({CHAT: (200, EVENTS, flood)}))[0])
+    for _ in range(2):
+        assert httpx.post(running.url + CHAT, json=ASKED, timeout=30).content == flood
+    assert [(r.ok, len(r.token_gaps_ms)) for r in running.records(2)] == [(True, 5999)] * 2

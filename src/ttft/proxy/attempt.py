@@ -15,6 +15,12 @@ from ttft.record.record import Failure, FailureKind
 from ttft.schedule.replica import Ticket
 from ttft.servers.tap import Tap
 
+# No model gives so many events at once. Reading such a flood on end would starve other requests,
+# so each read of it is followed by a rest, of this many times what the read cost.
+_FLOOD_EVENTS = 512
+_REST_FACTOR = 4
+_LARGE_READ_BYTES = 1 << 13
+
 
 class Owner(Protocol):
     def on_progress(self, attempt: "Attempt") -> None: ...
@@ -45,6 +51,8 @@ class Attempt(ResponseReader):
         self._dialing: asyncio.Task[None] | None = None
         self._sent_parts = 0
         self._is_chunked = self._has_sent_all = False
+        self._wants_reading = True
+        self._is_resting = False
 
     @property
     def is_over(self) -> bool:
@@ -86,8 +94,9 @@ class Attempt(ResponseReader):
             self._connection.send(data)
 
     def set_reading(self, is_wanted: bool) -> None:
+        self._wants_reading = is_wanted
         if self._connection:
-            self._connection.set_reading(is_wanted)
+            self._connection.set_reading(is_wanted and not self._is_resting)
 
     def close(self) -> None:
         """Cutting the connection is how a server is told to stop."""
@@ -142,6 +151,20 @@ class Attempt(ResponseReader):
             parts = [as_chunks(parts), LAST_CHUNK if request.is_complete else b""]
         self._connection.send(b"".join([head, *parts]))
 
+    def _set_resting(self, is_resting: bool) -> None:
+        self._is_resting = is_resting
+        self.set_reading(self._wants_reading)
+
+    def _report_large_read(self) -> None:
+        """As progress, with a rest after it if it held a flood."""
+        parser = self.tap and self.tap.parser
+        events, started_s = parser.event_count if parser else 0, time.thread_time()
+        self._owner.on_progress(self)
+        if parser and parser.event_count - events > _FLOOD_EVENTS and not self.is_over:
+            self._set_resting(True)
+            rest_s = _REST_FACTOR * (time.thread_time() - started_s)
+            asyncio.get_running_loop().call_later(rest_s, self._set_resting, False)
+
     def _fail(self, failure: Failure) -> None:
         self.failure = failure
         if self.tap:
@@ -157,12 +180,14 @@ class Attempt(ResponseReader):
     def on_bytes(self, data: bytes, at_ns: int) -> None:
         if at_ns > self.at_ns:
             self.at_ns = at_ns
-        if self.feed(data):
-            self._owner.on_progress(self)
-        else:
+        if not self.feed(data):
             name = self.upstream.name
             message = f"The answer of {name} is not HTTP. Check http:// against https://."
             self._fail(Failure(FailureKind.MALFORMED, message))
+        elif len(data) < _LARGE_READ_BYTES:
+            self._owner.on_progress(self)
+        else:
+            self._report_large_read()
 
     def on_closed(self, reset: bool) -> None:
         if self._connection and self._connection.was_closed_unread and not self.received_bytes:
