@@ -64,7 +64,8 @@ def _may_have_stalled(table: Table, objective: Objective) -> Mask:
     if objective.metric not in _GAP_METRICS:
         return np.zeros(len(table), np.bool_)
     longest_ms = np.fmin(table["silence_ms"], table["waited_ms"] - table["ttft_ms"])
-    return table.ok & table.flag("hung_up") & ~(longest_ms <= objective.limit_ms)
+    is_within: Mask = longest_ms <= objective.limit_ms
+    return table.ok & table.flag("hung_up") & ~is_within
 
 
 def _stalled_that_could_miss(table: Table, objective: Objective) -> int:

@@ -118,6 +118,15 @@ class Connection:
             self._loop.remove_writer(self._sock.fileno())
 
     def _read(self) -> None:
+        has_read = self._read_once()
+        # libuv tells of a reset once, so one that came right behind data would go unnoticed.
+        if has_read and self.is_open and self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            while self.is_open and self._read_once(was_reset=True):
+                pass
+            self._lose(reset=True)
+
+    def _read_once(self, was_reset: bool = False) -> bool:
+        """Returns whether data came."""
         ancillary: list[tuple[int, int, bytes]] = []
         try:
             if self._is_stamped and not self._is_tls:
@@ -128,13 +137,15 @@ class Connection:
                     ancillary = peek(self._sock, _READ_BYTES, _ANCILLARY_BYTES, socket.MSG_PEEK)[1]
                 data = self._sock.recv(_READ_BYTES)
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            return None
+            return False
         except OSError:
-            return self._lose(reset=True)
+            self._lose(reset=True)
+            return False
         if data and self.receiver:
             self.receiver.on_bytes(data, _arrival_ns(ancillary))
-        else:
-            self._lose(reset=False)
+            return True
+        self._lose(reset=was_reset)
+        return False
 
     def _lose(self, reset: bool) -> None:
         receiver = self.receiver
