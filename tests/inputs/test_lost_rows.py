@@ -138,3 +138,34 @@ def test_ctrl_c_that_a_loading_module_turns_into_another_error():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
+
+
+@pytest.mark.parametrize(("blanks", "skipped"), [(3, 0), (30, 30)])
+def test_a_few_blank_lines_at_the_end_are_no_rows(saved, blanks, skipped):
+    assert load([saved("ttft_ms", "250", "260", *[""] * blanks)]).skipped.total() == skipped
+
+
+def test_an_outage_does_not_pass_for_want_of_a_success_to_compare_it_with(cli, saved):
+    path = saved("ttft_ms,status", *["20,RESOURCE_EXHAUSTED"] * 100)
+    assert cli("report", path, "--json").json["failed"] == 100
+    path = saved("ttft_ms,status", *["20,0"] * 100)
+    doubted = cli("report", path, *SLO)
+    assert doubted.status == 1 and "--column tag:status=status" in doubted.words
+    assert cli("report", path, *SLO, "--column", "tag:status=status").status == 0
+
+
+def test_a_databases_null_is_no_error(cli, saved):
+    assert cli("report", saved("ttft_ms,error", *["20,\\N"] * 100), *SLO).status == 0
+
+
+def test_empty_and_blank_answers_are_not_all_well(cli, saved):
+    def records(*kinds):
+        shared = {"type": "request", "version": 1, "headers_ms": 1, "e2e_ms": 9}
+        lines = [{"id": str(n), "due_at": n, **shared, **kind} for n, kind in enumerate(kinds * 20)]
+        return saved(*map(json.dumps, lines), name="a.jsonl")
+
+    answered, blank, empty = {"ttft_ms": 5, "ttfv_ms": 5}, {"ttft_ms": 5}, {}
+    assert cli("report", records(answered), "--slo", "errors<1%").status == 0
+    assert cli("report", records(answered, empty), "--slo", "errors<1%").status == 1
+    diagnosis = cli("diagnose", records(answered, blank), "--json").json
+    assert diagnosis["meets_target"] is None and "20 of 40 answers" in diagnosis["verdict"]

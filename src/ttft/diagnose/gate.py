@@ -25,8 +25,11 @@ class Gate:
 def judge(table: Table, slo: Slo) -> Gate:
     violations, is_good = [], table.ok
     failed = int((~table.ok).sum())
-    if failed > slo.failed_share * len(table) or failed == len(table):
+    lost, allowed = failed + int(_was_empty(table).sum()), slo.failed_share * len(table)
+    if failed > allowed or failed == len(table):
         violations.append(f"{failed:,} of {len(table):,} requests failed")
+    elif 0 < allowed < lost:
+        violations.append(f"{lost:,} of {len(table):,} requests failed or were empty")
     for objective in slo.objectives:
         measured_ms = series_of(warm(table), objective.metric).quantile(objective.share)
         if math.isnan(measured_ms):
@@ -59,6 +62,13 @@ def judge(table: Table, slo: Slo) -> Gate:
     )
 
 
+def _was_empty(table: Table) -> Mask:
+    """Answers known to have held no token, as against those that a file merely does not time."""
+    was_watched = ~np.isnan(table["headers_ms"]) | (table["output_tokens"] == 0)
+    is_empty: Mask = table.ok & np.isnan(table["ttft_ms"]) & was_watched
+    return is_empty
+
+
 def _may_have_stalled(table: Table, objective: Objective) -> Mask:
     """Answers whose client left in a gap that is not known to have been within the limit."""
     if objective.metric not in _GAP_METRICS:
@@ -88,8 +98,7 @@ def _untimed_that_could_miss(table: Table, objective: Objective) -> int:
     values_ms = times_ms(table, objective.metric)
     if not (is_untimed := np.isnan(values_ms)).any():
         return 0
-    was_empty = ~np.isnan(table["headers_ms"]) | (table["output_tokens"] == 0)
-    ends_ms = np.where(was_empty, np.inf, table["e2e_ms"])
+    ends_ms = np.where(_was_empty(table), np.inf, table["e2e_ms"])
     values_ms[is_untimed] = np.nan_to_num(ends_ms[is_untimed], nan=np.inf, posinf=np.inf)
     could_miss = Series(values_ms).quantile(objective.share) > objective.limit_ms
     return int(is_untimed.sum()) if could_miss else 0

@@ -12,6 +12,7 @@ from ttft.inputs.names import plain_name
 from ttft.record.file import MAX_LINE_CHARS
 
 _DELIMITERS = ",;\t|"
+_MOST_STRAY_BLANK_LINES = 4
 _HEADER_WITHIN_LINES = 50
 _MAX_HEADER_CHARS = 1 << 16
 _MARKDOWN_FENCE = "```"
@@ -143,11 +144,14 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _without_blank_end(lines: Iterator[str]) -> Iterator[str]:
-    """Editors leave one blank line at the end. Any before it may be requests with no answer."""
-    held = None
+    """Editors leave a few blank lines at the end. More may be requests with no answer."""
+    blanks = 0
     for line in lines:
-        if held is not None:
-            yield held
-        held = line
-    if held and held.strip():
-        yield held
+        if line.strip():
+            yield from itertools.repeat("", blanks)
+            yield line
+            blanks = 0
+        else:
+            blanks += 1
+    if blanks > _MOST_STRAY_BLANK_LINES:
+        yield from itertools.repeat("", blanks)

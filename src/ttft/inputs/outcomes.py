@@ -18,12 +18,13 @@ _MISS_WORDS = {*_NO, "miss", "cold", "uncached", "nocache", "not", "off", "disab
 _BAD_WORDS = re.compile(
     r"err|fail|time.?out|timed|cancel|abort|abandon|reject|refus|reset|exce[pe]|limit|throttl|"
     r"overload|unavail|unauth|forbid|denied|invalid|disconn|incomplete|unsucc|too.many|bad|not.found"
+    r"|exhaust|internal|unimplemented|data.loss|out.of.range"  # Of gRPC.
 )
 _GOOD_WORDS = re.compile(
     r"(?<![a-z])(ok|succe|complete|done|finish|pass|stop|length|tool|end.turn|unset|good|true|yes|"
     r"cached|hit|miss)"
 )
-_NO_ERROR = (*_NO, "ok", "success", "{}", "no error")
+_NO_ERROR = (*_NO, "ok", "success", "{}", "no error", "\\n")  # \N is a database's null.
 # Alone, or as in "HTTP/1.1 503 Service Unavailable".
 _HTTP_STATUS = re.compile(r"(?<![\d.])[1-5]\d\d(?![\d.]| ?ms)")
 _FIRST_BAD_STATUS = 400
@@ -147,6 +148,21 @@ def _shows_failure(name: str, outcome: str | None, text: str) -> bool:
     return len(text.split()) <= _MAX_SIGN_WORDS and bool(_FAILURE_WORDS.search(text))
 
 
+def unknown_successes(columns: Columns) -> list[str]:
+    """Outcomes that count as successes only because no row has a word for one."""
+    found = []
+    for labels, column in ((columns.labels.get(name), name) for name in _OUTCOMES):
+        texts = [_plain(text) for text in labels.names if text] if labels else []
+        failed = {text: _has_failed(column, text) for text in texts}
+        if False not in failed.values():
+            found += [text for text, has_failed in failed.items() if has_failed is None]
+    return found
+
+
+def quoted_outcomes(texts: list[str]) -> str:
+    return ", ".join(repr(text[:24]) for text in texts[:_NAMED_WORDS])
+
+
 def add_failures(columns: Columns, is_failed: Mask | None = None) -> list[str]:
     """Replaces the columns of outcomes with a `failure` of our own kinds. Returns warnings."""
     names: list[str | None] = [None, *(kind.value for kind in FailureKind)]
@@ -159,13 +175,11 @@ def add_failures(columns: Columns, is_failed: Mask | None = None) -> list[str]:
             continue
         texts = [_plain(text or "") for text in labels.names]
         failed = {text: _has_failed(column, text) for text in texts if text}
-        if unknown := [text for text, has_failed in failed.items() if has_failed is None]:
-            # Beside a word for success, any other word is not one.
-            is_failure = False in failed.values()
-            failed |= dict.fromkeys(unknown, is_failure)
+        unknown = [text for text, has_failed in failed.items() if has_failed is None]
+        if unknown and False in failed.values():  # Beside a word for success, no other is one.
+            failed |= dict.fromkeys(unknown, True)
             warnings.append(
-                f"The outcome {', '.join(repr(text[:24]) for text in unknown[:_NAMED_WORDS])} is "
-                f"not known, and counts as a {'failure' if is_failure else 'success'}."
+                f"The outcome {quoted_outcomes(unknown)} is not known, and counts as a failure."
             )
         kinds = [names.index(_kind(text) if failed.get(text) else None) for text in texts]
         found = np.array(kinds, np.int32)[labels.codes]

@@ -10,7 +10,7 @@ from ttft.diagnose.calls import as_calls
 from ttft.diagnose.causes import cold_start, unexplained
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, finding_of, ranked, standing
 from ttft.diagnose.doubts import describe_untimed, warm_cache_doubt
-from ttft.diagnose.figures import visible_series, without_first_token
+from ttft.diagnose.figures import showed_nothing, visible_series, without_first_token
 from ttft.diagnose.finding import Claim, Finding
 from ttft.diagnose.ledger import Origin, Phase
 from ttft.diagnose.reading import caveats
@@ -132,7 +132,8 @@ def _diagnose_group(
         misses_target(name, ms, len(series), traffic.target_ms) for name, ms in wait_ms.items()
     )
     untimed = without_first_token(table)
-    could_be_slow = untimed > (1 - JUDGED["p95"].share) * len(table)
+    blank = int((table.ok & showed_nothing(table) & ~table.flag("reasoning_events")).sum())
+    could_be_slow = untimed + blank > (1 - JUDGED["p95"].share) * len(table)
     percentile, findings = _weighed(traffic, percentile, name)
     gaps_ms = traffic.table["itl_ms"]
     itl_ms = None if np.isnan(gaps_ms).all() else round(float(np.nanmedian(gaps_ms)), 2)
@@ -157,6 +158,11 @@ def _diagnose_group(
         slowest=slowest(traffic, _HIDDEN_SHARE),
     )
     group.verdict = _verdict(group, table.failures(), traffic.target_ms)
+    if blank and could_be_slow:
+        group.verdict = (
+            f"{blank:,} of {counted(len(table), 'answer')} held only blank space, and the waits "
+            f"are to that. {group.verdict}"
+        )
     if untimed:
         group.verdict = f"{describe_untimed(untimed, len(table))} {group.verdict}"
     if doubt := warm_cache_doubt(traffic.table):

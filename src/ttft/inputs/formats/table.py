@@ -20,7 +20,9 @@ from ttft.inputs.outcomes import (
     add_failures,
     failure_signs,
     may_show_failure,
+    quoted_outcomes,
     tells_of_failure,
+    unknown_successes,
 )
 from ttft.inputs.tables import MAX_COLUMNS, is_parquet, read_batches
 from ttft.record.record import MARKS
@@ -42,6 +44,10 @@ def read(file: InputFile) -> Columns:
         for batch in batches:
             sheet.add(batch)
         columns = sheet.columns()
+    if unknown := unknown_successes(columns):
+        clause = f"the outcome {quoted_outcomes(unknown)} is not known"
+        hint = "If it is one, make its column a tag, as with --column tag:status=status."
+        file.guesses.append(Guess(f"As {clause}, it counts as a success. {hint}", clause))
     file.run.warnings += add_failures(columns, sheet.failed_by_wait())
     if failures := columns.labels.get("failure"):  # A sum of status codes is no failure.
         failures.codes[sheet.summary_rows] = failures.names.index(None)
