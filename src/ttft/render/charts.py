@@ -1,8 +1,8 @@
 """What a chart shows, whatever draws it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
@@ -25,6 +25,7 @@ _SLOWEST_DOTS = 200
 class Mark(Enum):
     DOTS = auto()
     STAR = auto()
+    CROSSES = auto()
     LINE = auto()
     DASHES = auto()
     JOINED_DOTS = auto()
@@ -59,10 +60,13 @@ class Chart:
     caption: str
     x_title: str
     plots: list[Plot]
-    y_title: str = "TTFT (ms)"
+    y_title: str = "TTFT"
     x_axis: Axis = Axis.FITTED
     y_axis: Axis = Axis.FROM_ZERO
     target_ms: float | None = None
+    is_x_duration: bool = False  # Durations are given in milliseconds.
+    is_y_duration: bool = True
+    x_ticks: Mapping[float, str] = field(default_factory=dict)  # In place of round numbers.
 
 
 def dots(name: str, colour: str, xs: Column | Floats, ys: Column | Floats) -> Plot:

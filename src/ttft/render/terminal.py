@@ -10,6 +10,7 @@ from rich.console import Console
 
 from ttft.render import blocks
 from ttft.render.blocks import Tone
+from ttft.render.prose import pieces_of
 from ttft.units import duration
 
 _WIDTH = 80
@@ -18,6 +19,7 @@ _WATERFALL_CELLS = 32
 _NAME_CELLS = 26
 _NARROW_BAR_CELLS = 12
 _WIDE_BAR_CELLS = 40  # For a bar that ends its row.
+_CODE = "cyan"
 _STYLES = {
     Tone.PLAIN: "",
     Tone.MUTED: "dim",
@@ -97,10 +99,18 @@ def _plain(text: str, style: str = "") -> rich.text.Text:
     return rich.text.Text("".join(char if char.isprintable() else " " for char in text), style)
 
 
+def _prose(console: Console, sentence: str, style: str) -> rich.text.Text:
+    """Without colours, only its backticks show where a command ends."""
+    if console.color_system is None or console.no_color:
+        return _plain(sentence, style)
+    pieces = (_plain(each.text, _CODE if each.is_code else "") for each in pieces_of(sentence))
+    return rich.text.Text.assemble(*pieces, style=style)
+
+
 def _wrap(console: Console, label: str, text: str, style: str = "", label_style: str = "") -> None:
     """Print wrapped text, indented past its label."""
     cells = max(console.width - len(label), _LEAST_TEXT_CELLS)
-    for line in _plain(text, style).wrap(console, cells, overflow="fold"):
+    for line in _prose(console, text, style).wrap(console, cells, overflow="fold"):
         line.rstrip()
         console.print(rich.text.Text.assemble(_plain(label, label_style), line), soft_wrap=True)
         label = " " * len(label)

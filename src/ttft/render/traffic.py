@@ -34,7 +34,7 @@ _LEAST_REQUESTS_A_BAND = 20  # So that each band has a p95.
 _UNIX_TIMES = (1e9, 1e10)  # Any other is on some machine's own clock.
 _FIRST_SLOWEST = 5  # The others are detail.
 _ID_CHARACTERS = 40
-_WAIT = "first visible token (ms)"
+_WAIT = "first visible token"
 
 
 def traffic_report(diagnosis: TrafficDiagnosis, source: str) -> Report:

@@ -62,8 +62,9 @@ def _chart(tuning: Tuning) -> Chart:
     return Chart(
         title="Frontier",
         caption="Each point is a set-up. Those below and left of the dashes meet both targets.",
-        x_title=f"{tuning.itl.metric} p{100 * tuning.itl.share:g} (ms)",
-        y_title=f"{tuning.ttft.metric} p{100 * tuning.ttft.share:g} (ms)",
+        x_title=f"{tuning.itl.metric} p{100 * tuning.itl.share:g}",
+        y_title=f"{tuning.ttft.metric} p{100 * tuning.ttft.share:g}",
+        is_x_duration=True,
         x_axis=Axis.LOG,
         y_axis=Axis.LOG,
         plots=plots,
