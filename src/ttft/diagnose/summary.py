@@ -12,6 +12,7 @@ from ttft.diagnose.gate import Gate, judge
 from ttft.diagnose.ledger import Phase, recorded_ledger
 from ttft.diagnose.reading import caveats, unproven
 from ttft.diagnose.regions import Region, regions_of
+from ttft.diagnose.sweep import SweptStep, describe_sweep, find_rise
 from ttft.inputs.formats.file import Guess
 from ttft.inputs.sources import Loaded
 from ttft.record.run import SEARCHED, LoadStep, RunInfo
@@ -48,6 +49,19 @@ class Summary:
         return self.info is not None and self.info.swept == SEARCHED
 
     @property
+    def swept_steps(self) -> list[SweptStep]:
+        return [
+            SweptStep(each.step.value or 0.0, each.figures, each.is_client_limited)
+            for each in self.steps
+        ]
+
+    @property
+    def sweep_verdict(self) -> str | None:
+        if self.is_search or not (self.info and self.info.swept):
+            return None
+        return describe_sweep(self.info.swept, self.swept_steps)
+
+    @property
     def highest_passing(self) -> StepSummary | None:
         passing = [each for each in self.steps if each.gate and each.gate.met]
         return max(passing, key=lambda each: each.step.value or 0.0, default=None)
@@ -58,6 +72,10 @@ class Summary:
 
     def to_json(self) -> dict[str, object]:
         info, best = self.info, self.highest_passing
+        sweep = {}
+        if verdict := self.sweep_verdict:
+            rise = find_rise(self.swept_steps)
+            sweep = {"verdict": verdict, "rises_at": rise.step.value if rise else None}
         return {
             **self.figures.to_json(),
             "skipped": self.skipped,
@@ -70,6 +88,7 @@ class Summary:
             "regions": [region.to_json() for region in self.regions],
             "slo": self.gate,
             **({"max_rate": best and best.step.value} if self.is_search else {}),
+            **sweep,
             "steps": [
                 {
                     "label": each.step.label,

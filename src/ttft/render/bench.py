@@ -25,6 +25,7 @@ from ttft.render.fleet import describe_replica
 from ttft.render.parts import describe_endpoint, waterfall_of
 from ttft.units import counted, duration
 
+_MISSED = Text("missed", Tone.BAD)
 _FOOTNOTE = Text(
     "? marks a percentile with too few requests behind it; "
     "* a step in which the client was the limit.",
@@ -35,18 +36,8 @@ _FOOTNOTE = Text(
 def bench_report(summary: Summary) -> Report:
     is_sweep = bool(summary.info and summary.info.swept)
     notes = " ".join(_notes(summary))
-    count, requests = summary.figures.without_first_token, summary.figures.requests
-    untimed = [describe_untimed(count, requests)] if count else []
-    totals = " ".join([*untimed, _totals(summary.figures, is_sweep), *summary.caveats])
     blocks: list[Block] = [Text(_describe_workload(summary), Tone.MUTED)] if summary.info else []
-    if summary.is_search:
-        blocks += [Detail([Headline(notes)]), Text(totals, Tone.STRONG)]
-    elif is_sweep:
-        blocks.append(Headline(totals))
-    else:
-        ttft = summary.figures.percentiles["ttft"]
-        waits = f"TTFT is {duration(ttft['p50'].ms)} at p50 and {duration(ttft['p95'].ms)} at p95."
-        blocks += [Detail([Headline(" ".join([*untimed, waits]))]), Text(totals, Tone.STRONG)]
+    blocks += _opening(summary, is_sweep)
     blocks.append(_steps(summary) if is_sweep else _percentiles(summary.figures))
     if summary.waterfall and not is_sweep:
         title = "Where a typical first token's time goes"
@@ -56,10 +47,62 @@ def bench_report(summary: Summary) -> Report:
     if replicas := _replicas(summary):
         blocks.append(Section("Server metrics", replicas))
     if notes:
-        blocks.append(Section("", [Text(notes, Tone.STRONG if summary.has_passed else Tone.BAD)]))
+        blocks.append(Section("", [Text(notes)]))
     blocks.append(Charts(lambda: bench_charts(summary)))
     subject = describe_endpoint(summary.info) if summary.info else ""
     return Report("ttft bench", subject, blocks, summary.warnings)
+
+
+def _opening(summary: Summary, is_sweep: bool) -> list[Block]:
+    """What matters most comes first: a missed SLO, then the waits, then the totals."""
+    count, requests = summary.figures.without_first_token, summary.figures.requests
+    untimed = [describe_untimed(count, requests)] if count else []
+    totals = " ".join([*untimed, _totals(summary.figures, is_sweep), *summary.caveats])
+    slo = _describe_slo(summary)
+    is_missed = summary.gate is not None and not summary.gate.met
+    if summary.is_search:
+        return [Headline(slo, Tone.BAD if is_missed else Tone.STRONG), Text(totals)]
+    verdict = summary.sweep_verdict
+    waits = verdict or " ".join([*untimed, _describe_waits(summary.figures)])
+    blocks: list[Block] = [Headline(slo, Tone.BAD)] if is_missed else []
+    on_waits = Text(waits, Tone.STRONG) if is_missed else Headline(waits)
+    if verdict:
+        blocks += [on_waits, Text(totals)]
+    else:  # In a terminal, the table of percentiles comes next and says the same.
+        blocks += [Detail([on_waits]), Text(totals, Tone.STRONG)]
+    if slo and not is_missed:
+        blocks.append(Text(slo, Tone.GOOD))
+    return blocks
+
+
+def _describe_waits(figures: Figures) -> str:
+    p50_ms, p95_ms = (figures.percentiles["ttft"][name].ms for name in ("p50", "p95"))
+    if math.isinf(p50_ms):
+        return "The typical request never gets a first token."
+    if math.isinf(p95_ms):
+        return f"TTFT is {duration(p50_ms)} at p50, and too many requests fail to give a p95."
+    return f"TTFT is {duration(p50_ms)} at p50 and {duration(p95_ms)} at p95."
+
+
+def _missing_steps(summary: Summary) -> list[str]:
+    """The labels of those that missed the SLO, if there are several steps."""
+    steps = summary.steps if len(summary.steps) > 1 else []
+    return [each.step.label for each in steps if each.gate and not each.gate.met]
+
+
+def _describe_slo(summary: Summary) -> str:
+    gate, slo, best = summary.gate, summary.slo, summary.highest_passing
+    if not (gate and slo):
+        return ""
+    if summary.is_search and not best:
+        return f"SLO missed. No rate tried met {slo.text}."
+    missed = f"SLO missed: {'; '.join(gate.violations)}."
+    if summary.is_search and best:
+        highest = f"The highest rate that met {slo.text} is {best.step.value:g} a second."
+        return highest if gate.met else f"{missed} {highest}"
+    if labels := _missing_steps(summary):
+        return f"SLO missed: {slo.text} does not hold at {', '.join(labels)}."
+    return f"SLO met: {slo.text}." if gate.met else missed
 
 
 def _describe_workload(summary: Summary) -> str:
@@ -135,10 +178,10 @@ def _steps(summary: Summary) -> Section:
         shown = (ttft["p50"], ttft["p95"], gaps["p95"])
         has_marks |= each.is_client_limited or any(map(_is_doubtful, shown))
         label = each.step.label + ("*" if each.is_client_limited else "")
-        row = [label, _rate(each.figures.requests_per_s), f"{each.figures.failed:,}"]
+        row: list[Cell] = [label, _rate(each.figures.requests_per_s), f"{each.figures.failed:,}"]
         row += map(_marked, shown)
         if each.gate:
-            row += [_rate(each.gate.goodput_per_s), "met" if each.gate.met else "missed"]
+            row += [_rate(each.gate.goodput_per_s), "met" if each.gate.met else _MISSED]
         rows.append(row)
     return Section("", [Grid(header, rows), _FOOTNOTE if has_marks else Detail([_FOOTNOTE])])
 
@@ -201,23 +244,12 @@ def _notes(summary: Summary) -> list[str]:
             f"Cold, and kept apart: {counted(len(cold_ms), 'request')}, "
             f"the slowest {duration(max(cold_ms))}."
         )
-    if summary.gate and summary.slo:
-        gate, best = summary.gate, summary.highest_passing
-        if summary.is_search and best:
-            found.append(
-                f"The highest rate that met {summary.slo.text} is {best.step.value:g} a second."
-            )
-        elif summary.is_search:
-            found.append(f"No rate tried met {summary.slo.text}.")
-        else:
-            found.append(
-                f"SLO met: {summary.slo.text}."
-                if gate.met
-                else f"SLO missed: {'; '.join(gate.violations)}."
-            )
+    if gate := summary.gate:
         if len(summary.steps) <= 1 and gate.good_share is not None:
             found.append(
                 f"Goodput is {_rate(gate.goodput_per_s)} a second: "
                 f"{gate.good_share:.0%} of requests met every limit."
             )
+        if not summary.is_search and _missing_steps(summary):
+            found.append(f"Where the SLO was missed: {'; '.join(gate.violations)}.")
     return found

@@ -7,12 +7,13 @@ import numpy as np
 from ttft.diagnose.figures import finite, series_of, warm
 from ttft.diagnose.summary import Summary
 from ttft.diagnose.thresholds import DEFAULT_TARGET_MS, is_cache_hit
-from ttft.record.run import SEARCHED
 from ttft.record.table import Table
-from ttft.render.charts import BLUE, GREY, ORANGE, Axis, Chart, Mark, Plot, dots
+from ttft.render.charts import BLUE, GREY, ORANGE, RED, Axis, Chart, Mark, Plot, dots
 from ttft.render.parts import failure_dots, percentile_plots
 
 _MAX_LOAD_BANDS = 12
+_ABOVE_THE_HIGHEST = 1.15
+_SWEPT_TITLES = {"concurrency": "users", "input-tokens": "prompt tokens"}
 
 
 def bench_charts(summary: Summary) -> list[Chart]:
@@ -22,7 +23,9 @@ def bench_charts(summary: Summary) -> list[Chart]:
     charts = [_distribution(summary.table), _over_time(summary.table), _by_length(summary.table)]
     for chart in charts:
         chart.target_ms = target_ms
-    return [*charts, _by_load(summary, target_ms or DEFAULT_TARGET_MS)]
+    by_load = _by_load(summary, target_ms or DEFAULT_TARGET_MS)
+    is_sweep = summary.info and summary.info.swept
+    return [by_load, *charts] if is_sweep else [*charts, by_load]
 
 
 def _distribution(table: Table) -> Chart:
@@ -59,11 +62,10 @@ def _by_length(table: Table) -> Chart:
 
 
 def _by_load(summary: Summary, target_ms: float) -> Chart:
-    swept = summary.info.swept if summary.info else None
-    if swept in ("rate", "concurrency", SEARCHED):
+    if swept := summary.info.swept if summary.info else None:
         steps = [each.step for each in summary.steps]
         bands = [(step.value or 0.0, summary.table.in_step(step.label)) for step in steps]
-        x_title = "users" if swept == "concurrency" else "requests a second offered"
+        x_title = _SWEPT_TITLES.get(swept, "requests a second offered")
         caption = "Each step of the run."
     else:
         bands = _by_requests_in_flight(summary.table)
@@ -72,7 +74,17 @@ def _by_load(summary: Summary, target_ms: float) -> Chart:
     bands.sort(key=lambda band: band[0])
     series = [series_of(warm(table), "ttft") for _, table in bands]
     plots = percentile_plots(Mark.JOINED_DOTS, [load for load, _ in bands], series)
+    if failing := [(load, table) for load, table in bands if not table.ok.all()]:
+        highest_ms = max([target_ms, *(ms for plot in plots for ms in plot.ys if ms is not None)])
+        plots.append(_failure_marks(failing, _ABOVE_THE_HIGHEST * highest_ms))
+        caption += " A cross at the top marks where requests failed, which have no wait to plot."
     return Chart("Load", caption, x_title, plots, x_axis=Axis.FROM_ZERO, target_ms=target_ms)
+
+
+def _failure_marks(failing: list[tuple[float, Table]], height_ms: float) -> Plot:
+    loads = [load for load, _ in failing]
+    labels = [f"{(~table.ok).sum():,} of {len(table):,} failed" for _, table in failing]
+    return Plot("failures", Mark.CROSSES, RED, loads, [height_ms] * len(loads), labels=labels)
 
 
 def _by_requests_in_flight(table: Table) -> list[tuple[float, Table]]:

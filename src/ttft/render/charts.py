@@ -1,8 +1,8 @@
 """What a chart shows, whatever draws it."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
@@ -16,7 +16,8 @@ ORANGE = "#e8822a"
 GREEN = "#1f9d6b"
 GREY = "#8a93a3"
 RED = "#d64545"
-PALETTE = (BLUE, ORANGE, GREEN, "#8e5bd0", "#17a2b8", "#b8a117", "#c2569a")
+PURPLE = "#8e5bd0"
+PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#17a2b8", "#b8a117", "#c2569a")
 
 _MAX_DOTS = 4000  # More would slow the page and show nothing new.
 _SLOWEST_DOTS = 200
@@ -25,7 +26,7 @@ _SLOWEST_DOTS = 200
 class Mark(Enum):
     DOTS = auto()
     STAR = auto()
-    CROSSES = auto()
+    CROSSES = auto()  # Their height means nothing.
     LINE = auto()
     DASHES = auto()
     JOINED_DOTS = auto()
@@ -66,7 +67,6 @@ class Chart:
     target_ms: float | None = None
     is_x_duration: bool = False  # Durations are given in milliseconds.
     is_y_duration: bool = True
-    x_ticks: Mapping[float, str] = field(default_factory=dict)  # In place of round numbers.
 
 
 def dots(name: str, colour: str, xs: Column | Floats, ys: Column | Floats) -> Plot:

@@ -42,9 +42,6 @@ def figure_of(chart: Chart) -> dict[str, Any]:
         layout["xaxis"] |= _DURATIONS
     if chart.is_y_duration and chart.y_axis is not Axis.SHARE:
         layout["yaxis"] |= _DURATIONS
-    if chart.x_ticks:
-        ticks = chart.x_ticks
-        layout["xaxis"] |= {"tickvals": list(ticks), "ticktext": list(map(_label, ticks.values()))}
     if chart.target_ms is not None:
         line = {"color": RED, "dash": "dash", "width": 1.5}
         across = {"xref": "paper", "x0": 0, "x1": 1, "y0": chart.target_ms, "y1": chart.target_ms}
@@ -93,7 +90,8 @@ def _style(plot: Plot) -> dict[str, Any]:
         case Mark.STAR:
             return {"mode": "markers", "marker": {**colour, "size": 16, "symbol": "star"}}
         case Mark.CROSSES:
-            return {"mode": "markers", "marker": {**colour, "size": 11, "symbol": "x"}}
+            cross = {**colour, "size": 11, "symbol": "x"}
+            return {"mode": "markers", "marker": cross, "hoverinfo": "x+text"}
         case Mark.LINE:
             return {"mode": "lines", "line": colour}
         case Mark.DASHES:

@@ -40,23 +40,23 @@ _WAIT = "first visible token"
 def traffic_report(diagnosis: TrafficDiagnosis, source: str) -> Report:
     """`source` names the files that were read."""
     blocks = traffic_blocks(diagnosis, Charts(lambda: traffic_charts(diagnosis)))
-    subject = _subject(diagnosis.groups[0])
+    subject = _subject(diagnosis.groups[_slowest_first(diagnosis)[0]])
     return Report(f"ttft diagnose {source}", subject, blocks, diagnosis.warnings)
 
 
 def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
-    """Each group in turn, from its headline on. The charts go with the first."""
+    """Each group in turn, from its headline on. `charts` are those of the first."""
     blocks: list[Block] = []
-    for group, traffic in zip(diagnosis.groups, diagnosis.traffics, strict=True):
+    for index in _slowest_first(diagnosis):
+        group, traffic = diagnosis.groups[index], diagnosis.traffics[index]
         start_s = float(traffic.table.due_at[0])
-        is_first = group is diagnosis.groups[0]
-        is_healthy = group.meets_target and not group.findings
+        is_first = not blocks
         typical = _band("A typical request", group.waterfall)
         gains = partial(_gains, group.percentile)
         blocks += [
             Headline(
                 group.verdict,
-                Tone.GOOD if is_healthy else Tone.STRONG,
+                Tone.GOOD if group.is_healthy else Tone.STRONG,
                 subject="" if is_first else _subject(group),
             ),
             SideBySide([typical, _band("The slowest 5%", group.tail_waterfall)]),
@@ -64,11 +64,20 @@ def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
         ]
         if patterns := _patterns(group, start_s):
             blocks.append(Section("Who and when", patterns))
-        if is_first:
-            blocks.append(charts)
+        blocks.append(charts if is_first else Charts(partial(_charts, diagnosis, index)))
         slowest = _slowest(group, start_s)
-        blocks.append(Detail([slowest]) if is_healthy else slowest)
+        blocks.append(Detail([slowest]) if group.is_healthy else slowest)
     return blocks
+
+
+def _slowest_first(diagnosis: TrafficDiagnosis) -> list[int]:
+    """The groups' indexes, in the order in which a reader wants them."""
+
+    def place(index: int) -> tuple[bool, float, float]:
+        group = diagnosis.groups[index]
+        return group.is_healthy, -group.wait_ms["p95"], -group.wait_ms["p50"]
+
+    return sorted(range(len(diagnosis.groups)), key=place)
 
 
 def _subject(group: Group) -> str:
@@ -88,7 +97,7 @@ def _gains(percentile: str, finding: Finding) -> list[str]:
     others = (
         f"{duration(ms)} at {name}" for name, ms in finding.gains_ms.items() if name != percentile
     )
-    return [f"95% CI {low} to {high}; {', '.join(others)}."]
+    return [f"Saving: {low} to {high} (95% CI); {', '.join(others)}."]
 
 
 def _moment(at_s: float, start_s: float) -> str:
@@ -99,17 +108,17 @@ def _moment(at_s: float, start_s: float) -> str:
 
 def _patterns(group: Group, start_s: float) -> list[Text]:
     lines = [
-        f"{each.dimension} {each.value} has {each.share_of_requests:.0%} of the requests and "
-        f"{each.share_of_tail:.0%} of the slowest. Its p95 is {duration(each.p95_ms)} against "
-        f"{duration(each.others_p95_ms)}, mostly for {each.phase}."
+        f"Requests with {each.dimension} {each.value} are {each.share_of_requests:.0%} of all, but "
+        f"{each.share_of_tail:.0%} of the slowest. Their p95 is {duration(each.p95_ms)} against "
+        f"{duration(each.others_p95_ms)} for the others, and most of the gap is {each.phase}."
         for each in group.slices
     ]
     if change := group.change:
         until = f" until {_moment(change.until, start_s)}" if change.until else ""
         lines.append(
             f"From {_moment(change.at, start_s)}{until}, {change.percentile} is "
-            f"{duration(change.after_ms)} against {duration(change.before_ms)}, "
-            f"mostly for {change.phase}."
+            f"{duration(change.after_ms)} against {duration(change.before_ms)} before, "
+            f"and most of the gap is {change.phase}."
         )
     return [Text(line) for line in lines]
 
@@ -140,11 +149,16 @@ def _request(request: SlowRequest, start_s: float, is_open: bool) -> Expandable:
 
 
 def traffic_charts(diagnosis: TrafficDiagnosis) -> list[Chart]:
-    charts = [_over_time(diagnosis.largest_table), _by_length(diagnosis.traffics[0])]
+    """Of the group that the report opens on."""
+    return _charts(diagnosis, _slowest_first(diagnosis)[0])
+
+
+def _charts(diagnosis: TrafficDiagnosis, index: int) -> list[Chart]:
+    charts = [_over_time(diagnosis.tables[index]), _by_length(diagnosis.traffics[index])]
     for chart in charts:
         chart.target_ms = diagnosis.target_ms
         if len(diagnosis.groups) > 1:
-            chart.caption += " Of the largest group."
+            chart.title += f": {diagnosis.groups[index].name}"
     return charts
 
 

@@ -30,6 +30,10 @@ class Cache:
     # Of the repeats at the prefix length that decided it.
     prefix_tokens: int = 0
     input_tokens: int = 0
+    primes: list[Record] = field(default_factory=list)
+    hits: list[Record] = field(default_factory=list)
+    misses: list[Record] = field(default_factory=list)
+    # Their waits, without any decoding before the first token showed.
     hits_ms: list[float] = field(default_factory=list)
     misses_ms: list[float] = field(default_factory=list)
     never_seen_ms: float | None = None
@@ -91,10 +95,13 @@ def read_cache(samples: Samples, fit: PrefillFit, parallel_prefills: int | None)
     repeats = by_length[prefix_tokens]
     cache = Cache(bool(with_hits), prefix_tokens, prompt_tokens(repeats[0][0]))
     for record, hit in repeats:
-        (cache.hits_ms if hit and with_hits else cache.misses_ms).append(samples.wait_ms(record))
+        (cache.hits if hit and with_hits else cache.misses).append(record)
+    cache.hits_ms = [samples.wait_ms(record) for record in cache.hits]
+    cache.misses_ms = [samples.wait_ms(record) for record in cache.misses]
     groups = {record.group for record, _ in repeats}
-    if primes := [prime for prime in samples.of(Step.CACHE_PRIME) if prime.group in groups]:
-        cache.never_seen_ms = statistics.median(map(samples.wait_ms, primes))
+    cache.primes = [prime for prime in samples.of(Step.CACHE_PRIME) if prime.group in groups]
+    if cache.primes:
+        cache.never_seen_ms = statistics.median(map(samples.wait_ms, cache.primes))
     if not with_hits:
         turns = samples.of(Step.CACHE_NEXT_TURN)
         if turns and all(is_hit(record, samples, fit) for record in turns):

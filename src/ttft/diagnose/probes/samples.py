@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.spikes import Sample, Spikes
-from ttft.diagnose.thresholds import is_significant
+from ttft.diagnose.thresholds import MIN_GAIN_MS, is_significant
 from ttft.record.record import Record, ServerTimings
 from ttft.record.run import Side, Step
 from ttft.record.stats import spread
@@ -76,6 +76,11 @@ def raw_wait_ms(record: Record) -> float:
     return (record.ttft_ms or record.e2e_ms or 0.0) - (record.send_lag_ms or 0.0)
 
 
+def recorded_wait_ms(record: Record) -> float:
+    """The record's own figure: to the first visible token, or else to what it did show."""
+    return record.ttfv_ms or record.ttft_ms or record.e2e_ms or 0.0
+
+
 class Samples:
     def __init__(self, records: Sequence[Record]) -> None:
         self.records = records
@@ -110,6 +115,15 @@ class Samples:
         else:
             unseen_tokens = record.hidden_reasoning_tokens
         return max(raw_wait_ms(record) - unseen_tokens * (self.itl_ms or 0.0), 0.0)
+
+    @property
+    def tiny_recorded_ms(self) -> float:
+        return statistics.median(map(recorded_wait_ms, self.tiny))
+
+    @property
+    def hides_decoding(self) -> bool:
+        """Whether even a tiny prompt's first token showed well after it was computed."""
+        return self.tiny_recorded_ms - self.tiny_wait_ms >= MIN_GAIN_MS
 
     def _was_held_whole(self, record: Record) -> bool:
         """What holds the endpoint's streams may lie before the next hop."""

@@ -12,7 +12,7 @@ from ttft.diagnose.causes import (
 )
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, findings_of
 from ttft.diagnose.finding import Finding
-from ttft.diagnose.ledger import Phase
+from ttft.diagnose.ledger import UNEXPLAINED, Phase
 from ttft.diagnose.probes.evidence import Probed, gather
 from ttft.diagnose.probes.failures import empty_answers, unprovoked_failures
 from ttft.diagnose.probes.pricing import Price, price
@@ -29,14 +29,17 @@ _CRAWLING_TOKENS_PER_S = 500
 _SHARE_PHRASES = {
     "connection": "opening the connection",
     "reused connection": "a delay on reused connections",
-    "gateway": "a hop before the model",
+    "gateway": "a gateway before the model",
     "model load": "loading the model",
-    "request features": "features of the request",
+    "request features": "the cost of what it asks for, such as tools or a schema",
     "round trip": "the network",
     "queue": "queueing",
     "behind long prompt": "waiting behind a long prompt",
     "server floor": "a cost that even a tiny prompt pays",
+    "prefill": "reading the prompt (prefill)",
+    "thinking": "the model thinking",
     "held back": "the stream being held back",
+    UNEXPLAINED: "time that no probe explains",
 }
 
 
@@ -53,6 +56,11 @@ class DoctorDiagnosis(Diagnosis, kw_only=True):
     @property
     def has_failures(self) -> bool:
         return bool(self.unprovoked_failures or self.empty_answers)
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether enough was measured to state the reference's wait."""
+        return self.meets_target is not None or self.is_extrapolated
 
     def to_json(self) -> dict[str, object]:
         info = self.evidence.info
@@ -104,10 +112,8 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
             or claim.why == unexplained.SPIKES
         ]
     findings = findings_of(claims)
-    verdict = (
-        "Too little was measured for a verdict; "
-        f"a tiny prompt took {duration(seen.samples.tiny_wait_ms)}."
-    )
+    tiny = duration(seen.samples.tiny_recorded_ms)
+    verdict = f"Too little was measured for a verdict; a tiny prompt took {tiny}."
     failed = unprovoked_failures(run.records, seen.reference)
     empty = empty_answers(run.records, seen.reference)
     if is_known:
@@ -141,6 +147,11 @@ def diagnose_probes(run: Run) -> DoctorDiagnosis:
     )
 
 
+def describe_phase(name: str) -> str:
+    """In words that can follow "most of it is"."""
+    return _SHARE_PHRASES.get(name, name)
+
+
 def _opening(priced: Price, wait: str) -> str:
     if own := priced.own:
         whose = "your request"
@@ -172,7 +183,7 @@ def _verdict(
         largest = max(waterfall, key=lambda phase: phase.ms)
         text += (
             f" against a target of {duration(target_ms)}, and {largest.ms / ttfv_ms:.0%} of that "
-            f"is {_SHARE_PHRASES.get(largest.name, largest.name)}"
+            f"is {describe_phase(largest.name)}"
         )
         rate, _ = priced.seen.prefill_rate() or (None, None)
         is_crawling = rate and rate < _CRAWLING_TOKENS_PER_S and slow_prefill.CAUSE.name in gains_ms

@@ -51,6 +51,10 @@ class Group(Diagnosis, kw_only=True):
     change: Shift | None
     slowest: list[SlowRequest]
 
+    @property
+    def is_healthy(self) -> bool:
+        return bool(self.meets_target) and not self.findings
+
 
 @dataclass(slots=True)
 class TrafficDiagnosis:
@@ -62,7 +66,7 @@ class TrafficDiagnosis:
     warnings: list[str]
     groups: list[Group]  # The largest first.
     traffics: list[Traffic]  # One for each group.
-    largest_table: Table  # The first group's requests, with those that failed.
+    tables: list[Table]  # Each group's requests, with those that failed.
 
     def to_json(self) -> dict[str, object]:
         """The top level describes the largest group, but holds the findings of all."""
@@ -118,7 +122,7 @@ def diagnose_traffic(
         warnings=warnings,
         groups=groups,
         traffics=traffics,
-        largest_table=tables[0],
+        tables=tables,
     )
 
 
