@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ttft.proxy.server import Proxy
 from ttft.proxy.settings import ProxySettings
 from ttft.proxy.upstream import Upstream
 from ttft.record.outbox import Rotation, file_outbox
+from ttft.record.record import Line
 
 
 @contextlib.contextmanager
@@ -24,16 +26,24 @@ def open_proxy(
     rotation: Rotation,
     say: Callable[[str], None],
     warn: Callable[[str], None],
+    inherited: socket.socket | None = None,
+    on_line: Callable[[Line], None] = lambda line: None,
 ) -> Iterator[Proxy]:
+    """It listens on the `inherited` socket, if there is one. `on_line` sees all that is recorded."""
     _check_settings(settings)
     dispatch = dispatch_for(settings, say)
     _check_upstreams(dispatch)
     raise_open_file_limit()
     with (
-        listen(settings.host, settings.port) as listener,
+        inherited or listen(settings.host, settings.port) as listener,
         file_outbox(out, warn, rotation) as outbox,
     ):
-        proxy = Proxy(dispatch, listener, outbox.put, count_dropped=lambda: outbox.dropped)
+
+        def write(line: Line) -> None:
+            outbox.put(line)
+            on_line(line)
+
+        proxy = Proxy(dispatch, listener, write, count_dropped=lambda: outbox.dropped)
         if not proxy.is_on_loopback:
             warn(f"Anyone who can reach {proxy.url} can reach the upstreams.")
             if not settings.page_key:
