@@ -156,7 +156,8 @@ def test_a_new_cause_needs_only_its_file_and_its_line(cli, tmp_path, monkeypatch
             evidence = f"{met.who} wait for their upload, typically {met.usual}."
             yield met.claim(evidence, [Advice("Send smaller images.")])
 
-    monkeypatch.setattr(diagnosis, "CAUSES", [*CAUSES, Cause("upload", in_traffic=in_traffic)])
+    upload = Cause("upload", in_traffic=in_traffic, summary="Requests are slow to upload")
+    monkeypatch.setattr(diagnosis, "CAUSES", [*CAUSES, upload])
     rows = {"ttft_ms": [500] * 50, "send_ms": [400] * 50}
     first = diagnose(cli, tmp_path, rows)["findings"][0]
     assert (first["cause"], first["gain_ms"]) == ("upload", 400)

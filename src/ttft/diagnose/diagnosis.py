@@ -52,6 +52,7 @@ def standing(claims: Claims) -> Claims:
 def finding_of(cause: Cause, claim: Claim) -> Finding:
     return Finding(
         cause=cause.name,
+        summary=claim.summary or cause.summary,
         gain_ms=None if claim.gain_ms is None else round(claim.gain_ms, 1),
         evidence=claim.evidence,
         fix=in_words(claim.remedies),

@@ -22,6 +22,7 @@ class Claim:
     error_ms: float | None = None  # Half the 95% interval of a gain that probes measured.
     where: str | None = None  # In the prompt, or the replica.
     why: str | None = None  # Which kind of this cause.
+    summary: str | None = None  # Where this kind can be put more exactly than its cause.
     # It stands only if one other cause is found, or if none of some others is.
     needs: str | None = None
     unless: Sequence[str] = ()
@@ -36,6 +37,7 @@ class Claim:
 
 class Finding(Struct, kw_only=True):
     cause: str
+    summary: str  # What is wrong, in plain words and with no full stop.
     gain_ms: float | None  # For traffic, at the percentile which ranks the findings.
     evidence: str
     fix: str  # The remedies, in words.

@@ -1,6 +1,8 @@
 """A place in a prompt, as its author would call it."""
 
-from ttft.apis.segments import ASSISTANT, RESULT, SYSTEM, TOOLS, USER
+import re
+
+from ttft.apis.segments import ASSISTANT, INSTRUCTION_FIELDS, RESULT, SYSTEM, TOOLS, USER
 
 _NAMES = {
     TOOLS: "the list of tools",
@@ -12,8 +14,14 @@ _NAMES = {
 
 
 def name_place(where: str, role: str | None = None) -> str:
-    """`where` is a path in the request, as messages[0].content. It serves if no role is known."""
-    return _NAMES.get(role or where, where)
+    """`where` is a path in the request, as messages[0].content. Older records hold no role."""
+    if name := _NAMES.get(role or where):
+        return name
+    if where.startswith(INSTRUCTION_FIELDS):
+        return _NAMES[SYSTEM]
+    if index := re.search(r"\[(\d{1,9})\]", where):
+        return f"message {int(index[1]) + 1} of the prompt"
+    return where
 
 
 def describe_place(where: str, role: str | None = None) -> str:

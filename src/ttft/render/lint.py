@@ -12,7 +12,9 @@ def lint_report(lint: LintDiagnosis) -> Report:
     subject = f"{requests} of {about}{lint.mean_tokens:,} tokens on average"
     prefill = f"The mean prefill takes {duration(lint.prefill_ms)}"
     if lint.prefix_gain_ms:
-        prefill += f", and mending the prefix saves {duration(lint.prefix_gain_ms)}"
+        prefill += (
+            f", and a prefix that the cache can serve would save {duration(lint.prefix_gain_ms)}"
+        )
     rows: list[list[Cell]] = []
     for name, tokens in lint.parts.items():
         share = tokens / max(lint.mean_tokens, 1)

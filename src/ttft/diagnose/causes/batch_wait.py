@@ -24,4 +24,4 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         yield seen.batch_wait.claim(text, remedies)
 
 
-CAUSE = Cause("batch-wait", _in_probes)
+CAUSE = Cause("batch-wait", _in_probes, summary="A lone request waits for a batch to fill")

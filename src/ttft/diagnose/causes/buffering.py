@@ -86,8 +86,8 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if traffic.hides_decoding and np.median(traffic.wait_ms) > traffic.target_ms:
         text = (
-            "Answers arrive in one piece, so the first token waits for the last. A doctor's "
-            "--profile would tell what that costs."
+            "Answers arrive in one piece, so the first token waits for the last. To see what "
+            "that costs, pass the `--profile` that `ttft doctor` writes."
         )
         yield Claim(text, _whole_answer_remedies(traffic, traffic.table))
     held_ms = traffic.ledger.spent_ms("held back")
@@ -99,8 +99,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, [_PASS_TOKENS_ON], why="application")
     elif met.median("later_gap_ms") > 0:
         text = (
-            f"{met.who} get their answer in blocks, of about {met.median('tokens_with_first'):.0f} "
-            f"tokens. The first waits typically {met.usual} for its block to fill."
+            f"{met.who} get their answer in blocks of about {met.median('tokens_with_first'):.0f} "
+            f"tokens. The first token typically waits {met.usual} for its block to fill."
         )
         yield met.claim(text, _holder_remedies(traffic), why="blocks")
     else:
@@ -114,7 +114,7 @@ def _holder_remedies(traffic: Traffic) -> list[Remedy]:
         traffic.server,
         own="Find what holds the stream: a content filter or guardrail that reads the output, a "
         "proxy that buffers or compresses, or the server's own stream interval. "
-        "`ttft doctor URL --behind ENGINE` tells which hop.",
+        "`ttft doctor URL --behind ENGINE` shows which hop it is.",
         hosted="Choose the provider's asynchronous content filter if it has one, and turn off "
         "output guardrails and buffering in any gateway of yours.",
     )
@@ -127,4 +127,6 @@ def _whole_answer_remedies(traffic: Traffic, table: Table) -> list[Remedy]:
     return remedies
 
 
-CAUSE = Cause("buffering", _in_probes, _in_traffic, is_waste=True)
+CAUSE = Cause(
+    "buffering", _in_probes, _in_traffic, is_waste=True, summary="Something holds the stream back"
+)

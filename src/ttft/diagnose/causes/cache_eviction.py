@@ -14,7 +14,7 @@ from ttft.units import counted, duration
 _MOST_PROMPTS = 8  # More slots than this would not fit the memory of most machines.
 _FAULTS = {
     Why.EXPIRED: Fault(
-        "A prefix comes again after its {minutes:g} minutes of retention have passed",
+        "A prefix is sent again only after the cache has dropped it, in {minutes:g} minutes",
         "{longer} Or refresh it with a small request before it expires.",
         least_share=0.1,
     ),
@@ -25,8 +25,9 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if met := traffic.misses(Miss.EVICTED):
         between = round(met.median_of(traffic.neighbours.others_between))
         text = (
-            f"{met.sentence} Between their turns came typically {counted(between, 'other request')}"
-            ", such as side requests for titles or another conversation, which evicted them."
+            f"{met.sentence} Typically {counted(between, 'other request')} ran between two turns "
+            "and pushed the prompt out of the cache. The usual culprits are side requests, as for "
+            "titles, or another conversation."
         )
         remedies = remedies_for(
             traffic.server,
@@ -39,16 +40,21 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         )
         if traffic.client:
             remedies = [*remedies, *traffic.client.side_request_remedies]
-        yield met.claim(text, remedies, why="evicted")
+        yield met.claim(
+            text,
+            remedies,
+            why="evicted",
+            summary="Other requests push conversations out of the cache",
+        )
     if met := traffic.misses(Miss.EXPIRED):
         text = (
-            f"{met.sentence} They come after a pause of typically "
-            f"{duration(1000 * met.median('shared_age_s'))}, by when the cache has expired."
+            f"{met.sentence} They follow a pause of about "
+            f"{duration(1000 * met.median('shared_age_s'))}, and by then the cache has expired."
         )
         rules = traffic.server.cache_rules(met.table.labels("model").commonest() or "", {})
         longer = rules.longer_retention or "Have the server keep its cache for longer."
         advice = Advice(f"{longer} Or refresh it with a small request before it expires.")
-        yield met.claim(text, [advice], why=Why.EXPIRED)
+        yield met.claim(text, [advice], why=Why.EXPIRED, summary="The cache expires between turns")
 
 
 CAUSE = Cause(
@@ -56,4 +62,5 @@ CAUSE = Cause(
     in_traffic=_in_traffic,
     in_prompts=lambda replay: replay.claims(_FAULTS),
     is_waste=True,
+    summary="The server drops prompts from its cache before they come again",
 )

@@ -21,7 +21,7 @@ def _remedies(server: Server) -> list[Remedy]:
         server,
         Lever.CACHE_AFFINITY,
         own="Make the load balancer send requests that share a prefix to one replica "
-        "(`ttft proxy` does; in nginx: hash $http_x_conversation_id consistent;).",
+        "(`ttft proxy` does; in nginx: `hash $http_x_conversation_id consistent;`).",
         hosted="Pin one provider, region or deployment, and send a cache key if the API takes one.",
     )
 
@@ -43,8 +43,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, _remedies(traffic.server), why="another-host")
     if met := traffic.misses(Miss.SCATTERED):
         text = (
-            f"{met.sentence} {percent(traffic.busiest.cache.hit_share or 0)} hit the cache, with "
-            "nothing to tell them from the misses: most likely replicas that don't share one."
+            f"{met.sentence} {percent(traffic.busiest.cache.hit_share or 0)} do hit "
+            "the cache, with no pattern to it. Most likely several replicas each keep their own."
         )
         remedies = _remedies(traffic.server)
         if np.isnan(traffic.table["shared_share"]).all():  # Then a change can't be ruled out.
@@ -60,4 +60,11 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         yield Claim(fleet.describe_cache(), _remedies(fleet.server))
 
 
-CAUSE = Cause("cache-routing", _in_probes, _in_traffic, _in_metrics, is_waste=True)
+CAUSE = Cause(
+    "cache-routing",
+    _in_probes,
+    _in_traffic,
+    _in_metrics,
+    is_waste=True,
+    summary="Requests reach replicas that don't have their prompt cached",
+)

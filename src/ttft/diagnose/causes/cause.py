@@ -1,7 +1,7 @@
 """What a cause's file gives: a rule for each kind of evidence in which it can show."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Fleet
@@ -22,6 +22,8 @@ def _nothing(seen: Seen) -> Iterable[Claim]:
 @dataclass(frozen=True, slots=True)
 class Cause:
     name: str
+    # What is wrong, as a headline says it: a sentence, without its full stop.
+    summary: str = field(kw_only=True)
     in_probes: Callable[[Price], Iterable[Claim]] = _nothing
     in_traffic: Callable[[Traffic], Iterable[Claim]] = _nothing
     in_metrics: Callable[[Fleet], Iterable[Claim]] = _nothing

@@ -24,7 +24,7 @@ _LIFT_THE_CAP = Advice(
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if not (met := traffic.affected_by(traffic.ledger.spent_ms("client lag"))):
         return
-    text = f"{met.who} wait in the client that measured them, typically {met.usual}."
+    text = f"{met.who} wait in the client that measured them, typically for {met.usual}."
     if traffic.client_stall_ms:
         text += (
             f" It stalled for up to {duration(traffic.client_stall_ms)} at a time, so it sent late "
@@ -34,4 +34,6 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     yield met.claim(text, [_LIFT_THE_CAP if is_capped else _FREE_THE_TESTER])
 
 
-CAUSE = Cause("client", in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause(
+    "client", in_traffic=_in_traffic, is_waste=True, summary="The measuring client itself runs late"
+)

@@ -41,7 +41,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         lengths = ", ".join(str(spike.tokens) for spike in sorted(spikes.extras_ms))
         text = (
             f"The first prompt of a new length waits about {duration(spikes.usual_extra_ms)} "
-            f"longer than later ones in other words (seen at {lengths} tokens). An engine does "
+            f"longer than later ones as long (seen at {lengths} tokens). An engine does "
             "that when it compiles or tunes kernels for each new shape."
         )
         advice = Advice(
@@ -75,20 +75,27 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         return
     pause_ms = min(at.time.cold_after_ms for at in traffic.servers)
     after = f" after {duration(pause_ms)} or more of idleness" if np.isfinite(pause_ms) else ""
-    text = f"{met.who} meet a cold server{after}, which typically adds {met.usual}."
-    remedies = _remedies(traffic.server)
+    text = f"{met.who} find the server cold{after}, which typically adds {met.usual}."
+    remedies, summary = _remedies(traffic.server), None
     if met.table.has_feature("short-keep-alive").mean() > 0.5:
         text += " The requests themselves ask for the model to be unloaded soon."
         remedies = [RequestField("keep_alive", None), *remedies]
     elif not met.median("load_ms") and met.median("cached_tokens") > met.median("input_tokens") / 2:
-        text += " Their prefixes are still cached, so the model stayed loaded: the device dozes."
-        remedies = [_KEEP_AWAKE]
+        text += " Their prompts were still cached, so the model stayed loaded and the device slept."
+        remedies, summary = [_KEEP_AWAKE], "The device goes to sleep between requests"
     elif met.median("load_ms") and not met.table.labels("api").commonest():
         text += (
             " These records don't tell the requests' options, and a changing num_ctx or a call to "
             "another model forces a load too: record again with `ttft proxy` to see."
         )
-    yield met.claim(text, remedies)
+    yield met.claim(text, remedies, summary=summary)
 
 
-CAUSE = Cause("cold-start", _in_probes, _in_traffic, is_waste=True, is_beside_the_reference=True)
+CAUSE = Cause(
+    "cold-start",
+    _in_probes,
+    _in_traffic,
+    is_waste=True,
+    is_beside_the_reference=True,
+    summary="The model has to load or warm up first",
+)

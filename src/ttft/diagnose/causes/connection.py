@@ -62,4 +62,6 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, [_KEEP_OPEN])
 
 
-CAUSE = Cause("connection", _in_probes, _in_traffic)
+CAUSE = Cause(
+    "connection", _in_probes, _in_traffic, summary="Connections are slow to open or to reuse"
+)

@@ -43,7 +43,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         witness = f"Its metrics show {statistics.median(others):.0f} requests that are not ours."
     else:
         times_ms = sorted(samples.reported_ms(lambda timings: timings.prefill_ms))
-        witness = "Those are its own timings, of like work, so something else takes its time."
+        witness = "Those are its own timings for the same work, so something else keeps it busy."
     if len(times_ms) >= _LEAST_TINY_PROMPTS:
         text = (
             f"Tiny prompts, sent one at a time, took the server from {duration(times_ms[0])} to "
@@ -60,7 +60,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         own = "" if traffic.busiest.visits.is_shared else " or this traffic's own load"
         text = (
             f"{met.who} are typically {met.usual} slower than their prompts{own} can explain. "
-            "The same server is quicker at other times, so something else takes its time in spells."
+            "The same server is quicker at other times, so something else keeps it busy in spells."
         )
         yield met.claim(text, _remedies(traffic.server))
 
@@ -75,4 +75,11 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         yield outlier.claim(text, _remedies(fleet.server))
 
 
-CAUSE = Cause("contention", _in_probes, _in_traffic, _in_metrics, is_waste=True)
+CAUSE = Cause(
+    "contention",
+    _in_probes,
+    _in_traffic,
+    _in_metrics,
+    is_waste=True,
+    summary="Other work takes the server's time",
+)

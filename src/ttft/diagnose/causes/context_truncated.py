@@ -57,11 +57,11 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     sent_tokens = round(float(cut["prompt_bytes"].max()) / BYTES_PER_TOKEN)
     text = (
         f"In {len(cut):,} of {len(traffic.table):,} requests the server read less than was sent, "
-        f"and gave no error: at most {cut['input_tokens'].max():,.0f} tokens, of up to about "
-        f"{sent_tokens:,}. The answer ignores the rest."
+        f"and gave no error. It read at most {cut['input_tokens'].max():,.0f} tokens of prompts as "
+        f"long as {sent_tokens:,}. The answer ignores the rest."
     )
     if met := traffic.misses(Miss.TRUNCATED):
-        text += f" The cut moves, which defeats the prefix cache and typically costs {met.usual}."
+        text += f" The cut keeps moving, so the cache misses. That typically costs {met.usual}."
     remedies = _remedies(traffic.server, round(_ROOM_FACTOR * sent_tokens))
     if "num_ctx=" in (cut.labels("options").commonest() or ""):
         remedies = [Advice("The client sets num_ctx, which overrides the server: raise it there.")]
@@ -69,5 +69,10 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
 
 
 CAUSE = Cause(
-    "context-truncated", _in_probes, _in_traffic, is_beside_the_reference=True, is_gravest=True
+    "context-truncated",
+    _in_probes,
+    _in_traffic,
+    is_beside_the_reference=True,
+    is_gravest=True,
+    summary="Long prompts are silently cut",
 )

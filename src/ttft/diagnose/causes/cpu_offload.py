@@ -21,4 +21,4 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         yield price.by_alternatives(text, remedies_for(server, Lever.FIT_ON_GPU, own=advice))
 
 
-CAUSE = Cause("cpu-offload", _in_probes)
+CAUSE = Cause("cpu-offload", _in_probes, summary="Part of the model runs on the CPU")

@@ -61,7 +61,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if met := traffic.affected_by(traffic.ledger.spent_ms("gateway")):
         name = met.table.labels("gateway").commonest()
         text = (
-            f"{met.who} spend typically {met.usual} in {name or 'a gateway'} rather than in the "
+            f"{met.who} typically spend {met.usual} in {name or 'a gateway'} rather than in the "
             "model, by the gateway's own header."
         )
         fixes = remedies(server_named(name))
@@ -79,4 +79,10 @@ def _holds_only_company(table: Table, is_held: Mask) -> bool:
     return bool(had_company[is_held].mean() > _MOSTLY and is_held[~had_company].mean() < 0.5)
 
 
-CAUSE = Cause("gateway", in_probes=_in_probes, in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause(
+    "gateway",
+    in_probes=_in_probes,
+    in_traffic=_in_traffic,
+    is_waste=True,
+    summary="A gateway in front of the model is slow",
+)

@@ -27,7 +27,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     seen = price.seen.interference
     text = (
         f"A short prompt sent just after one of {seen.long_tokens:,} tokens waited "
-        f"{duration(seen.short_delay.ms)} for it. The gain is that of a request just behind "
+        f"{duration(seen.short_delay.ms)} for it. The saving is for a request just behind "
         "a reference prompt that missed the cache."
     )
     claim = price.behind_long_prompt.claim(text, _remedies(price.seen.server))
@@ -49,4 +49,10 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, _remedies(traffic.server))
 
 
-CAUSE = Cause("head-of-line", _in_probes, _in_traffic, is_waste=True)
+CAUSE = Cause(
+    "head-of-line",
+    _in_probes,
+    _in_traffic,
+    is_waste=True,
+    summary="Short prompts wait behind long ones",
+)

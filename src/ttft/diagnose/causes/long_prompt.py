@@ -26,8 +26,8 @@ _WEIGHT = 2  # The prompt is the cheaper to change, so half the gain will do.
 _NOTABLY_SLOWER = 1.2
 _LEAST_BUDGET_TOKENS = 256  # Few applications could make do with less.
 FOLD_HISTORY = (
-    "Fold old turns in large steps, so that the prefix holds for many turns "
-    "(ttft.PromptBudget does)."
+    "Drop or summarise old turns many at a time, so that the start of the prompt stays the same "
+    "for many turns. `ttft.PromptBudget` does that."
 )
 _GIVE_IT_LESS = Advice(
     "An agent writes these prompts, so give it less to read: fewer tools and MCP servers, fewer "
@@ -67,12 +67,12 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     reference = price.seen.reference
     own_tokens, shared_tokens = reference.unshared_tokens, reference.shared_tokens
     own_ms = price.prefill_saving(reference.input_tokens, shared_tokens).ms
-    text = f"The {own_tokens:,} tokens that no cache can serve take {duration(own_ms)} to prefill."
+    text = f"The {own_tokens:,} tokens that no cache can serve take {duration(own_ms)} to read."
     fit = price.seen.fit
     if own_ms > _NOTABLY_SLOWER * fit.prefill_ms(own_tokens) and fit.c_ms_per_token_squared:
         text += (
-            f" They come behind {shared_tokens:,} shared ones, and each must attend to those, so "
-            "they are slower than a prompt's first."
+            f" They follow {shared_tokens:,} shared ones, and a token costs more the later it "
+            "comes in a prompt."
         )
     if not price.is_measured and is_beyond(fit, reference.input_tokens):
         text += f" That is extrapolated from prompts of up to {fit.longest_prompt_tokens:,}."
@@ -101,8 +101,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     before_tokens = round(met.median_of(traffic.gathered(lambda at: at.prompts.new)))
     after_tokens = _budget_tokens(traffic.busiest, traffic.target_ms)
     text = (
-        f"{met.who} have more than {after_tokens:,} new tokens to prefill, typically "
-        f"{before_tokens:,}, and the excess takes {met.usual}."
+        f"{met.who} bring more new text than the server can read in half the target: typically "
+        f"{before_tokens:,} tokens. Those beyond the first {after_tokens:,} take {met.usual}."
     )
     remedies, weight = _cut(before_tokens, after_tokens), _WEIGHT
     if traffic.client or traffic.table.has_feature("tools").mean() > 0.5:
@@ -124,5 +124,10 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
 
 
 CAUSE = Cause(
-    "long-prompt", _in_probes, _in_traffic, _in_metrics, lambda replay: replay.claims(_FAULTS)
+    "long-prompt",
+    _in_probes,
+    _in_traffic,
+    _in_metrics,
+    lambda replay: replay.claims(_FAULTS),
+    summary="Prompts bring a lot of text that no cache can serve",
 )

@@ -52,22 +52,30 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if met := traffic.affected_by(costs_ms + np.where(has_changed, loads_ms, 0)):
         name = options.where(met.rows).commonest()
         text = (
-            f"{met.who} send another {name} than the request before, which makes the server load "
+            f"{met.who} ask for a different {name} than the one before, so the server must load "
             f"the model again and lose its cache. That typically takes {met.usual}."
         )
-        yield met.claim(text, [_hold_steady(name)], why="option", where=name)
+        summary = f"The server loads the model again each time {name} changes"
+        yield met.claim(text, [_hold_steady(name)], why="option", where=name, summary=summary)
 
     costs_ms = traffic.gathered(lambda at: at.effect_ms(Distinction.AFTER_MODEL))
     is_swapped = is_provoked(traffic) & ~has_changed
     if met := traffic.affected_by(costs_ms + np.where(is_swapped, loads_ms, 0)):
         name = models.where(met.rows).commonest()
         text = (
-            f"{met.who} come after a call to another model, {name}, and the server swaps theirs "
-            f"back in. That typically takes {met.usual}."
+            f"{met.who} come after a call to another model, {name}, so the server must load "
+            f"their model again. That typically takes {met.usual}."
         )
         advice = "Keep both models loaded, serve them apart, or use one model for both jobs."
         remedies = remedies_for(traffic.server, Lever.SEVERAL_MODELS, own=advice)
-        yield met.claim(text, remedies, why="other-model", where=name)
+        summary = "The server keeps swapping one model for another"
+        yield met.claim(text, remedies, why="other-model", where=name, summary=summary)
 
 
-CAUSE = Cause("model-reload", in_probes=_in_probes, in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause(
+    "model-reload",
+    in_probes=_in_probes,
+    in_traffic=_in_traffic,
+    is_waste=True,
+    summary="The server keeps loading the model again",
+)

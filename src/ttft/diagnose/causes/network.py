@@ -50,7 +50,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     spent_ms = traffic.ledger.spent_ms("network", "to the screen")
     if met := traffic.affected_by(np.maximum(spent_ms - NEARBY_ROUND_TRIP_MS, 0)):
-        text = f"{met.who} spend time in transport, typically {met.usual}."
+        text = f"{met.who} typically spend {met.usual} on the network."
         if met.median("paint_ms") > met.usual_ms / 2:
             text += " Most is between the application and the user's screen."
             yield met.claim(text, [_NEARER_TO_USERS])
@@ -58,4 +58,4 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             yield met.claim(text, _remedies(traffic.server))
 
 
-CAUSE = Cause("network", _in_probes, _in_traffic)
+CAUSE = Cause("network", _in_probes, _in_traffic, summary="The network is slow")

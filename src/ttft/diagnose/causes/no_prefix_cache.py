@@ -21,7 +21,7 @@ _KEEP_THINKING = Advice(
     "Use a chat template that keeps old thinking, and have the client send it back; or turn "
     "thinking off."
 )
-_RULE_OUT_OFF = Advice("`ttft doctor` tells this from a cache that is simply off.")
+_RULE_OUT_OFF = Advice("To rule out a cache that is simply off, run `ttft doctor`.")
 _WARM_IT = Advice(
     "The cache works, so send a prefix once before users need it, and keep it cached."
 )
@@ -62,9 +62,13 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         f"A prompt that repeated a prefix of {cache.prefix_tokens:,} tokens took "
         f"{duration(statistics.median(cache.misses_ms))}"
     )
-    text += f", a new one {duration(cache.never_seen_ms)}." if cache.never_seen_ms else "."
+    text += (
+        f", and an all-new one took {duration(cache.never_seen_ms)}."
+        if cache.never_seen_ms
+        else "."
+    )
     if seen.hop and seen.hop.caches:
-        text += " Sent to the next hop, such a repeat hit."
+        text += " Sent straight to the next hop, such a prompt did hit the cache."
         advice = Advice(
             "In this hop, look for text that it puts before the prompt, cache fields that it "
             "drops, or requests that it spreads over replicas."
@@ -102,7 +106,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     kinds: dict[Miss, tuple[str, str, list[Remedy]]] = {
         Miss.NO_CACHE: (
             "off",
-            "None is served from a cache, so the prefix cache is off, or this model can't use it.",
+            "No request hit the cache, so the prefix cache is off, or this model can't use it.",
             remedies,
         ),
         Miss.TURNED_OFF: (
@@ -112,14 +116,15 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         ),
         Miss.NO_REWIND: (
             "no-rewind",
-            "A prompt that extends an earlier one hits, and one that only shares its opening does "
-            "not: this model's state can't be wound back.",
+            "The cache helps a prompt that continues an earlier one, but not one that only shares "
+            "its opening: this model can't go back to the middle of a cached prompt.",
             checkpoints,
         ),
         Miss.THINKING_DROPPED: (
             "thinking-dropped",
-            "The prefix is stable, and the answers think. Most likely the template drops old "
-            "thinking, so that no turn extends what was cached, on a model that can't rewind.",
+            "The prompts don't change, but the model thinks. Most likely its chat template drops "
+            "old thinking, so no turn continues what was cached, and this model can't reuse only a "
+            "part of that.",
             [_KEEP_THINKING, *checkpoints, _RULE_OUT_OFF],
         ),
         Miss.NO_BREAKPOINT: (
@@ -140,10 +145,15 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         traffic.gathered(lambda at: at.effect_ms(Distinction.UNCACHED))
     ):
         text = (
-            f"{met_cold.who} are uncached, by the file's own column, and typically take "
+            f"The file marks {met_cold.who.lower()} as uncached. They typically take "
             f"{met_cold.usual} longer than cached ones of the same length."
         )
-        yield met_cold.claim(text, [_WARM_IT, unstable_prefix.KEEP_STABLE], why="uncached")
+        yield met_cold.claim(
+            text,
+            [_WARM_IT, unstable_prefix.KEEP_STABLE],
+            why="uncached",
+            summary="Many requests miss the cache",
+        )
     if traffic.idle_cache_tokens == 0:
         yield Claim(traffic.describe_idle_cache(), remedies, needs=long_prompt.CAUSE.name)
 
@@ -163,4 +173,12 @@ def _in_prompts(replay: Replay) -> Iterator[Claim]:
         yield claim
 
 
-CAUSE = Cause("no-prefix-cache", _in_probes, _in_traffic, _in_metrics, _in_prompts, is_waste=True)
+CAUSE = Cause(
+    "no-prefix-cache",
+    _in_probes,
+    _in_traffic,
+    _in_metrics,
+    _in_prompts,
+    is_waste=True,
+    summary="The server reads repeated text again instead of caching it",
+)

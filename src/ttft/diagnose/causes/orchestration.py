@@ -21,8 +21,12 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         traffic.stages_ms(stages) + traffic.ledger.spent_ms("application")
     ):
         parts = {name: STAGE + name for name in stages} | {"time in no stage": "application_ms"}
-        text = f"{met.who} wait for the application's other work, typically {met.usual}."
+        text = f"{met.who} wait for the application's other work, typically for {met.usual}."
         yield met.claim(text + met.largest_part(parts), [_OVERLAP])
 
 
-CAUSE = Cause("orchestration", in_traffic=_in_traffic)
+CAUSE = Cause(
+    "orchestration",
+    in_traffic=_in_traffic,
+    summary="The application does other work before it calls the model",
+)

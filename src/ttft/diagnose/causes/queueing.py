@@ -43,7 +43,7 @@ def _more_slots(
 def _more_capacity(server: Server) -> list[Remedy]:
     return remedies_for(
         server,
-        own="Add a replica, or send this one less.",
+        own="Add a replica, or send fewer requests to this one.",
         hosted="Spread requests over more deployments or regions, or buy reserved capacity.",
     )
 
@@ -69,12 +69,12 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     is_out_of_slots = price.slots is not None and price.slots < concurrency
     text = (
         f"Of {concurrency} requests that arrive together, "
-        f"the mean one waits {duration(queue.ms)} for its turn"
+        f"each waits {duration(queue.ms)} on average for its turn"
     )
     if is_out_of_slots:
         text += f": the server takes {price.slots} at once, each until its answer ends."
     elif limit := seen.concurrency.parallel_prefills:
-        text += f": the server prefills the equal of {counted(limit, 'prompt')} at a time."
+        text += f": the server reads about {counted(limit, 'prompt')} at a time."
     else:
         text += "."
     if has_spare_compute(price):
@@ -97,16 +97,20 @@ def _in_probes(price: Price) -> Iterator[Claim]:
 def _in_front(traffic: Traffic) -> Iterator[Claim]:
     if not (met := traffic.affected_by(traffic.ledger.spent_ms("queue in front"))):
         return
-    text = f"{met.who} wait typically {met.usual} before the engine sees them"
+    text = f"{met.who} wait about {met.usual} before the engine sees them"
     if beat_ms := traffic.busiest.time.beat_ms:
-        text += f". One goes on every {duration(beat_ms)}, with the engine idle between them."
-        yield met.claim(text, [_LIFT_THE_RATE], why="rate-limit")
+        text += (
+            f". One is let through every {duration(beat_ms)}, with the engine idle between them."
+        )
+        summary = "A rate limit in front of the server holds requests back"
+        yield met.claim(text, [_LIFT_THE_RATE], why="rate-limit", summary=summary)
     else:
         text += (
             ", and go on just as another answer ends. The engine reports no such queue, so it is "
             "in front of it."
         )
-        yield met.claim(text, [_LIFT_THE_FRONT], why="in-front")
+        summary = "Requests queue in front of the server"
+        yield met.claim(text, [_LIFT_THE_FRONT], why="in-front", summary=summary)
 
 
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
@@ -119,7 +123,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     queued_ms = traffic.gathered(lambda at: np.where(at.time.is_behind_long, 0, at.time.queue_ms))
     if not (met := traffic.affected_by(in_proxy_ms + queued_ms)):
         return
-    text = f"{met.who} wait their turn at the server, typically {met.usual}"
+    text = f"{met.who} wait their turn at the server, typically for {met.usual}"
     reported_ms = ledger.spent_ms("queue", origin=Origin.REPORTED).sum()
     if in_proxy_ms.sum() > queued_ms.sum():
         text += " (mostly in the proxy's queue)"
@@ -127,9 +131,9 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         text += " (inferred from prompt lengths and from what else was in flight)"
     remedies, timeline = _more_capacity(traffic.server), traffic.busiest.visits.timeline
     if timeline and (at_once := int(np.quantile(timeline.in_flight(), 0.95))) > 1:
-        text += f", with up to {at_once} in flight"
+        text += f". Up to {at_once} were under way at once"
         condition = (
-            f"More slots help only if it has fewer than {at_once}, and "
+            f"More slots help only if the server has fewer than {at_once}, and "
             f"`ttft doctor --concurrency {at_once}` finds compute to spare."
         )
         model = traffic.table.labels("model").commonest()
@@ -137,7 +141,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         answering = int(np.quantile(timeline.answering_at(timeline.first_ms), 0.95)) + 1
         answer_ms = np.median(timeline.end_ms - timeline.first_ms)
         if 2 * answering <= at_once and answer_ms > np.median(traffic.busiest.time.prefill_ms):
-            text += f" and only {answering} being answered"
+            text += f", with only {answering} being answered"
             remedies = [*slots, Advice(condition), *remedies]
         else:
             remedies += [Advice(condition), *slots]
@@ -172,4 +176,11 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         yield Claim(text, remedies, gain_ms=fleet.usual_share * queue_ms)
 
 
-CAUSE = Cause("queueing", _in_probes, _in_traffic, _in_metrics, is_waste=True)
+CAUSE = Cause(
+    "queueing",
+    _in_probes,
+    _in_traffic,
+    _in_metrics,
+    is_waste=True,
+    summary="Requests queue for a busy server",
+)

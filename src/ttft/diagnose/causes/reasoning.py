@@ -51,4 +51,4 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, _remedies(traffic.server, traffic.table.labels("model").commonest()))
 
 
-CAUSE = Cause("reasoning", _in_probes, _in_traffic)
+CAUSE = Cause("reasoning", _in_probes, _in_traffic, summary="The model thinks before it answers")

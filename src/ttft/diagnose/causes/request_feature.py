@@ -30,7 +30,7 @@ def in_words(features: list[str]) -> str:
 
 
 def remedies(server: Server, features: list[str], model: str = "") -> list[Remedy]:
-    found: list[Remedy] = [Advice(f"Ask for {in_words(features)} only where it is needed.")]
+    found: list[Remedy] = [Advice(f"Use {in_words(features)} only in the requests that need that.")]
     if _COMPILED.intersection(features):
         advice = "Keep to a few simple schemas that do not change, so that each is compiled once."
         found += remedies_for(server, Lever.STRUCTURED_OUTPUT, own=advice)
@@ -42,6 +42,10 @@ def remedies(server: Server, features: list[str], model: str = "") -> list[Remed
     return found
 
 
+def _summary(features: list[str]) -> str:
+    return f"Requests with {in_words(features)} are slow"
+
+
 def _in_probes(price: Price) -> Iterator[Claim]:
     seen = price.seen
     for trait in seen.own.features if seen.own else ():
@@ -51,7 +55,7 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         )
         fixes = remedies(seen.server, [trait.name], seen.info.model or "")
         if trait.holds_answer:
-            text += " Only then does the answer come whole, so its first token waits for its last."
+            text += " The slow answers come whole, so their first token waits for their last."
             advice = (
                 f"Use a server, or a release of it, that streams with {in_words([trait.name])}."
             )
@@ -79,10 +83,12 @@ def _attachments(traffic: Traffic) -> Iterator[Claim]:
         media = [name for name in MEDIA if met.table.has_feature(name).any()]
         tokens = met.median_of(traffic.gathered(lambda at: at.prompts.attached))
         text = (
-            f"{met.who} bring {in_words(media)}, of about {tokens:,.0f} tokens by the server's "
-            f"count. Those typically take {met.usual}."
+            f"{met.who} bring {in_words(media)}, which the server counts as about "
+            f"{tokens:,.0f} tokens. Those typically take {met.usual}."
         )
-        yield met.claim(text, remedies(traffic.server, media), why=",".join(media))
+        yield met.claim(
+            text, remedies(traffic.server, media), why=",".join(media), summary=_summary(media)
+        )
 
 
 def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
@@ -94,9 +100,15 @@ def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
     slower = f"{duration(effect.with_ms)} at the server, against {duration(effect.without_ms)}"
     if effect.trait is Distinction.FEATURE:
         text = (
-            f"{met.who} ask for {in_words(features)}. They take {slower} for like prompts without."
+            f"{met.who} ask for {in_words(features)}. They take {slower} for similar "
+            "requests that don't."
         )
-        yield met.claim(text, remedies(traffic.server, features, model), why=effect.name)
+        yield met.claim(
+            text,
+            remedies(traffic.server, features, model),
+            why=effect.name,
+            summary=_summary(features),
+        )
     else:
         text = (
             f"{met.who} run beside one that asks for {in_words(features)}. They take {slower} "
@@ -105,7 +117,18 @@ def _claims(traffic: Traffic, effect: Effect) -> Iterator[Claim]:
         apart = Advice(
             f"Send requests that ask for {in_words(features)} to a replica of their own."
         )
-        yield met.claim(text, [apart, *remedies(traffic.server, features, model)], why=effect.name)
+        yield met.claim(
+            text,
+            [apart, *remedies(traffic.server, features, model)],
+            why=effect.name,
+            summary=f"{_summary(features)} and hold up the others",
+        )
 
 
-CAUSE = Cause("request-feature", in_probes=_in_probes, in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause(
+    "request-feature",
+    in_probes=_in_probes,
+    in_traffic=_in_traffic,
+    is_waste=True,
+    summary="Something that requests ask for is slow",
+)

@@ -47,4 +47,6 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, [gateway.LIFT_THE_LIMIT, _SKIP_THE_DEAD], why="in-gateway")
 
 
-CAUSE = Cause("retries", in_traffic=_in_traffic, is_waste=True)
+CAUSE = Cause(
+    "retries", in_traffic=_in_traffic, is_waste=True, summary="Requests fail and are sent again"
+)

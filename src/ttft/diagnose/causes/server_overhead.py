@@ -54,15 +54,15 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     at = traffic.busiest
     figures = "queue and prefill figures" if at.visits.tells_queue else "prefill figure"
     text = (
-        f"{met.who} spend typically {met.usual} inside the server, or in a gateway before it, "
+        f"{met.who} typically spend {met.usual} inside the server, or in a gateway before it, "
         f"outside its own {figures}. It is not the network, which was measured apart."
     )
     if met.median("tokenize_ms") > met.usual_ms / 2:
-        text = f"{met.who} spend typically {met.usual} being tokenised, as the server reports."
+        text = f"{met.who} typically spend {met.usual} being tokenised, as the server reports."
     elif traffic.gathered(_behind_a_step_ms).sum() > met.costs_ms.sum() / 2:
         text += (
             " Most came while another prompt was being prefilled: an engine takes in requests only "
-            "between its steps, and books that wait nowhere."
+            "between its steps, and reports that wait nowhere."
         )
         advice = "Make the engine's steps shorter, with a smaller budget of tokens for each."
         shorter_steps = remedies_for(at.server, Lever.SHORT_PROMPTS_FIRST, own=advice)
@@ -91,5 +91,9 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
 
 
 CAUSE = Cause(
-    "server-overhead", in_metrics=_in_metrics, in_probes=_in_probes, in_traffic=_in_traffic
+    "server-overhead",
+    in_metrics=_in_metrics,
+    in_probes=_in_probes,
+    in_traffic=_in_traffic,
+    summary="The server spends time outside the model",
 )

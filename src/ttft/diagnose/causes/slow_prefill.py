@@ -38,8 +38,8 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     if rate and rate < SLOW_TOKENS_PER_S and price.prefill_ms > seen.reference.target_ms / 2:
         device = ", all on the CPU" if seen.facts.gpu_share == 0 else ""
         text = (
-            f"Prefill runs at {rate:,.0f} tokens a second over a new prompt of "
-            f"{seen.rate_tokens:,}{device}."
+            f"The server reads a new prompt of {seen.rate_tokens:,} tokens at {rate:,.0f} tokens a "
+            f"second{device}."
         )
         unless = [cpu_offload.CAUSE.name]
         if seen.hop and seen.hop.grows_with_length:  # Some of that slope is not the model's.
@@ -74,12 +74,12 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     if traffic.hides_decoding:
         return
     token_ms = traffic.busiest.prompts.usual_token_ms
-    rate = f"New tokens are prefilled at about {1000 / token_ms:,.0f} a second." if token_ms else ""
+    rate = f"The server reads about {1000 / token_ms:,.0f} tokens a second." if token_ms else ""
     if met := traffic.affected_by(traffic.gathered(excess_ms)):
         typical_ms = float(np.median(met.costs_ms)) + allowed_ms
         text = (
-            f"{rate} A typical request's new tokens take {duration(typical_ms)}. The gain is that "
-            f"of a server {typical_ms / allowed_ms:,.1f} times as fast."
+            f"{rate} A typical request's new tokens take {duration(typical_ms)}. The saving "
+            f"assumes a server {typical_ms / allowed_ms:,.1f} times as fast."
         )
         yield replace(met.claim(text.strip(), remedies), contest=long_prompt.CONTEST)
     if rate and _is_slow(traffic.busiest):
@@ -96,4 +96,10 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         yield Claim(text, _remedies(fleet.server))
 
 
-CAUSE = Cause("slow-prefill", _in_probes, _in_traffic, _in_metrics)
+CAUSE = Cause(
+    "slow-prefill",
+    _in_probes,
+    _in_traffic,
+    _in_metrics,
+    summary="The server is slow at reading prompts",
+)

@@ -133,7 +133,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         return
     suspects = list(_suspects(traffic, is_fixed=bool(fixed_ms.sum() > varying_ms.sum())))
     text = (
-        f"{met.who} wait typically {met.usual} that these records can't explain. "
+        f"{met.who} wait about {met.usual} for a reason that these records don't show. "
         f"Suspects: {'; '.join(suspects)}."
     )
     yield met.claim(text, _ways_to_tell(traffic))
@@ -156,14 +156,14 @@ def _suspects(traffic: Traffic, is_fixed: bool) -> Iterator[str]:
     if visits.timeline is None and not (visits.is_shared or visits.is_lone or visits.tells_queue):
         yield "a queue, which only start times would show"
     if not at.prompts.is_priced and not (at.time.baseline and at.time.baseline.has_lengths):
-        yield "the prefill, which prompts of one length can't show"
+        yield "reading the prompt, whose cost prompts of one length can't show"
     if is_fixed and features:
         yield f"what most requests ask for ({features.replace(',', ', ')})"
     if is_fixed and not visits.tells_prefill:
         yield "thinking that is not shown"
         if np.isnan(table["gateway_ms"]).all():
             yield "a gateway or filter before the model"
-        yield "a server that takes that long over even a short prompt"
+        yield "a server that is that slow even on a short prompt"
     if not traffic.neighbours.other_model.among([None]).all():
         yield "a swap of models"
     if not visits.knows_network:
@@ -177,7 +177,7 @@ def _ways_to_tell(traffic: Traffic) -> list[Remedy]:
     command = ["ttft", "doctor", table.labels("host").commonest() or "URL"]
     if model := table.labels("model").commonest():
         command += ["--model", model]
-    note = "It varies one thing at a time."
+    note = "It tests the suspects one at a time."
     if table.labels("gateway").commonest():
         command += ["--behind", "URL_OF_THE_NEXT_HOP"]
     if table.labels("features").commonest():
@@ -228,7 +228,13 @@ def _suspects_in_metrics(means: Means) -> Iterator[str]:
 
 def _examine(metrics_url: str) -> Remedy:
     command = shlex.join(["ttft", "doctor", metrics_url.removesuffix("/metrics")])
-    return Advice(f"Run `{command}`.", note="It varies one thing at a time.")
+    return Advice(f"Run `{command}`.", note="It tests the suspects one at a time.")
 
 
-CAUSE = Cause("unexplained", in_metrics=_in_metrics, in_probes=_in_probes, in_traffic=_in_traffic)
+CAUSE = Cause(
+    "unexplained",
+    in_metrics=_in_metrics,
+    in_probes=_in_probes,
+    in_traffic=_in_traffic,
+    summary="Some of the wait has no known cause",
+)

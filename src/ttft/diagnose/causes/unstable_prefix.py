@@ -8,6 +8,7 @@ from ttft.diagnose.causes import long_prompt
 from ttft.diagnose.causes.cause import Cause
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Fleet
+from ttft.diagnose.places import describe_place, name_place
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault, Replay
 from ttft.diagnose.traffic.books import Affected, Traffic
@@ -17,12 +18,10 @@ from ttft.servers.clients import client_named
 from ttft.servers.remedy import Advice, in_words
 
 KEEP_STABLE = Advice(
-    "Keep timestamps, ids and retrieved text after all that repeats in a prompt; `ttft lint` shows "
-    "where prompts part."
+    "Put timestamps, ids and retrieved text at the end of the prompt, after the text that repeats."
 )
 _HOLD_STILL = (
-    "If you write the prompt, keep that part the same, or move what changes after all that "
-    "repeats. On records with kept prompts, `ttft lint` shows the change."
+    "If you write the prompt, keep that part the same, or move what changes into the last message."
 )
 _PRUNE_RARELY = (
     "Prune or summarise less often and in larger steps, or turn the client's pruning off: until "
@@ -33,28 +32,31 @@ _KEEP_IN_PLACE = (
     "that first had it."
 )
 _ONE_PLACE_SHARE = 0.8
-_MOVE = "Move it after all that repeats, into the last message"
+_MOVE = "Move it into the last message"
 # Each new tenant or conversation misses once, and that is no fault.
 _FAULTS = {
     Why.TIMESTAMP: Fault(
-        "A timestamp changes ahead of text that repeats",
+        "A timestamp changes early in the prompt and defeats the cache",
         f"{_MOVE}, or give only the date.",
         least_share=0.02,
     ),
     Why.RANDOM_ID: Fault(
-        "An id changes ahead of text that repeats",
+        "An id changes early in the prompt and defeats the cache",
         f"{_MOVE}, or into the request's metadata.",
         least_share=0.02,
         least_requests=2,
     ),
     Why.USER_NAME: Fault(
-        "A user's name comes ahead of text that all users share",
+        "A user's name comes before text that all users share, so they can't share its cache",
         "Put what is particular to a user after the shared instructions.",
         least_share=0.01,
         least_requests=2,
     ),
     Why.VALUE: Fault(
-        "A value changes ahead of text that repeats", f"{_MOVE}.", least_share=0.3, least_requests=2
+        "A value changes early in the prompt and defeats the cache",
+        f"{_MOVE}.",
+        least_share=0.3,
+        least_requests=2,
     ),
     Why.TOOL_ORDER: Fault("The same tools come in a changing order", "Sort the tools by name."),
     Why.KEY_ORDER: Fault(
@@ -67,13 +69,13 @@ _FAULTS = {
         least_requests=2,
     ),
     Why.EVIDENCE_FIRST: Fault(
-        "Retrieved or other changing text comes ahead of text that repeats",
+        "Retrieved or other changing text comes early in the prompt and defeats the cache",
         "Put instructions and history first, and the evidence in the last message.",
         least_share=0.3,
         least_requests=2,
     ),
     Why.SLIDING: Fault(
-        "History slides: the oldest turn goes at every turn",
+        "The oldest turn is dropped at every turn, so the history never matches the cache",
         long_prompt.FOLD_HISTORY,
         least_share=0.05,
         least_requests=2,
@@ -124,11 +126,18 @@ def _comes_and_goes(broken: Table) -> bool:
     return bool(is_one_place and edits.among([edits.commonest()]).mean() < _ONE_PLACE_SHARE)
 
 
+def _as_subject(name: str, place: str) -> str:
+    """A bare path keeps its spelling, so it can't open a sentence."""
+    return f"The value of {name}" if name == place else name[0].upper() + name[1:]
+
+
 def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
     place = met.table.labels("broke_at").commonest() or ""
+    is_there = met.table.labels("broke_at").among([place])
+    role = met.table.labels("broke_role").where(is_there).commonest()
     why, is_result = _why(edit, place), met.table.labels("broke_role").commonest() == "result"
     what, advice = {
-        Why.TOOL_ORDER: ("The tools come in another order", _FAULTS[Why.TOOL_ORDER].advice),
+        Why.TOOL_ORDER: ("The order of the tools changes", _FAULTS[Why.TOOL_ORDER].advice),
         Why.TOOL_SET: ("The tools change", _FAULTS[Why.TOOL_SET].advice),
         Why.SLIDING: ("The oldest turns are dropped", long_prompt.FOLD_HISTORY),
         Why.REWRITTEN: (
@@ -136,16 +145,19 @@ def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
             _PRUNE_RARELY,
         ),
         Why.EVIDENCE_FIRST: ("The same passages move to the last message", _KEEP_IN_PLACE),
-        Why.VALUE: (f"The text of {place} changes", _HOLD_STILL),
+        Why.VALUE: (f"{_as_subject(describe_place(place, role), place)} changes", _HOLD_STILL),
     }[why]
     tokens = met.median_of(traffic.gathered(lambda at: at.prompts.stranded))
     bound = "" if traffic.busiest.prompts.is_priced else "at most "
     text = (
-        f"{what} in {met.who.lower()}, so the server computes about {tokens:,.0f} tokens again "
-        f"that were sent before. That typically takes {bound}{met.usual}."
+        f"{what} in {met.who.lower()}, so the server reads about {tokens:,.0f} tokens again "
+        f"that it had already seen. That typically takes {bound}{met.usual}."
     )
     switches = traffic.client.prefix_remedies(place) if traffic.client else []
-    return met.claim(text, [*switches, Advice(advice)], why=why, where=place)
+    if why is Why.VALUE:
+        what = f"{_as_subject(name_place(place, role), place)} keeps changing"
+    summary = f"{what}, so the cache misses"
+    return met.claim(text, [*switches, Advice(advice)], why=why, where=place, summary=summary)
 
 
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
@@ -171,4 +183,5 @@ CAUSE = Cause(
     in_metrics=_in_metrics,
     in_prompts=_in_prompts,
     is_waste=True,
+    summary="The start of the prompt keeps changing and defeats the cache",
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ttft.diagnose.finding import Claim
+from ttft.diagnose.places import describe_place
 from ttft.diagnose.prompts.changes import Why
 from ttft.record.profile import PrefillFit
 from ttft.servers.caching import CacheRules
@@ -50,6 +51,7 @@ class Tally:
     ms: float = 0.0
     regained_tokens: float = 0.0  # By the cache, as against cut from the prompt.
     places: Counter[str] = field(default_factory=Counter)
+    roles: dict[str, str] = field(default_factory=dict)  # Of the places at which text changed.
     example_place: str = ""
     edited_results: int = 0
 
@@ -99,15 +101,18 @@ class Replay:
                 "longer": tally.rules.longer_retention or "Batch such requests together.",
                 "marker": tally.rules.marker,
             }
+            summary, where = fault.seen.format(**rules), tally.usual_place
+            role = tally.roles.get(where)
+            place = f" Look in {describe_place(where, role)}." if role else ""
             evidence = (
-                f"{fault.seen.format(**rules)}, in {tally.requests:,} of "
-                f"{counted(self.requests, 'request')}, "
-                f"for {tally.tokens / tally.requests:,.0f} tokens each."
+                f"{summary}. That costs {tally.tokens / tally.requests:,.0f} tokens each "
+                f"time, in {tally.requests:,} of {counted(self.requests, 'request')}.{place}"
             )
             yield Claim(
                 evidence,
                 [Advice(fault.advice.format(**rules))],
                 gain_ms=tally.ms / self.requests,
-                where=tally.usual_place,
+                where=where,
+                summary=summary,
                 why=why,
             )

@@ -166,6 +166,7 @@ class _Visit:
         tally = self._regain(why, where, found.repeated_chars * self.tokens_per_char)
         if tally is None:
             return
+        tally.roles[where] = found.segment.role
         tally.edited_results += found.edits_result
         if tally.example_place != tally.usual_place:
             tally.lines = (self.seen.logged.line, earlier.logged.line)

@@ -36,6 +36,8 @@ class Affected:
 
     @property
     def who(self) -> str:
+        if len(self.table) == len(self.rows) > 1:
+            return f"All {len(self.rows):,} requests"
         if len(self.rows) <= _COUNTED_REQUESTS:
             return f"{len(self.table)} of {len(self.rows)} requests"
         if self.rows.mean() > _NEARLY_ALL_SHARE:
@@ -69,8 +71,11 @@ class Affected:
         remedies: Sequence[Remedy],
         why: str | None = None,
         where: str | None = None,
+        summary: str | None = None,
     ) -> Claim:
-        return Claim(evidence, remedies, costs_ms=self.costs_ms, why=why, where=where)
+        return Claim(
+            evidence, remedies, costs_ms=self.costs_ms, why=why, where=where, summary=summary
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +86,8 @@ class Misses(Affected):
     @property
     def sentence(self) -> str:
         return (
-            f"{self.who} compute again about {self.tokens:,.0f} tokens that were sent before, "
-            f"unchanged, which typically takes {self.usual} ({self.how_known})."
+            f"In {self.who.lower()}, the server reads about {self.tokens:,.0f} unchanged tokens "
+            f"again ({self.how_known}). That takes about {self.usual}."
         )
 
 
@@ -159,9 +164,9 @@ class Traffic:
         if not (met := self.affected_by(self.missed_ms(kind))):
             return None
         is_judged = met.median_of(self.gathered(lambda at: at.cache.is_judged))
-        how_known = "by the server's own counts"
+        how_known = "by its own counts"
         if is_judged:
-            how_known = "they take as long as text that was never sent"
+            how_known = "they are as slow as text that was never sent"
         tokens = met.median_of(self.gathered(lambda at: at.prompts.missed))
         return Misses(met.costs_ms, met.rows, met.table, tokens, how_known)
 
@@ -176,8 +181,8 @@ class Traffic:
 
     def describe_idle_cache(self) -> str:
         return (
-            f"The cache serves {self.idle_cache_tokens:,.0f} tokens of a typical prompt, and no "
-            "prompt much. The gain depends on how much of them repeats."
+            f"The cache serves only {self.idle_cache_tokens:,.0f} tokens of a typical prompt, and "
+            "little of any other. The gain depends on how much of your prompts repeats."
         )
 
     def where(self, rows: Mask) -> "Traffic":

@@ -48,6 +48,7 @@ class Assumptions:
     target_ms: float = DEFAULT_TARGET_MS
     profile: Profile | None = None
     is_shared: bool = False
+    is_live: bool = False  # A running proxy asks, so the flags of `diagnose` are no advice.
 
 
 def keep_books(table: Table, loaded: Loaded, assumptions: Assumptions) -> Traffic:

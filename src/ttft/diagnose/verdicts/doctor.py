@@ -1,10 +1,13 @@
 """The doctor's conclusions, as a function of its records."""
 
 from ttft.diagnose.causes import (
+    cache_routing,
     cold_start,
     context_truncated,
+    cpu_offload,
     gateway,
     model_reload,
+    no_prefix_cache,
     reasoning,
     request_feature,
     slow_prefill,
@@ -26,6 +29,7 @@ from ttft.units import counted, duration
 _OF_OWN_REQUESTS = (request_feature.CAUSE, model_reload.CAUSE)
 # A finding whose gain is unknown comes last, so the verdict itself tells of a rate this low.
 _CRAWLING_TOKENS_PER_S = 500
+_OF_PREFILL = {each.CAUSE.name for each in (cache_routing, cpu_offload, no_prefix_cache)}
 _SHARE_PHRASES = {
     "connection": "opening the connection",
     "reused connection": "a delay on reused connections",
@@ -175,6 +179,7 @@ def _verdict(
     has_failures: bool,
 ) -> str:
     text, target_ms = _opening(priced, duration(ttfv_ms)), priced.seen.reference.target_ms
+    reason = None
     gains_ms = {finding.cause: finding.gain_ms for finding in findings}
     if ttfv_ms <= target_ms:
         if not has_failures:
@@ -189,13 +194,17 @@ def _verdict(
         is_crawling = rate and rate < _CRAWLING_TOKENS_PER_S and slow_prefill.CAUSE.name in gains_ms
         if largest.name == "prefill" and is_crawling:
             text += f", which runs at only {rate:,.0f} tokens a second"
+        if largest.name == "prefill":  # Unlike the other phases, it has many causes.
+            reason = next((each.summary for each in findings if each.cause in _OF_PREFILL), None)
     spikes = priced.seen.samples.spikes
     if spikes.is_telling and not spikes.is_first_time_only:
         text += f"; now and then a request waits {duration(spikes.usual_extra_ms)} more"
     if cold_ms := gains_ms.get(cold_start.CAUSE.name):
         text += f"; a cold start adds {duration(cold_ms)}"
+    if reason:
+        text += f". {reason}"
     if context_truncated.CAUSE.name in gains_ms:
-        return f"Long prompts are silently cut. {text}."
+        return f"{context_truncated.CAUSE.summary}. {text}."
     return text + "."
 
 
@@ -210,10 +219,12 @@ def _warnings(run: Run, priced: Price) -> list[str]:
     if priced.extrapolated_from:
         warnings.append(
             f"The reference is extrapolated from {priced.extrapolated_from}, and so are the gains. "
-            "A larger --budget or --max-total-tokens may measure it."
+            "A larger `--budget` or `--max-total-tokens` may measure it."
         )
     if seen.cache.exists is None and reference.shared_tokens and not priced.own:
-        warnings.append("No cache hit was shown, so the shared prefix is priced as uncached.")
+        warnings.append(
+            "No cache hit was shown, so the figures count the shared prefix as uncached."
+        )
     messages: dict[FailureKind, list[str]] = {}
     for record in run.records:
         # Refusing an over-long probe is how a server tells its limit.

@@ -31,11 +31,11 @@ def diagnose_fleet(replicas: Sequence[ReplicaMetrics], target_ms: float) -> Flee
     findings = findings_of(claims_on(fleet))
     verdict = f"The mean first token takes {duration(ttft_ms)}"
     if findings and findings[0].where:
-        verdict += f", and one replica owns the wait: {findings[0].where}"
+        verdict += f", and most of the wait is at one replica: {findings[0].where}"
     elif findings and findings[0].cause == unexplained.CAUSE.name:
         verdict += ", and these metrics show no cause for that"
     elif findings:
-        verdict += f". Fix {findings[0].cause} first"
+        verdict += f". {findings[0].summary}"
     elif ttft_ms <= target_ms:
         verdict += f", within the {duration(target_ms)} target"
     return FleetDiagnosis(

@@ -125,15 +125,18 @@ def _conclude(
     regained_ms = min(regained_ms, prefill_ms)
     cacheable_share = min(cached_share + regained_tokens / seen.tokens, 1.0)
 
+    findings = ranked(findings)
     verdict = f"A cache serves {cached_share:.0%} of the prompt tokens"
     if cacheable_share > cached_share + _LEAST_BETTER_SHARE:
         verdict += f", and could serve {cacheable_share:.0%}."
     elif is_slower_than_counted:
         verdict += ", or fewer: the server's prefill takes longer than the rest should."
     elif recorded and recorded.missed_tokens > _LEAST_BETTER_SHARE * recorded.tokens:
-        verdict += ". Some more repeat, and were not served."
+        verdict += ". It missed some others that repeat."
     else:
         verdict += ", which is all that it can."
+    if findings:
+        verdict += f" {findings[0].summary}."
     ledger = Ledger.of(prefill_ms)
     ledger.claim("recomputed", Origin.INFERRED, regained_ms)
     ledger.claim("prefill", Origin.INFERRED, prefill_ms)
@@ -141,7 +144,7 @@ def _conclude(
         verdict=verdict,
         meets_target=None,
         waterfall=ledger.waterfall(),
-        findings=ranked(findings),
+        findings=findings,
         requests=seen.requests,
         mean_tokens=round(seen.tokens / seen.requests),
         tokens_are_estimated=seen.counted_requests < seen.requests,
@@ -207,7 +210,7 @@ def _warnings(seen: Replay, terms: Terms) -> list[str]:
     if terms.provider is UNKNOWN and (provider := server_of_model(model)):
         warnings.append(
             "Any shared prefix is taken to be cached. For this model's own rules, "
-            f"add --provider {provider.provider_name}."
+            f"add `--provider {provider.provider_name}`."
         )
     if terms.provider.cache_rules(model, {}).retention_s and not seen.timed_requests:
         warnings.append(

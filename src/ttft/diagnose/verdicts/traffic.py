@@ -112,7 +112,7 @@ def diagnose_traffic(
         groups.append(_diagnose_group(name, tables[-1], traffics[-1], percentile))
     for group in groups:
         group.verdict = " ".join([group.verdict, *caveats(loaded)])
-    warnings += _doubts(table, traffic, groups)
+    warnings += _doubts(table, traffic, groups, assumptions.is_live)
     return TrafficDiagnosis(
         requests=len(table),
         failed=failed,
@@ -231,14 +231,14 @@ def _ranking_percentile(
 def _what_first(group: Group) -> str:
     first = group.findings[0] if group.findings else None
     if math.isinf(group.wait_ms["p95"]) or (not first and math.isinf(group.wait_ms["p99"])):
-        others = f" Of the answered requests, the first finding is {first.cause}." if first else ""
+        others = f" The answered requests show another problem. {first.summary}." if first else ""
         return f"Stop the failures first.{others}"
     if first is None:
-        return "These records show no one cause for that."
+        return "These records show no single cause for that."
     cost = f"{duration(first.gain_ms)} at {group.percentile}" if first.gain_ms else None
     if first.cause == unexplained.CAUSE.name:
-        return f"These records can't tell the cause of {cost}."
-    return f"Fix {first.cause} first: it costs {cost}." if cost else f"Fix {first.cause} first."
+        return f"These records can't explain {cost or 'all of that'}."
+    return f"{first.summary}. That costs {cost}." if cost else f"{first.summary}."
 
 
 def _verdict(group: Group, failures: dict[FailureKind, int], target_ms: float) -> str:
@@ -247,17 +247,22 @@ def _verdict(group: Group, failures: dict[FailureKind, int], target_ms: float) -
     if failures:
         text = f"{sum(failures.values()):,} of {counted(group.requests, 'request')} failed"
         if abandoned := failures.get(FailureKind.ABANDONED):
-            text += f", {abandoned:,} as their clients gave up waiting"
+            text += f" ({abandoned:,} because the client gave up waiting)"
         text += ". "
     if math.isinf(p50_ms):
         text += "The typical request never gets a first token."
     elif math.isinf(p95_ms):
-        text += f"The first visible token takes {duration(p50_ms)} at p50, and never comes at p95."
+        text += (
+            f"The first visible token takes {duration(p50_ms)} at p50, and more than 5% of "
+            "requests never get one."
+        )
     else:
         text += (
             f"The first visible token takes {duration(p50_ms)} at p50 and {duration(p95_ms)} at p95"
         )
         if group.meets_target and not group.findings:
+            if p95_ms > target_ms:
+                return f"{text}. The typical request is within the {duration(target_ms)} target."
             return f"{text}, within the {duration(target_ms)} target."
         text += "."
         if group.meets_target is None and not group.findings:
@@ -274,7 +279,7 @@ def _verdict(group: Group, failures: dict[FailureKind, int], target_ms: float) -
     return f"{text} Decoding is slow too: {duration(group.itl_ms)} a token."
 
 
-def _doubts(table: Table, traffic: Traffic, groups: list[Group]) -> list[str]:
+def _doubts(table: Table, traffic: Traffic, groups: list[Group], is_live: bool) -> list[str]:
     doubts = [
         f"{count:,} of {counted(len(table), 'request')} failed ({kind}). They count as infinitely "
         "slow in the percentiles, and are not in the waterfalls or the gains."
@@ -298,7 +303,7 @@ def _doubts(table: Table, traffic: Traffic, groups: list[Group]) -> list[str]:
     elif ("prefill", Origin.INFERRED) in shown:
         doubts.append(
             "Queue and prefill are inferred, which assumes that these are all of the server's "
-            "requests. If they are not, add --shared."
+            f"requests.{'' if is_live else ' If they are not, add `--shared`.'}"
         )
     cold_ms = cold_start.costs_ms(traffic)
     found = {finding.cause for group in groups for finding in group.findings}
