@@ -1,17 +1,26 @@
 """Keyed digests of a prompt, which show what it shares with another and nothing of its text."""
 
 import hashlib
+import re
 import secrets
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
-from ttft.apis.segments import Segment
+import msgspec
+
+from ttft.apis.segments import TOOLS, Segment
 from ttft.apis.tokens import size_bytes
 from ttft.record.record import DIGEST_CHARS, Fingerprint
+from ttft.record.scrubbing import is_secret
+from ttft.record.tool_digests import UNNAMED, ToolDigest, tools_line
 
 # Within these limits, a part's digests depend on its own text alone.
 FINE_CHARS = 1 << 20  # Of the prompt. Past it, a part has one digest.
 MAX_PARTS = 4096  # The last stands for all that follow.
+MAX_TOOLS = 256  # Those after them are in the fingerprints alone.
 
+_TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
+_REMEMBERED_TOOL_LISTS = 64
 _LEAST_PIECE_BYTES = 128
 _MOST_PIECE_BYTES = 384
 _REMEMBERED_CHARS = 4 << 20  # Of digests, for about 128 MiB of prompts.
@@ -35,6 +44,7 @@ class Fingerprinter:
         # By the hash of a part, as a conversation sends its parts again on every turn.
         self._remembered: dict[int, str] = {}
         self._remembered_chars = 0
+        self._tool_lines: dict[int, str] = {}
 
     def digest(self, data: bytes) -> str:
         hasher = self._keyed.copy()
@@ -58,6 +68,29 @@ class Fingerprinter:
                 found.append(Fingerprint(where, len(data), self.digest(data), role))
         return found
 
+    def tool_digests(self, segments: Sequence[Segment]) -> str | None:
+        """Enough to name the tool that changed."""
+        if not segments or segments[0].role != TOOLS:
+            return None
+        text = segments[0].text
+        if (line := self._tool_lines.get(hash(text))) is None:
+            if len(self._tool_lines) >= _REMEMBERED_TOOL_LISTS:
+                self._tool_lines = {}
+            tools = islice(_definitions(msgspec.json.decode(text)), MAX_TOOLS)
+            line = self._tool_lines[hash(text)] = tools_line(map(self._tool_digest, tools))
+        return line or None
+
+    def _tool_digest(self, tool: dict[str, object]) -> ToolDigest:
+        name = tool.get("name") or tool.get("type")  # A provider's own tool may have only a type.
+        if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name) or is_secret("", name):
+            name = UNNAMED
+        rest = {key: value for key, value in tool.items() if key != "description"}
+        return ToolDigest(
+            name=name,
+            description=self.digest(msgspec.json.encode(tool.get("description"))),
+            parameters=self.digest(msgspec.json.encode(rest)),
+        )
+
     def _digests(self, text: str) -> str:
         if len(text) <= _LEAST_PIECE_BYTES // 2:
             return self.digest(text.encode(errors="replace"))
@@ -70,6 +103,20 @@ class Fingerprinter:
         self._remembered[hash(text)] = digests
         self._remembered_chars += max(len(digests), _LEAST_PIECE_BYTES)  # An entry has a cost too.
         return digests
+
+
+def _definitions(tools: list[object]) -> Iterator[dict[str, object]]:
+    """OpenAI's chat wraps each tool, and Gemini gives them in lists."""
+    for tool in tools:
+        if not isinstance(tool, dict):
+            continue
+        declared = tool.get("functionDeclarations") or tool.get("function_declarations")
+        if isinstance(declared, list):
+            yield from (each for each in declared if isinstance(each, dict))
+        elif isinstance(function := tool.get("function"), dict):
+            yield function
+        else:
+            yield tool
 
 
 def _pieces(data: bytes) -> Iterator[bytes]:

@@ -1,11 +1,15 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ttft.cli import options
 from ttft.cli.output import emit, refuse_to_overwrite
 from ttft.errors import InputError
+
+if TYPE_CHECKING:
+    from ttft.diagnose.traffic.keeping import Assumptions
+    from ttft.inputs.sources import Loaded
 
 _NAMED_FILES = 5
 _PERCENTILES = ("p50", "p95", "p99")
@@ -42,6 +46,10 @@ def diagnose(
             metavar="NAME", help="Diagnose each region, model, request_type, tool or tag."
         ),
     ] = None,
+    turns: Annotated[
+        bool,
+        typer.Option("--turns", help="List every request, with its tokens and why it waited."),
+    ] = False,
     profile: options.ProfileFile = None,
     shared: Annotated[
         bool, typer.Option("--shared", help="Others use the server too, so infer no queue.")
@@ -60,6 +68,8 @@ def diagnose(
     """Say what to fix first in recorded traffic."""
     if not files:
         raise InputError("Give files of requests, or --server-metrics and the replicas' URLs.")
+    if server_metrics and turns:
+        raise InputError("--turns needs files of requests: a server's metrics don't list them.")
     if server_metrics:
         return _watch(files, duration, target, html, as_json)
     if any("://" in name for name in files):
@@ -75,11 +85,29 @@ def diagnose(
     refuse_to_overwrite([*paths, profile] if profile else paths, html)
     assumptions = Assumptions(target, read_profile(profile) if profile else None, shared)
     loaded = options.load_files(paths, column_names)
+    source = ", ".join(path.name for path in paths[:_NAMED_FILES])
+    if turns:
+        return _show_turns(loaded, assumptions, percentile, by, source, html, as_json)
     if loaded.info and loaded.info.examination:  # Experiments are no traffic.
         return show_examination(paths[0], {}, html, as_json)
     result = diagnose_traffic(loaded, assumptions, percentile, by)
-    source = ", ".join(path.name for path in paths[:_NAMED_FILES])
     emit(traffic_report(result, source), result.to_json(), as_json=as_json, html=html)
+
+
+def _show_turns(
+    loaded: "Loaded",
+    assumptions: "Assumptions",
+    percentile: str | None,
+    by: str | None,
+    source: str,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    from ttft.diagnose.verdicts.turns import diagnose_turns
+    from ttft.render.turns import turns_report
+
+    result = diagnose_turns(loaded, assumptions, percentile, by)
+    emit(turns_report(result, source), result.to_json(), as_json=as_json, html=html)
 
 
 def _watch(

@@ -9,6 +9,7 @@ from ttft.record.record import FailureKind
 from ttft.record.table import Mask, Table
 from ttft.units import counted, duration
 
+TRIED_AGAIN = "was_tried_again"  # The column that marks the tries which left the table.
 _LONGEST_BACK_OFF_S = 130  # The SDKs obey a Retry-After of up to two minutes.
 _INSTANTS = ("ttft_ms", "ttfv_ms", "e2e_ms", "headers_ms", "waited_ms")
 
@@ -18,8 +19,11 @@ def as_calls(loaded: Loaded) -> None:
     if loaded.info and loaded.info.examination:
         return
     mark_abandoned(loaded)
+    if TRIED_AGAIN in loaded.table.columns.numbers:  # They are joined already.
+        return
     tries = _join_retries(loaded.table)
     if tries.any():
+        loaded.table.set(TRIED_AGAIN, tries)
         kept = loaded.table.where(~tries)
         loaded.table = kept.where(np.argsort(kept.due_at, kind="stable"))
         loaded.warnings.append(

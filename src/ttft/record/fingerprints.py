@@ -1,16 +1,17 @@
 """What prompts' fingerprints tell: their conversations, what was sent before, and what changed."""
 
 import heapq
+import math
 from collections import Counter
-from dataclasses import dataclass
 from enum import StrEnum
 from itertools import count
 from typing import NamedTuple
 
+from ttft.record.lineage import Latest, Lineage, Sent, count_opening_parts
 from ttft.record.record import DIGEST_CHARS, Fingerprint, Record
+from ttft.record.tool_digests import edits_label, tool_edits
 
 _REMEMBERED_KEYS = 1 << 19
-_DISTINCT_BYTES = 40  # A shorter message may well recur by chance.
 # Text behind a change counts as stable if one run of it, of so many bytes and such a share, was
 # sent before. Passages that two searches both happened to find make shorter runs.
 _STABLE_RUNS = ((1000, 0.4), (500, 0.7))
@@ -24,7 +25,8 @@ _PROBED_PIECES = 4
 _SEAM_PIECES = 1  # Spoilt where text is cut out, or added.
 _ALIKE_SIZE_SHARE = 0.1  # Two system prompts this near in size are taken for one, edited.
 _VARIANT_SHARE = 0.5  # Of a prompt, stranded had only the one before it been cached.
-_CACHE_KEY = "cache_salt or prompt_cache_key"
+CACHE_KEY = "cache_salt or prompt_cache_key"
+_INSTRUCTION_BYTES = 160  # Nobody types so long a message twice.
 _KEY_VALUES = 1 << 24  # As many as a compact column tells apart.
 
 
@@ -43,56 +45,46 @@ class Reuse(NamedTuple):
 
     conversation: float
     turn: float
-    prompt_bytes: float = float("nan")
-    prompt_key: float = float("nan")  # The same for the same prompt.
+    prompt_bytes: float = math.nan
+    prompt_key: float = math.nan  # The same for the same prompt.
     extends: float = 0  # 1 if it begins with the whole of its conversation's last prompt.
     shared_share: float = 0  # From its start, with an earlier prompt.
-    shared_age_s: float = float("nan")  # Since that was last sent.
+    shared_age_s: float = math.nan  # Since that was last sent.
     shared_elsewhere: float = 0  # 1 if it went to another host then.
     stranded_share: float = 0  # Sent before too, but behind a change.
     # With nothing stranded: it was sent before, but the prompt just before it differed here.
     broke_at: str | None = None
     broke_role: str | None = None
     broke_how: Edit | None = None
+    broke_tools: str | None = None  # Which of them changed, and how.
+    # Distances in rows, which stay true when files are joined.
+    previous_offset: float = math.nan  # To the turn that it goes on from.
+    repeats_offset: float = math.nan  # To the same prompt, if that was a later turn.
+    earlier_offset: float = math.nan  # To the prompt that it broke from, or shares most with.
+    opening_bytes: float = math.nan  # Of its tools and instructions.
+    ending_key: float = math.nan  # The same for the same long last message of a user.
 
 
-@dataclass(slots=True, eq=False)
-class _Sent:
-    at: float
-    host: str | None
-    model: str | None
-    parts: list[Fingerprint]
-    chains: list[int]  # Before the first part, and after each: a hash of all up to there.
-    known_parts: int = 0  # Those that an earlier prompt began with.
-    conversation: int = 0
-    turn: int = 1
-
-
-class _Latest:
-    """The last prompt to have each key. It holds at least the latest half of what fits."""
-
-    def __init__(self) -> None:
-        self.new: dict[int, _Sent] = {}
-        self._old: dict[int, _Sent] = {}
-
-    def get(self, key: int) -> _Sent | None:
-        return self.new.get(key) or self._old.get(key)
-
-    def age(self) -> None:
-        self.new, self._old = {}, self.new
+UNKNOWN_REUSE = Reuse(math.nan, math.nan, shared_share=math.nan, stranded_share=math.nan)
 
 
 class ReuseFinder:
     """Give it requests in the order in which they were sent, or near it."""
 
     def __init__(self) -> None:
-        self._prefixes, self._endings, self._texts = _Latest(), _Latest(), _Latest()
+        self._prefixes, self._texts, self._lineage = Latest(), Latest(), Lineage()
         self._keys = 0
-        self._last: _Sent | None = None
+        self._last: Sent | None = None
         self._conversations, self._arrivals = count(1), count()
-        self._prefilling: list[tuple[float, int, _Sent]] = []
+        self._prefilling: list[tuple[float, int, Sent]] = []
 
-    def add(self, record: Record) -> Reuse:
+    def add(self, record: Record, row: int) -> Reuse:
+        """`row` is its place among all the records."""
+        # A server that stores the history is sent only the end of each prompt.
+        if not record.fingerprints or (
+            record.traits and "stored-history" in record.traits.features
+        ):
+            return UNKNOWN_REUSE
         # No cache need hold a prompt before its first token.
         while self._prefilling and self._prefilling[0][0] <= record.due_at:
             self._remember(heapq.heappop(self._prefilling)[2])
@@ -100,19 +92,35 @@ class ReuseFinder:
         chains = [hash((record.model, record.traits and record.traits.cache_scope))]
         for part in parts:
             chains.append(hash((chains[-1], part.digests)))
-        sent = _Sent(record.due_at, record.host, record.model, parts, chains)
-        reuse = self._reuse_of(sent)
+        sent = Sent(
+            row=row,
+            at=record.due_at,
+            host=record.host,
+            model=record.model,
+            tools=record.traits.tool_digests if record.traits else None,
+            parts=parts,
+            chains=chains,
+            opening_parts=count_opening_parts(parts),
+        )
+        reuse = self._reuse_of(sent, is_answered=record.ttft_ms is not None)
         if record.ttft_ms is not None:
             cached_at = record.due_at + record.ttft_ms / 1000
             heapq.heappush(self._prefilling, (cached_at, next(self._arrivals), sent))
         return reuse
 
-    def _reuse_of(self, sent: _Sent) -> Reuse:
+    def _reuse_of(self, sent: Sent, is_answered: bool) -> Reuse:
         parts = sent.parts
         sent.known_parts, pieces, holder = self._longest_prefix(sent)
-        first, previous = sent.known_parts, self._previous_turn(sent)
-        if previous:
+        first = sent.known_parts
+        repeated = self._lineage.repeated_turn(sent) if first == len(parts) else None
+        previous = self._lineage.previous_turn(sent, holder) if first < len(parts) else None
+        if repeated:
+            sent.conversation, sent.turn = repeated.conversation, repeated.turn
+            sent.previous_row = repeated.previous_row
+        elif previous:
             sent.conversation, sent.turn = previous.conversation, previous.turn + 1
+            sent.previous_row = previous.row
+            previous.is_continued |= is_answered
         else:
             sent.conversation = next(self._conversations)
         earlier = previous or (self._look_alike(parts[first:]) if first < len(parts) else None)
@@ -134,8 +142,13 @@ class ReuseFinder:
             prompt_key=sent.chains[-1] % _KEY_VALUES,
             extends=previous is not None and common == len(previous.parts),
             shared_share=shared_bytes / total_bytes,
-            shared_age_s=sent.at - holder.at if holder else float("nan"),
+            shared_age_s=sent.at - holder.at if holder else math.nan,
             shared_elsewhere=holder is not None and holder.host != sent.host,
+            previous_offset=math.nan if sent.previous_row is None else sent.row - sent.previous_row,
+            repeats_offset=sent.row - repeated.row if repeated else math.nan,
+            earlier_offset=sent.row - holder.row if holder else math.nan,
+            opening_bytes=sum([part.size_bytes for part in parts[: sent.opening_parts]]),
+            ending_key=_ending_key(parts[-1]),
         )
         if tools_bytes and holder and not earlier:
             earlier, common, has_broken = holder, first, True
@@ -150,9 +163,11 @@ class ReuseFinder:
         if earlier and stranded_bytes >= max(_LEAST_STRANDED_BYTES, least_bytes):
             return reuse._replace(
                 stranded_share=min(stranded_bytes, behind_bytes) / total_bytes,
-                broke_at=ours[0].where if sent.chains[0] == earlier.chains[0] else _CACHE_KEY,
+                broke_at=ours[0].where if sent.chains[0] == earlier.chains[0] else CACHE_KEY,
                 broke_role=ours[0].role or None,
                 broke_how=_edit_of(ours, theirs, is_conversation=bool(previous)),
+                broke_tools=_tools_changed(sent, earlier),
+                earlier_offset=sent.row - earlier.row,
             )
         if previous and (moved_bytes := _moved_bytes(sent, previous, common)):
             return reuse._replace(
@@ -166,7 +181,7 @@ class ReuseFinder:
             return reuse._replace(broke_at=part.where, broke_role=part.role, broke_how=Edit.CHANGED)
         return reuse
 
-    def _longest_prefix(self, sent: _Sent) -> tuple[int, int, _Sent | None]:
+    def _longest_prefix(self, sent: Sent) -> tuple[int, int, Sent | None]:
         """In whole parts and then pieces, with the last prompt that began so."""
         whole, holder = len(sent.parts), None
         while whole and not (holder := self._prefixes.get(sent.chains[whole])):
@@ -179,35 +194,17 @@ class ReuseFinder:
             pieces, holder = pieces + 1, longer
         return whole, pieces, holder
 
-    def _previous_turn(self, sent: _Sent) -> _Sent | None:
-        """The prompt that ended with messages which this one has, and goes on from."""
-        parts = sent.parts
-        for last in range(len(parts) - 2, max(sent.known_parts - 2, -1), -1):
-            if found := self._endings.get(_pair_key(parts, last)):
-                return found
-            if parts[last].size_bytes >= _DISTINCT_BYTES and (
-                found := self._endings.get(hash(parts[last].digests))
-            ):
-                return found
-            # Some clients add a reminder to the last message, and take it out on the next turn.
-            if last + 3 < len(parts) and (found := self._endings.get(~_pair_key(parts, last))):
-                return found
-        return None
-
-    def _look_alike(self, parts: list[Fingerprint]) -> _Sent | None:
+    def _look_alike(self, parts: list[Fingerprint]) -> Sent | None:
         """The prompt that had the most of a sample of the largest part."""
         pieces = _pieces(max(parts, key=lambda part: part.size_bytes))
         sample = pieces[:: -(len(pieces) // _PROBED_PIECES + 1)]
         votes = Counter(filter(None, (self._texts.get(hash(piece)) for piece in sample)))
         return max(votes, key=lambda sent: (votes[sent], sent.at), default=None)
 
-    def _remember(self, sent: _Sent) -> None:
-        parts, last, self._last = sent.parts, len(sent.parts) - 1, sent
+    def _remember(self, sent: Sent) -> None:
+        parts, self._last = sent.parts, sent
+        self._lineage.remember(sent)
         self._prefixes.new.update(dict.fromkeys(sent.chains[1:], sent))
-        self._endings.new[_pair_key(parts, last)] = sent
-        self._endings.new[hash(parts[last].digests)] = sent
-        if last:
-            self._endings.new[~_pair_key(parts, last - 1)] = sent
         for number in range(sent.known_parts, len(parts)):
             digests, before = parts[number].digests, sent.chains[number]
             for end in range(DIGEST_CHARS, len(digests) + 1, DIGEST_CHARS):
@@ -217,12 +214,19 @@ class ReuseFinder:
         self._keys += len(parts)
         if self._keys > _REMEMBERED_KEYS:
             self._keys = 0
-            for latest in (self._prefixes, self._endings, self._texts):
+            for latest in (self._prefixes, self._texts, self._lineage):
                 latest.age()
 
 
-def _pair_key(parts: list[Fingerprint], last: int) -> int:
-    return hash((parts[last - 1].digests if last else "", parts[last].digests))
+def _ending_key(part: Fingerprint) -> float:
+    is_instruction = part.role == "user" and part.size_bytes >= _INSTRUCTION_BYTES
+    return hash(part.digests) % _KEY_VALUES if is_instruction else math.nan
+
+
+def _tools_changed(sent: Sent, earlier: Sent) -> str | None:
+    if sent.tools is None or earlier.tools is None or sent.tools == earlier.tools:
+        return None
+    return edits_label(tool_edits(earlier.tools, sent.tools))
 
 
 def _pieces(part: Fingerprint) -> list[str]:
@@ -234,7 +238,7 @@ def _piece_bytes(part: Fingerprint) -> float:
     return part.size_bytes / max(len(part.digests) // DIGEST_CHARS, 1)
 
 
-def _common_parts(sent: _Sent, earlier: _Sent) -> int:
+def _common_parts(sent: Sent, earlier: Sent) -> int:
     common = min(len(sent.parts), len(earlier.parts))
     while common and sent.chains[common] != earlier.chains[common]:
         common -= 1
@@ -246,7 +250,7 @@ def _common_pieces(ours: Fingerprint, theirs: Fingerprint) -> int:
     return next((number for number, (one, other) in pairs if one != other), 0)
 
 
-def _has_broken(sent: _Sent, earlier: _Sent, common: int) -> bool:
+def _has_broken(sent: Sent, earlier: Sent, common: int) -> bool:
     """A conversation that grows has not, whatever it reads again, or if only its end was edited."""
     if sent.model != earlier.model:  # Another model's cache would be of no use anyway.
         return False
@@ -257,7 +261,7 @@ def _has_broken(sent: _Sent, earlier: _Sent, common: int) -> bool:
     return common < len(sent.parts)
 
 
-def _moved_bytes(sent: _Sent, previous: _Sent, common: int) -> float:
+def _moved_bytes(sent: Sent, previous: Sent, common: int) -> float:
     """Text that the last turn's question had, and that was taken from there to this turn's."""
     if common != len(previous.parts) - 1 or len(sent.parts) <= len(previous.parts):
         return 0.0
@@ -279,7 +283,7 @@ def _is_alike_in_size(part: Fingerprint, other: Fingerprint) -> bool:
     return abs(part.size_bytes - other.size_bytes) <= _ALIKE_SIZE_SHARE * part.size_bytes
 
 
-def _variation(sent: _Sent, last: _Sent, least_bytes: float) -> Fingerprint | None:
+def _variation(sent: Sent, last: Sent, least_bytes: float) -> Fingerprint | None:
     """The system prompt in which the two differ, if much of what follows is the same."""
     common = _common_parts(sent, last)
     ours, theirs = sent.parts[common:], last.parts[common:]

@@ -116,6 +116,7 @@ class Traits(Struct, omit_defaults=True, gc=False):
     gateway_retries: int | None = None  # The gateway's own, inside `gateway_ms`.
     marks_cache: bool = False  # It sets a cache breakpoint.
     cache_scope: str | None = None  # A digest of whatever keeps its cache apart from others'.
+    tool_digests: str | None = None  # `name:description:parameters` for each tool, as digests.
 
 
 @lru_cache(1024)

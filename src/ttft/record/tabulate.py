@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from ttft.record.fingerprints import Reuse, ReuseFinder
+from ttft.record.fingerprints import UNKNOWN_REUSE, Reuse, ReuseFinder
 from ttft.record.record import MARKS, Marks, Record, ServerTimings, Stage, Traits
 from ttft.record.table import SHADOWED, STAGE, TAG, TEXT, Columns, Labels, joined
 
@@ -46,7 +46,7 @@ def tabulate(records: Iterable[Record], is_wide: bool = False) -> Columns:
         _add_traits(part, fields["traits"])
         _add_pace(part, batch, fields)
         if any(fields["fingerprints"]):
-            _add_reuse(part, batch, finder)
+            add_reuse(part, _find_reuse(batch, len(parts) * _BATCH_RECORDS, finder))
         if stride <= _BATCH_RECORDS or len(parts) % (stride // _BATCH_RECORDS) == 0:
             kept_gaps += _add_gaps(part, batch, stride)
         parts.append(part if is_wide else part.compact())
@@ -145,14 +145,15 @@ def _add_pace(columns: Columns, batch: list[Record], fields: Fields) -> None:
         columns.numbers |= {"tokens_with_first": tokens, "later_gap_ms": gaps_ms}
 
 
-def _add_reuse(columns: Columns, batch: list[Record], finder: ReuseFinder) -> None:
-    found = [Reuse(np.nan, np.nan, shared_share=np.nan, stranded_share=np.nan)] * len(batch)
+def _find_reuse(batch: list[Record], first_row: int, finder: ReuseFinder) -> list[Reuse]:
+    found = [UNKNOWN_REUSE] * len(batch)
     for row, record in sorted(enumerate(batch), key=lambda pair: pair[1].due_at):
-        # A server that stores the history is sent only the end of each prompt.
-        if record.fingerprints and not (
-            record.traits and "stored-history" in record.traits.features
-        ):
-            found[row] = finder.add(record)
+        found[row] = finder.add(record, first_row + row)
+    return found
+
+
+def add_reuse(columns: Columns, found: Sequence[Reuse]) -> None:
+    """One for each row."""
     for name, values in zip(Reuse._fields, zip(*found, strict=True), strict=True):
         if name.startswith("broke_"):
             columns.labels[name] = Labels.of(values)

@@ -54,7 +54,14 @@ def describe(
         attempt=_attempt(headers),
         marks_cache=any(each.is_breakpoint for each in segments),
         cache_scope=fingerprinter.digest(ascii(scope).encode()) if scope else None,
+        tool_digests=_tool_digests(segments, fingerprinter),
     )
+
+
+def _tool_digests(segments: Sequence[Segment], fingerprinter: Fingerprinter) -> str | None:
+    with contextlib.suppress(RecursionError, ValueError, OverflowError):
+        return fingerprinter.tool_digests(segments)
+    return None
 
 
 def _reload_options(api: Api, body: Body) -> dict[str, str]:

@@ -15,7 +15,7 @@ from ttft.record.table import Mask, Table
 
 _LEAST_HITS = 3  # To tell from them what the misses could have had.
 # Shares of bytes are not quite shares of tokens, and caches work in blocks.
-_ROUGH_SHARE = 0.2
+ROUGH_SHARE = 0.2
 _DENSE_BYTES = 3  # A token, in text as dense as code.
 
 
@@ -40,7 +40,7 @@ class Cached:
     @property
     def missed(self) -> Floats:
         missed = np.where(self.is_known, self.shared - self.cached, 0)
-        return np.where(missed > TEMPLATE_TOKENS + _ROUGH_SHARE * self.shared, missed, 0)
+        return np.where(missed > TEMPLATE_TOKENS + ROUGH_SHARE * self.shared, missed, 0)
 
     @property
     def hit_share(self) -> float | None:
@@ -67,7 +67,7 @@ def cached_tokens(table: Table, took_ms: Floats, is_alone: Mask, was_cut: Mask) 
     if shared.any() and not is_hit.any():
         is_reported = not np.isnan(table["prefill_ms"]).any()
         is_miss = judge_misses(took_ms, whole, shared, is_alone, is_reported)
-    if is_miss is None or (is_told.any() and is_miss[shared > 0].mean() > _ROUGH_SHARE):
+    if is_miss is None or (is_told.any() and is_miss[shared > 0].mean() > ROUGH_SHARE):
         due = np.where(was_cut, 0, shared)  # A cut moves as the prompt grows.
         cached = np.where(is_told, reported, due)
         return Cached(whole, shared, cached, is_told | was_cut, is_judged=False)

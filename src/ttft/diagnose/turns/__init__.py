@@ -1,0 +1,1 @@
+"""Each request by itself: its place in a conversation, its tokens, and why it waited."""

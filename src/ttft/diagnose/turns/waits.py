@@ -1,0 +1,161 @@
+"""Why a request waited, other than for tokens that were computed again."""
+
+import math
+from collections.abc import Iterator
+
+from ttft.diagnose.causes import head_of_line, long_prompt, queueing, slow_prefill, unexplained
+from ttft.diagnose.causes.request_feature import in_words
+from ttft.diagnose.finding import Claim
+from ttft.diagnose.thresholds import CACHEABLE_TOKENS, MIN_GAIN_MS, SLOW_TOKENS_PER_S
+from ttft.diagnose.turns.booked import Booked
+from ttft.diagnose.turns.pace import Pace
+from ttft.diagnose.turns.reason import Reason, described
+from ttft.diagnose.turns.recomputed import why_loaded
+from ttft.diagnose.turns.requests import ListedRequest
+from ttft.units import counted, duration
+
+# A request is due the prefill of what is new. That needs a word only once it takes this long.
+LONG_WAIT_MS = 2000
+_USUAL_FACTOR = 2.0  # A prefill slows as the context grows, and any timing is noisy.
+_LONGER_FACTOR = 4  # A prompt this much longer holds up the line.
+_LATE_S = 0.02  # The end of an answer reaches the client a little after its slot is free.
+_QUEUES = (queueing.CAUSE.name, head_of_line.CAUSE.name)
+# The other causes of traffic are those of tokens and queues, which have words of their own.
+_WORDS = {
+    "client": "waited {} in the client that measured it",
+    "cold-start": "the server was cold, which took {}",
+    "network": "spent {} on the network",
+    "connection": "opened a new connection, which took {}",
+    "gateway": "spent {} in the gateway",
+    "server-overhead": "spent {} in the server, outside its queue and prefill",
+    "buffering": "its first token was held back for {}",
+    "reasoning": "thought for {} before answering",
+    "orchestration": "waited {} for the application's other work",
+    "retrieval": "waited {} for retrieval",
+    "contention": "{} slower, in a spell when something else had the server",
+}
+
+
+def timed_reasons(request: ListedRequest, booked: Booked) -> Iterator[Reason]:
+    """What was measured or reported, and what the findings' own rules charge to this request."""
+    if booked.load_ms:
+        loaded = why_loaded(booked)
+        yield Reason(loaded.cause, loaded.why, booked.load_ms, loaded.where)
+    for cause, claim, cost_ms in booked.claims:
+        is_load = cause in ("cold-start", "model-reload")
+        if not (is_load and booked.load_ms) and (why := _words(cause, claim, cost_ms, request)):
+            yield Reason(cause, why, cost_ms, claim.where)
+        elif cause == "model-reload" and not booked.load_ms:
+            loaded = why_loaded(booked)
+            yield Reason(loaded.cause, loaded.why, cost_ms, loaded.where)
+
+
+def _words(cause: str, claim: Claim, cost_ms: float, request: ListedRequest) -> str | None:
+    cost = duration(cost_ms)
+    if cause == "retries":
+        if not request.retries:
+            return f"the gateway tried again, which took {cost}"
+        failure = f" ({request.retried_after})" if request.retried_after else ""
+        times = "once" if request.retries == 1 else f"{request.retries:,.0f} times"
+        return f"failed {times}{failure} and was sent again, which took {cost}"
+    if cause == "request-feature":
+        return f"{in_words((claim.why or '').split(','))} cost {cost}"
+    if cause == "no-prefix-cache" and claim.why == "uncached":
+        return f"it was not cached, which cost {cost}"
+    return _WORDS[cause].format(cost) if cause in _WORDS else None
+
+
+def computed_tokens(request: ListedRequest) -> float:
+    return request.tokens - (request.turn.cached_tokens or 0)
+
+
+def queue_reason(
+    request: ListedRequest, booked: Booked, pace: Pace, ahead: list[ListedRequest]
+) -> Reason | None:
+    """`ahead` holds the others that were at its server while it waited."""
+    claimed = [(cost_ms, cause) for cause, _, cost_ms in booked.claims if cause in _QUEUES]
+    work_ms = request.prefill_ms
+    if math.isnan(work_ms):
+        work_ms = pace.most_ms(computed_tokens(request))
+    blocker, freed_at = _blocker(request, ahead, min(work_ms, booked.server_ms))
+    if claimed:
+        cost_ms, cause = sum(ms for ms, _ in claimed), max(claimed)[1]
+    elif blocker and not booked.is_shared:
+        # Too few requests for a fit: it was slower than any work of its own, until another let go.
+        cost_ms = min(booked.server_ms - work_ms, 1000 * (freed_at - request.due_at))
+        is_behind_long = computed_tokens(blocker) > _LONGER_FACTOR * computed_tokens(request)
+        is_prefill = blocker.first_at - request.due_at > (freed_at - request.due_at) / 2
+        cause = head_of_line.CAUSE.name if is_behind_long and is_prefill else queueing.CAUSE.name
+        if not cost_ms >= MIN_GAIN_MS:
+            return None
+    else:
+        return None
+    if blocker is None:
+        return Reason(cause, f"waited {duration(cost_ms)} in a queue", cost_ms)
+    why = f"waited {duration(cost_ms)} for {described(blocker, request)}"
+    return Reason(cause, why, cost_ms, waited_for=blocker.turn.id)
+
+
+def _blocker(
+    request: ListedRequest, ahead: list[ListedRequest], work_ms: float
+) -> tuple[ListedRequest | None, float]:
+    """The one that had the server for most of the wait, and when the last of them let go."""
+    own_start_at = request.first_at - work_ms / 1000
+
+    def let_go_at(other: ListedRequest) -> float:
+        """A slot is free when an answer ends, and the compute when a prefill does."""
+        has_ended = other.ended_at <= request.first_at + _LATE_S
+        is_nearer = abs(other.ended_at - own_start_at) <= abs(other.first_at - own_start_at)
+        return (
+            other.ended_at if has_ended and (is_nearer or not other.is_answered) else other.first_at
+        )
+
+    released = [(let_go_at(other), other) for other in ahead]
+    released = [each for each in released if request.due_at < each[0] <= request.first_at + _LATE_S]
+    released.sort(key=lambda each: each[0])
+    blocker, longest_s, since = None, 0.0, request.due_at
+    for at, other in released:
+        if (held_s := at - max(since, other.due_at)) > longest_s:
+            blocker, longest_s = other, held_s
+        since = at
+    return blocker, since
+
+
+def rest_reason(
+    request: ListedRequest, booked: Booked, pace: Pace, left_ms: float, target_ms: float
+) -> Reason | None:
+    """For `left_ms`, the part of the wait that nothing else explains. None if that is as due."""
+    turn = request.turn
+    new_tokens = computed_tokens(request) if turn.new_tokens is None else turn.new_tokens
+    is_reported = request.prefill_ms >= left_ms / _USUAL_FACTOR
+    most_ms = _USUAL_FACTOR * pace.most_ms(new_tokens)
+    excess_ms = sum(ms for cause, _, ms in booked.claims if cause == unexplained.CAUSE.name)
+    if not is_reported:
+        excess_ms = max(excess_ms, left_ms - most_ms, left_ms - request.prefill_ms * _USUAL_FACTOR)
+    if excess_ms > max(target_ms, left_ms / 2) or (is_reported and left_ms - most_ms > target_ms):
+        if not is_reported or turn.recomputed_tokens is None:
+            return _unexplained(request, left_ms)
+    if left_ms < max(LONG_WAIT_MS, target_ms):
+        return None
+    # Without the server's word, only a far quicker request shows that the time went to tokens.
+    shows_tokens = booked.is_priced or pace.floor_ms < left_ms / _USUAL_FACTOR
+    if not (is_reported or (shows_tokens and left_ms <= most_ms)):
+        return _unexplained(request, left_ms)
+    if math.isnan(new_tokens):
+        return Reason(slow_prefill.CAUSE.name, f"its prefill took {duration(left_ms)}", left_ms)
+    per_s = 1000 * new_tokens / left_ms
+    what = counted(round(new_tokens), "token" if turn.new_tokens is None else "new token")
+    if new_tokens < CACHEABLE_TOKENS and per_s < SLOW_TOKENS_PER_S:
+        why = f"a slow prefill: {what}, at {per_s:,.0f} a second"
+        return Reason(slow_prefill.CAUSE.name, why, left_ms)
+    why = f"a long prompt: {what}, at {per_s:,.0f} a second"
+    return Reason(long_prompt.CAUSE.name, why, left_ms)
+
+
+def _unexplained(request: ListedRequest, left_ms: float) -> Reason:
+    turn, why = request.turn, f"{duration(left_ms)} that the records can't explain"
+    if turn.turn and turn.recomputed_tokens is None:
+        why += "; the server does not say what it had cached"
+    elif (turn.new_tokens or 0) >= CACHEABLE_TOKENS and math.isnan(request.prefill_ms):
+        why += f"; its {turn.new_tokens:,} new tokens are a suspect"
+    return Reason(unexplained.CAUSE.name, why, left_ms)

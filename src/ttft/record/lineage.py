@@ -1,0 +1,132 @@
+"""Which earlier prompt each prompt goes on from."""
+
+from dataclasses import dataclass
+
+from ttft.record.record import Fingerprint
+
+DISTINCT_BYTES = 40  # A shorter message may well recur by chance.
+_MOST_TWINS = 64
+
+
+@dataclass(slots=True, eq=False)
+class Sent:
+    row: int
+    at: float
+    host: str | None
+    model: str | None
+    tools: str | None
+    parts: list[Fingerprint]
+    chains: list[int]  # Before the first part, and after each: a hash of all up to there.
+    opening_parts: int  # The tools and instructions, ahead of the dialogue.
+    known_parts: int = 0  # Those that an earlier prompt began with.
+    conversation: int = 0
+    turn: int = 1
+    previous_row: int | None = None
+    is_continued: bool = False
+    # Other conversations that opened with this very prompt, and have not gone on yet.
+    twins: list["Sent"] | None = None
+
+
+class Latest:
+    """The last prompt to have each key. It holds at least the latest half of what fits."""
+
+    def __init__(self) -> None:
+        self.new: dict[int, Sent] = {}
+        self._old: dict[int, Sent] = {}
+
+    def get(self, key: int) -> Sent | None:
+        return self.new.get(key) or self._old.get(key)
+
+    def age(self) -> None:
+        self.new, self._old = {}, self.new
+
+
+class Lineage:
+    """The surest sign comes first, as "continue" and a stock answer recur in any conversation."""
+
+    def __init__(self) -> None:
+        self._wholes, self._endings = Latest(), Latest()
+
+    def age(self) -> None:
+        self._wholes.age()
+        self._endings.age()
+
+    def remember(self, sent: Sent) -> None:
+        parts, last, endings = sent.parts, len(sent.parts) - 1, self._endings.new
+        if sent.turn == 1 and (twin := self._wholes.get(sent.chains[-1])):
+            sent.twins = [*(twin.twins or ())[-_MOST_TWINS:], twin]
+            twin.twins = None
+        self._wholes.new[sent.chains[-1]] = sent
+        endings[_pair_key(parts, last)] = sent
+        endings[hash(parts[last].digests)] = sent
+        if last:
+            endings[~_pair_key(parts, last - 1)] = sent
+        if last > sent.opening_parts + 1:
+            endings[_dialogue_key(sent, last)] = sent
+
+    def repeated_turn(self, sent: Sent) -> Sent | None:
+        """The same prompt, which is now answered anew. Any two conversations may open alike."""
+        same = self._wholes.get(sent.chains[-1])
+        return same if same and same.turn > 1 else None
+
+    def previous_turn(self, sent: Sent, holder: Sent | None) -> Sent | None:
+        """`holder` is the last prompt to have had the longest prefix of this one."""
+        if holder and len(holder.parts) <= sent.known_parts < len(sent.parts):
+            found: Sent | None = holder
+        else:
+            found = self._by_ending(sent) or self._by_prefix(sent, holder)
+        if found and found.twins:
+            waiting = (each for each in (*found.twins, found) if not each.is_continued)
+            return next(waiting, found)
+        return found
+
+    def _by_ending(self, sent: Sent) -> Sent | None:
+        """The prompt that ended with messages which this one has, whatever changed before them."""
+        parts = sent.parts
+        for last in range(len(parts) - 2, max(sent.known_parts - 2, -1), -1):
+            if found := self._endings.get(_pair_key(parts, last)):
+                return self._endings.get(_dialogue_key(sent, last)) or found
+            if parts[last].size_bytes >= DISTINCT_BYTES and (
+                found := self._endings.get(hash(parts[last].digests))
+            ):
+                return found
+            # Some clients add a reminder to the last message, and take it out on the next turn.
+            if last + 3 < len(parts) and (found := self._endings.get(~_pair_key(parts, last))):
+                return found
+        return None
+
+    def _by_prefix(self, sent: Sent, holder: Sent | None) -> Sent | None:
+        """An older turn that this one extends: it was edited after that, or compacted."""
+        for length in range(min(sent.known_parts, len(sent.parts) - 1), 0, -1):
+            if found := self._wholes.get(sent.chains[length]):
+                is_same = holder is not None and holder.conversation == found.conversation
+                return holder if holder and is_same and _keeps_questions(sent, holder) else found
+        return None
+
+
+def count_opening_parts(parts: list[Fingerprint]) -> int:
+    if not parts[0].role:  # Older records don't tell, but most prompts open with instructions.
+        return min(2 if parts[0].where == "tools" else 1, len(parts) - 1)
+    count = 0
+    while count < len(parts) and parts[count].role in ("tools", "system"):
+        count += 1
+    return count
+
+
+def _keeps_questions(sent: Sent, holder: Sent) -> bool:
+    """Behind the place where they part, as a compaction does and an edit does not."""
+    theirs = {part.digests for part in holder.parts[sent.known_parts :]}
+    return any(
+        part.role == "user" and part.size_bytes >= DISTINCT_BYTES and part.digests in theirs
+        for part in sent.parts[sent.known_parts : -1]
+    )
+
+
+def _pair_key(parts: list[Fingerprint], last: int) -> int:
+    return hash((parts[last - 1].digests if last else "", parts[last].digests))
+
+
+def _dialogue_key(sent: Sent, last: int) -> int:
+    """The last two parts, with the first question and the length, which tell talks apart."""
+    first = sent.parts[min(sent.opening_parts, last)]
+    return hash((first.digests, last - sent.opening_parts, _pair_key(sent.parts, last)))
