@@ -45,6 +45,7 @@ class Grid:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     name: str = ""  # For a program to find it by.
+    ends_in_words: bool = False  # Each row's last cell is a sentence, which wraps.
 
 
 @dataclass

@@ -20,6 +20,7 @@ _NAME_CELLS = 26
 _NARROW_BAR_CELLS = 12
 _WIDE_BAR_CELLS = 40  # For a bar that ends its row.
 _CODE = "cyan"
+_ROWS_A_HEADER = 40  # About a screenful.
 _STYLES = {
     Tone.PLAIN: "",
     Tone.MUTED: "dim",
@@ -67,6 +68,8 @@ def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str =
             case blocks.Text():
                 label = block.label.ljust(label_cells) if block.label else ""
                 _wrap(console, indent + label, block.text, _STYLES[block.tone])
+            case blocks.Grid(ends_in_words=True):
+                _print_worded_table(console, block)
             case blocks.Grid():
                 console.print(_table(block))
             case blocks.Waterfall():
@@ -126,6 +129,24 @@ def _table(block: blocks.Grid) -> rich.table.Table:
         bar_cells = _WIDE_BAR_CELLS if isinstance(row[-1], blocks.Bar) else _NARROW_BAR_CELLS
         table.add_row(*(_cell(cell, bar_cells) for cell in row))
     return table
+
+
+def _print_worded_table(console: Console, block: blocks.Grid) -> None:
+    """Line by line, as Rich takes seconds to lay out a table of thousands of rows."""
+    rows = [[_cell(cell, 0).plain for cell in row] for row in (block.header, *block.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+
+    def figures(row: list[str]) -> str:
+        cells = (cell.rjust(width) for cell, width in zip(row[1:-1], widths[1:], strict=True))
+        return "  ".join([row[0].ljust(widths[0]), *cells])
+
+    for number, row in enumerate(rows[1:]):
+        if number % _ROWS_A_HEADER == 0:
+            console.print(_plain(figures(rows[0]), "dim"), soft_wrap=True)
+        if row[-1]:
+            _wrap(console, f"{figures(row)}  ", row[-1])
+        else:
+            console.out(figures(row))
 
 
 def _cell(cell: blocks.Cell, bar_cells: int) -> rich.text.Text:
