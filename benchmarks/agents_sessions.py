@@ -1,4 +1,4 @@
-"""How each real agent is set up and asked a few questions, in a home and a repository of its own."""
+"""How each real agent is set up and asked a few questions, in a home of its own."""
 
 import json
 import subprocess
@@ -6,8 +6,19 @@ from dataclasses import dataclass, field
 
 from benchmarks.agents_server import FILES, MODEL, module_name
 
-_NOUNS = "ledger harbour meadow signal copper lantern orchard timber quarry beacon".split()
-_VERBS = "weigh merge trace split".split()
+_NOUNS = [
+    "ledger",
+    "harbour",
+    "meadow",
+    "signal",
+    "copper",
+    "lantern",
+    "orchard",
+    "timber",
+    "quarry",
+    "beacon",
+]
+_VERBS = ["weigh", "merge", "trace", "split"]
 _FUNCTIONS_PER_FILE = 12
 
 
@@ -47,15 +58,20 @@ def _question(number):
 
 
 def _aider(program, url, flags, lines):
-    command = [program, "--model", f"openai/{MODEL}", "--map-tokens", "1024", *flags]
+    command = [program, "--model", f"openai/{MODEL}", *flags]
     command += ["--no-analytics", "--no-check-update", "--no-show-model-warnings"]
     command += ["--no-show-release-notes", "--yes-always", "--no-pretty", "--no-fancy-input"]
     environment = {"OPENAI_API_BASE": f"{url}/v1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     return [Session(command, environment, typed="\n".join([*lines, "/exit\n"]))]
 
 
-def aider(program, url, home, questions=9):
-    return _aider(program, url, [], [_question(number + 1) for number in range(questions)])
+def aider(program, url, home, questions=9, map_tokens=1024):
+    return _aider(
+        program,
+        url,
+        ["--map-tokens", str(map_tokens)],
+        [_question(number + 1) for number in range(questions)],
+    )
 
 
 def aider_edits(program, url, home):
@@ -63,7 +79,9 @@ def aider_edits(program, url, home):
     for number in range(1, 6):
         name = module_name(number)
         lines += [f"/add {name}", f"Question {number}: Add a comment to {name}."]
-    return _aider(program, url, ["--edit-format", "diff", "--no-auto-lint"], lines)
+    return _aider(
+        program, url, ["--map-tokens", "1024", "--edit-format", "diff", "--no-auto-lint"], lines
+    )
 
 
 def opencode(program, url, home):

@@ -24,6 +24,7 @@ from ttft.cli import (
 )
 from ttft.cli.groups import with_groups
 from ttft.cli.output import print_json, say
+from ttft.cli.run import run_command
 from ttft.errors import InputError, TtftError
 
 app = typer.Typer(
@@ -49,6 +50,8 @@ for command in (
     pull.pull,
 ):
     app.command()(with_groups(command))
+# All that follows the first word of its command is that command's.
+app.command("run", context_settings={"allow_interspersed_args": False})(with_groups(run_command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -89,6 +92,6 @@ def run() -> None:
         _run_within_memory()
     except TtftError as error:
         say(f"Error: {error}")
-        if "--json" in sys.argv:
+        if "--json" in sys.argv and sys.argv[1] != "run":  # There it is another program's flag.
             print_json({"error": str(error)})
         sys.exit(error.exit_status)

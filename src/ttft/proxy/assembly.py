@@ -29,7 +29,7 @@ def open_proxy(
     inherited: socket.socket | None = None,
     on_line: Callable[[Line], None] = lambda line: None,
 ) -> Iterator[Proxy]:
-    """It listens on the `inherited` socket, if there is one. `on_line` sees all that is recorded."""
+    """It listens on the `inherited` socket, if given. `on_line` sees all that is recorded."""
     _check_settings(settings)
     dispatch = dispatch_for(settings, say)
     _check_upstreams(dispatch)

@@ -1,5 +1,6 @@
 """The programs that people talk to a model through, one file each, and how to find one."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from ttft.apis.segments import TOOLS, Segment
@@ -18,10 +19,31 @@ CLIENTS = [
 
 _NAMING_HEADERS = ("user-agent", "originator", "x-title")
 _OPENING_PARTS = 3
+# Programs that start another, and their words for doing so.
+_LAUNCHER = re.compile(
+    "npx|p?npm|pnpx|yarn|bunx?|node|uvx?|pipx|poetry|python|env|nice|nohup|time|timeout"
+    "|run|tool|exec|dlx|x"
+)
+_ENDING = re.compile(r"(?<=.)@.*|==.*|\.(?:exe|[cm]?js)$|(?<=python)[\d.]+$")
 
 
 def client_named(name: str | None) -> ClientProgram | None:
     return next((each for each in CLIENTS if each.name == name), None)
+
+
+def client_of_command(command: Sequence[str]) -> tuple[ClientProgram | None, int]:
+    """The client that a command line starts, and the place of the client's first argument."""
+    names = [_ENDING.sub("", word.rpartition("/")[2]) for word in command]
+    for place, name in enumerate(names):
+        before = command[place - 1] if place else ""
+        is_package = before in ("-p", "--package", "--from", "--spec", "--with")
+        client = next((each for each in CLIENTS if name in each.commands), None)
+        if client and not is_package:
+            return client, place + 1
+        is_option = command[place].startswith("-") or "=" in command[place] or name[:1].isdigit()
+        if not (_LAUNCHER.fullmatch(name) or is_option or before.startswith("-")):
+            break
+    return None, len(command)
 
 
 def client_of_request(

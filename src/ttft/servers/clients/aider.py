@@ -3,10 +3,16 @@
 It calls through a library whose headers do not name it, so its prompts have to.
 """
 
+from collections.abc import Mapping
+
+from ttft.servers.clients.addressing import Addressing, AddressSetting, Invocation, Redirection
+from ttft.servers.clients.config_text import last_assigned
 from ttft.servers.clients.program import ClientProgram
+from ttft.servers.clients.variables import URL_VARIABLES
 from ttft.servers.remedy import Advice, Flags, Remedy
 
 _NAME = "aider"
+_BASE_OPTION = "openai-api-base"
 
 
 def _prefix_remedies(where: str) -> list[Remedy]:
@@ -18,6 +24,38 @@ def _prefix_remedies(where: str) -> list[Remedy]:
         "files in the chat. With --map-refresh manual it waits for /map-refresh."
     )
     return [Flags(_NAME, add=("--map-refresh", "files"), note=note)]
+
+
+def _address_settings(invocation: Invocation) -> list[AddressSetting]:
+    """Its flags and files, .env too, outrank the environment."""
+    folders = [invocation.home, *invocation.folders[:1], *invocation.folders[-1:]]
+    configs = [f"{folder}/.aider.conf.yml" for folder in folders]
+    if config := invocation.flag("-c", "--config"):
+        configs = [config]
+    dotenvs = [*(f"{folder}/.env" for folder in folders), invocation.flag("--env-file") or ""]
+    assignments = [*map(invocation.read, dotenvs)]
+    assignments += (value for _, value in invocation.flag_values("--set-env"))
+
+    option = (
+        invocation.flag(f"--{_BASE_OPTION}")
+        or last_assigned("AIDER_OPENAI_API_BASE", assignments)
+        or invocation.environment.get("AIDER_OPENAI_API_BASE")
+        or last_assigned(_BASE_OPTION, map(invocation.read, configs))
+    )
+    urls = {each.name: last_assigned(each.name, assignments) for each in URL_VARIABLES}
+    urls["OPENAI_API_BASE"] = option or urls["OPENAI_API_BASE"]
+    urls["OLLAMA_HOST"] = None  # It does not read that one.
+    return [AddressSetting(v.name, urls[v.name], v.version) for v in URL_VARIABLES if urls[v.name]]
+
+
+def _redirect(invocation: Invocation, urls: Mapping[str, str], host: str) -> Redirection:
+    added = []
+    for name, url in urls.items():
+        if name == "OPENAI_API_BASE":
+            added += [f"--{_BASE_OPTION}", url]
+        else:
+            added += ["--set-env", f"{name}={url}"]
+    return Redirection(invocation.with_arguments(invocation.flags_end, added))
 
 
 AIDER = ClientProgram(
@@ -39,4 +77,10 @@ AIDER = ClientProgram(
         Flags(_NAME, add=("--map-tokens", "512"), note="0 leaves out the repository map."),
         Advice("/tokens shows what fills the prompt, and /drop removes a file from it."),
     ],
+    commands=("aider", "aider-chat"),
+    addressing=Addressing(_address_settings, _redirect),
+    connecting=(
+        "Give aider a model whose name starts with the server's API, as in `--model openai/NAME` "
+        "or `--model ollama_chat/NAME`. Remove any `api_base` from .aider.model.settings.yml."
+    ),
 )

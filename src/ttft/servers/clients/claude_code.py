@@ -37,4 +37,9 @@ CLAUDE_CODE = ClientProgram(
             "with /mcp, name only the tools that you need with --tools, and keep CLAUDE.md short."
         )
     ],
+    commands=("claude", "claude-code"),
+    connecting=(
+        "Claude Code reads ANTHROPIC_BASE_URL. Remove that from `env` in its settings.json, and "
+        "unset CLAUDE_CODE_USE_BEDROCK and CLAUDE_CODE_USE_VERTEX."
+    ),
 )

@@ -10,4 +10,6 @@ CLINE = ClientProgram(
     shorter_prompt_remedies=[
         Advice("In Cline's settings, turn on Use Compact Prompt, and turn off unused MCP servers.")
     ],
+    commands=("cline",),
+    connecting="Cline keeps its address in its settings, as the provider's Base URL.",
 )

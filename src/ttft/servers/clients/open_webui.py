@@ -39,4 +39,6 @@ OPEN_WEBUI = ClientProgram(
     shorter_prompt_remedies=[
         Advice("In Open WebUI's Admin Settings, under Documents, lower Top K or the chunk size.")
     ],
+    commands=("open-webui",),
+    connecting="Open WebUI keeps its addresses in its Admin Settings, under Connections.",
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ttft.servers.clients.addressing import Addressing
 from ttft.servers.remedy import Remedy
 
 
@@ -14,6 +15,11 @@ class ClientProgram:
     agents: tuple[str, ...] = ()  # How it starts its name in a header, in lower case.
     headers: tuple[str, ...] = ()  # Names that only it sends.
     openings: tuple[str, ...] = ()  # How one of the first parts of its prompts starts.
+
+    # How `ttft run` connects it.
+    commands: tuple[str, ...] = ()  # Its programs, and the packages that hold them.
+    addressing: Addressing | None = None
+    connecting: str = ""  # What to check if none of its requests came.
 
     # Its own switches. The first is given the part that changes, as a fingerprint names it.
     prefix_remedies: Callable[[str], list[Remedy]] = lambda where: []

@@ -1,0 +1,102 @@
+import glob
+import os
+import shlex
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ttft.cli import options
+from ttft.cli.output import default_path, say, warn
+from ttft.cli.proxy_flags import ProxyFlags
+from ttft.errors import InputError
+
+if TYPE_CHECKING:
+    from ttft.runs.wrapped.session import WrappedRun
+    from ttft.runs.wrapped.wiring import Wiring
+
+_USERS_ENVIRONMENT = dict(os.environ)  # Taken before ttft sets variables for its own libraries.
+
+
+def run_command(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="An agent, or any other client.")
+    ],
+    *,
+    upstream: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL",
+            help="The server. Repeat it for replicas. Default: the one that the command would use.",
+        ),
+    ] = None,
+    port: options.Port = 0,
+    flags: ProxyFlags,
+) -> None:
+    """Run a command behind the proxy, and explain each of its turns."""
+    if os.name != "posix":
+        raise InputError("ttft run needs Linux or macOS. Use `ttft proxy` here.")
+
+    from ttft.runs.wrapped.foreground import exit_as
+    from ttft.runs.wrapped.messages import ProxyJob
+    from ttft.runs.wrapped.records_file import hide_from_git, writable_place
+    from ttft.runs.wrapped.session import run_behind_proxy
+    from ttft.runs.wrapped.wiring import Wiring
+
+    wiring = Wiring(command, _USERS_ENVIRONMENT, upstream or ())
+    out = flags.out or default_path("run", ".jsonl")
+    if not flags.out:
+        hide_from_git(out.parent, "run-*")
+    out = writable_place(out, warn)
+    settings = flags.settings(wiring.urls, port, usually_asks_usage=True)
+
+    def on_ready(proxy_url: str, warnings: list[str]) -> None:
+        with suppress(OSError):
+            for warning in warnings:
+                warn(warning)
+            upstreams = ", ".join(each.public_url for each in wiring.upstreams)
+            say(f"Proxying {upstreams}. The live page is {proxy_url}/_ttft/")
+
+    ended = run_behind_proxy(wiring, ProxyJob(settings, out, flags.rotation()), on_ready)
+    with suppress(KeyboardInterrupt, OSError):  # The terminal may be gone.
+        try:
+            _print_summary(ended, wiring, out)
+        except Exception as error:  # Whatever it is, the command's status stands.
+            warn(f"The summary failed with {type(error).__name__}. The records are in {out}.")
+    exit_as(ended.status)
+
+
+def _print_summary(ended: "WrappedRun", wiring: "Wiring", out: Path) -> None:
+    for warning in ended.warnings:
+        warn(warning)
+    if not ended.lines:
+        return _say_how_to_connect(wiring)
+
+    from ttft.render.run import run_report
+    from ttft.render.terminal import print_report
+
+    with redirect_stdout(sys.stderr):  # Standard output is the command's.
+        print_report(run_report(ended.lines, is_partial=bool(ended.forgotten_lines)))
+    if out.is_file():
+        is_rotated = any(out.parent.glob(f"{glob.escape(out.name)}.[0-9]*"))
+        files = shlex.quote(str(out)) + ("*" if is_rotated else "")
+        say("")
+        say(f"Records: {out}")
+        say(f"Next: ttft diagnose {files} --turns")
+
+
+def _say_how_to_connect(wiring: "Wiring") -> None:
+    say("No request to a model came through the proxy.")
+    if wiring.client:
+        say(wiring.client.connecting)
+    else:
+        say(
+            "The command must take its address from a variable such as OPENAI_BASE_URL, "
+            "ANTHROPIC_BASE_URL, GOOGLE_GEMINI_BASE_URL or OLLAMA_HOST."
+        )
+    say(
+        "To set the address by hand, add --port 8100 to `ttft run`, and make the client's base URL "
+        "http://127.0.0.1:8100/v1."
+    )

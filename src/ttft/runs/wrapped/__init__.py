@@ -1,0 +1,1 @@
+"""`ttft run`: another program, with a proxy between it and its server."""
