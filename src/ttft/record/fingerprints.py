@@ -57,6 +57,7 @@ class Reuse(NamedTuple):
     broke_role: str | None = None
     broke_how: Edit | None = None
     broke_tools: str | None = None  # Which of them changed, and how.
+    found_row: float = math.nan  # Among the records of its own file.
     # Distances in rows, which stay true when files are joined.
     previous_offset: float = math.nan  # To the turn that it goes on from.
     repeats_offset: float = math.nan  # To the same prompt, if that was a later turn.
@@ -81,9 +82,8 @@ class ReuseFinder:
     def add(self, record: Record, row: int) -> Reuse:
         """`row` is its place among all the records."""
         # A server that stores the history is sent only the end of each prompt.
-        if not record.fingerprints or (
-            record.traits and "stored-history" in record.traits.features
-        ):
+        is_stored = record.traits and "stored-history" in record.traits.features
+        if is_stored or not record.fingerprints:
             return UNKNOWN_REUSE
         # No cache need hold a prompt before its first token.
         while self._prefilling and self._prefilling[0][0] <= record.due_at:
@@ -112,18 +112,15 @@ class ReuseFinder:
         parts = sent.parts
         sent.known_parts, pieces, holder = self._longest_prefix(sent)
         first = sent.known_parts
-        repeated = self._lineage.repeated_turn(sent) if first == len(parts) else None
-        previous = self._lineage.previous_turn(sent, holder) if first < len(parts) else None
-        if repeated:
-            sent.conversation, sent.turn = repeated.conversation, repeated.turn
-            sent.previous_row = repeated.previous_row
-        elif previous:
-            sent.conversation, sent.turn = previous.conversation, previous.turn + 1
-            sent.previous_row = previous.row
-            previous.is_continued |= is_answered
+        repeated = previous = earlier = None
+        if first == len(parts):
+            repeated = self._lineage.repeated_turn(sent)
         else:
-            sent.conversation = next(self._conversations)
-        earlier = previous or (self._look_alike(parts[first:]) if first < len(parts) else None)
+            previous = self._lineage.previous_turn(sent, holder)
+            earlier = previous or self._look_alike(parts[first:])
+            if earlier and not previous and _takes_text_along(sent, earlier):
+                previous = earlier
+        self._place(sent, repeated, previous, is_answered)
         common = _common_parts(sent, earlier) if earlier else 0
         has_broken = earlier is not None and _has_broken(sent, earlier, common)
         if previous and has_broken and holder and holder.conversation == sent.conversation:
@@ -145,6 +142,7 @@ class ReuseFinder:
             shared_age_s=sent.at - holder.at if holder else math.nan,
             shared_elsewhere=holder is not None and holder.host != sent.host,
             previous_offset=math.nan if sent.previous_row is None else sent.row - sent.previous_row,
+            found_row=sent.row,
             repeats_offset=sent.row - repeated.row if repeated else math.nan,
             earlier_offset=sent.row - holder.row if holder else math.nan,
             opening_bytes=sum([part.size_bytes for part in parts[: sent.opening_parts]]),
@@ -180,6 +178,22 @@ class ReuseFinder:
         if last and (part := _variation(sent, last, _VARIANT_SHARE * total_bytes)):
             return reuse._replace(broke_at=part.where, broke_role=part.role, broke_how=Edit.CHANGED)
         return reuse
+
+    def _place(
+        self, sent: Sent, repeated: Sent | None, previous: Sent | None, is_answered: bool
+    ) -> None:
+        if repeated:
+            sent.conversation, sent.turn = repeated.conversation, repeated.turn
+            sent.previous_row = repeated.previous_row
+        elif previous:
+            sent.conversation, sent.turn = previous.conversation, previous.turn + 1
+            sent.previous_row = previous.row
+            if is_answered:
+                previous.sequel = sent
+        elif earlier_try := self._lineage.earlier_try(sent, is_answered):
+            sent.conversation = earlier_try.conversation
+        else:
+            sent.conversation = next(self._conversations)
 
     def _longest_prefix(self, sent: Sent) -> tuple[int, int, Sent | None]:
         """In whole parts and then pieces, with the last prompt that began so."""
@@ -261,6 +275,13 @@ def _has_broken(sent: Sent, earlier: Sent, common: int) -> bool:
     return common < len(sent.parts)
 
 
+def _takes_text_along(sent: Sent, earlier: Sent) -> bool:
+    """One answer and one question longer, and the new question has the last one's passages."""
+    if len(sent.parts) != len(earlier.parts) + 2 or sent.chains[0] != earlier.chains[0]:
+        return False
+    return _moved_bytes(sent, earlier, _common_parts(sent, earlier)) > 0
+
+
 def _moved_bytes(sent: Sent, previous: Sent, common: int) -> float:
     """Text that the last turn's question had, and that was taken from there to this turn's."""
     if common != len(previous.parts) - 1 or len(sent.parts) <= len(previous.parts):
@@ -302,15 +323,24 @@ def _stranded_bytes(
     """Of our parts from the break on, what theirs from the break on had too."""
     whole = {part.digests for part in theirs}
     by_place = {part.where: part for part in reversed(theirs)}
+    owners = _owners(theirs, ours) if is_conversation else {}
     stranded_bytes = 0.0
     for part in ours:
         other = by_place.get(part.where)
+        if owners and not shared_pieces and part.digests not in whole:
+            other = next(filter(None, map(owners.get, _pieces(part))), other)
         if part.digests in whole or (other and _is_reordered(part, other)):
             stranded_bytes += part.size_bytes - shared_pieces * _piece_bytes(part)
         elif other:
             stranded_bytes += _kept_bytes(part, other, shared_pieces, is_conversation)
         shared_pieces = 0
     return stranded_bytes
+
+
+def _owners(theirs: list[Fingerprint], ours: list[Fingerprint]) -> dict[str, Fingerprint]:
+    """By their pieces, those of their parts that we lack: one may have been edited and moved."""
+    whole = {part.digests for part in ours}
+    return {piece: part for part in theirs if part.digests not in whole for piece in _pieces(part)}
 
 
 def _kept_bytes(

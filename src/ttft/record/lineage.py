@@ -6,6 +6,7 @@ from ttft.record.record import Fingerprint
 
 DISTINCT_BYTES = 40  # A shorter message may well recur by chance.
 _MOST_TWINS = 64
+_MOST_UNANSWERED = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +23,7 @@ class Sent:
     conversation: int = 0
     turn: int = 1
     previous_row: int | None = None
-    is_continued: bool = False
+    sequel: "Sent | None" = None  # The latest answered turn that goes on from it.
     # Other conversations that opened with this very prompt, and have not gone on yet.
     twins: list["Sent"] | None = None
 
@@ -46,15 +47,27 @@ class Lineage:
 
     def __init__(self) -> None:
         self._wholes, self._endings = Latest(), Latest()
+        self._unanswered: dict[int, Sent] = {}
 
     def age(self) -> None:
         self._wholes.age()
         self._endings.age()
 
+    def earlier_try(self, sent: Sent, is_answered: bool) -> Sent | None:
+        """The same first turn, if that had no answer."""
+        unanswered = self._unanswered
+        earlier = unanswered.pop(sent.chains[-1], None)
+        if not is_answered:
+            if len(unanswered) >= _MOST_UNANSWERED:
+                del unanswered[next(iter(unanswered))]
+            unanswered[sent.chains[-1]] = sent
+        return earlier
+
     def remember(self, sent: Sent) -> None:
         parts, last, endings = sent.parts, len(sent.parts) - 1, self._endings.new
         if sent.turn == 1 and (twin := self._wholes.get(sent.chains[-1])):
-            sent.twins = [*(twin.twins or ())[-_MOST_TWINS:], twin]
+            sent.twins = [each for each in (*(twin.twins or ()), twin) if not each.sequel]
+            del sent.twins[:-_MOST_TWINS]
             twin.twins = None
         self._wholes.new[sent.chains[-1]] = sent
         endings[_pair_key(parts, last)] = sent
@@ -75,8 +88,9 @@ class Lineage:
             found: Sent | None = holder
         else:
             found = self._by_ending(sent) or self._by_prefix(sent, holder)
+            found = found or _by_answers(sent, holder)
         if found and found.twins:
-            waiting = (each for each in (*found.twins, found) if not each.is_continued)
+            waiting = (each for each in (*found.twins, found) if not each.sequel)
             return next(waiting, found)
         return found
 
@@ -111,6 +125,24 @@ def count_opening_parts(parts: list[Fingerprint]) -> int:
     while count < len(parts) and parts[count].role in ("tools", "system"):
         count += 1
     return count
+
+
+def _by_answers(sent: Sent, holder: Sent | None) -> Sent | None:
+    """The latest prompt all of whose answers this one has, and more.
+
+    aider puts its files and its question behind the history, so no turn's end is in the next.
+    """
+    found, answers = None, _answers(sent)
+    while holder and (theirs := _answers(holder)) and len(theirs) < len(answers):
+        later = iter(answers)
+        if not all(answer in later for answer in theirs):
+            break
+        found, holder = holder, holder.sequel
+    return found
+
+
+def _answers(sent: Sent) -> list[str]:
+    return [part.digests for part in sent.parts if part.role == "assistant"]
 
 
 def _keeps_questions(sent: Sent, holder: Sent) -> bool:

@@ -16,6 +16,7 @@ _NEVER_SHARE = 0.1  # With fewer hits than this, the few may be luck or a mistak
 _SEPARATES = 0.8  # A miss must exceed a hit in some trait this often for the trait to explain it.
 _KEPT_SHARE = 0.25  # Turns that hit although others came between, for each miss.
 _LEAST_PAUSE_S = 1.0
+_STALE_FACTOR = 2.0  # Times the oldest prefix that hit.
 _LEAST_LOAD_MS = 200
 # Not even runs of spaces take this many bytes a token. A count that grows slower was cut.
 _MOST_BYTES_A_TOKEN = 10
@@ -101,7 +102,20 @@ def why_missed(seen: Outcomes) -> NDArray[np.int8]:
     why[~seen.is_miss] = Miss.NONE
     if (others := seen.is_miss & (why == Miss.NONE)).any():
         why[others] = _by_contrast(seen, others)
+        _single_out(seen, why)
     return why
+
+
+def _single_out(seen: Outcomes, why: NDArray[np.int8]) -> None:
+    """Where misses are of several kinds, one may still differ from every turn that hit."""
+    table, between = seen.table, seen.neighbours.others_between
+    if not (kept := seen.is_hit & table.flag("extends")).any():
+        return
+    if not (between[kept] > 0).any():
+        why[np.isin(why, (Miss.SCATTERED, Miss.EXPIRED)) & (between > 0)] = Miss.EVICTED
+    ages_s = table["shared_age_s"]
+    is_stale = ages_s > _STALE_FACTOR * max(ages_s[kept].max(), _LEAST_PAUSE_S)
+    why[np.isin(why, (Miss.SCATTERED, Miss.EVICTED)) & (between == 0) & is_stale] = Miss.EXPIRED
 
 
 def _needs_breakpoint(rules: CacheRules) -> bool:
@@ -121,7 +135,11 @@ def _by_contrast(seen: Outcomes, misses: Mask) -> Miss:
     thinks = table.flag("reasoning_events") | table.flag("reasoning_tokens")
 
     if hits.sum() < _NEVER_SHARE * (hits.sum() + misses.sum()):
-        has_cache = seen.server.caches_by_slot or seen.had_some[misses].mean() > 0.5 or hits.any()
+        has_cache = seen.server.caches_by_slot or bool(
+            seen.had_some[misses].mean() > 0.5 or hits.any()
+        )
+        # A count of a few tokens, those of the template, still shows that the cache is on.
+        has_cache |= bool(table.flag("cached_tokens")[misses].mean() > 0.5)
         if is_displaced and has_cache:
             return Miss.EVICTED
         if extends[misses].mean() > 0.5 and thinks[misses].mean() > 0.5:

@@ -53,6 +53,9 @@ class SlowRequest(Struct):
     wait_ms: float
     phases: list[Phase]
     dimensions: dict[str, str]
+    # Where the records have conversations.
+    turn: str | None = None
+    why: str | None = None
 
 
 def dimensions_of(table: Table) -> list[str]:

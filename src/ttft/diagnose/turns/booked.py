@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.diagnosis import claims_on
@@ -64,6 +65,14 @@ def booked_by_row(traffic: Traffic) -> dict[int, Booked]:
     return found
 
 
+def _misses(at: AtServer) -> NDArray[np.int8]:
+    """The books pass over a loss of a few turns' tokens. Among replicas, it is one more miss."""
+    why = at.prompts.why_missed
+    if (why == Miss.SCATTERED).sum() > (why == Miss.EVICTED).sum():
+        return np.where(why == Miss.NONE, Miss.SCATTERED, why).astype(np.int8)
+    return why
+
+
 def _columns(at: AtServer) -> dict[str, list[Any]]:
     return {
         "server_ms": at.visits.total_ms.tolist(),
@@ -71,7 +80,7 @@ def _columns(at: AtServer) -> dict[str, list[Any]]:
         "cached": at.cache.cached.tolist(),
         "is_known": at.cache.is_known.tolist(),
         "missed": at.cache.missed.tolist(),
-        "miss": at.prompts.why_missed.tolist(),
+        "miss": _misses(at).tolist(),
         "was_cut": at.was_cut.tolist(),
         "changed_options": at.neighbours.changed_options.tolist(),
         "other_model": at.neighbours.other_model.tolist(),

@@ -28,7 +28,6 @@ from ttft.record.record import FailureKind
 
 _REMEMBERED_REQUESTS = 256  # Of each host, as those that may have evicted or delayed another.
 _TELLING_SHARE = 0.2  # Of a wait, for a reason to be worth its words.
-_MOST_REASONS = 2
 _MOSTLY_NEW_SHARE = 0.75
 
 
@@ -76,7 +75,8 @@ def _explain(request: ListedRequest, booked: Booked | None, host: _Host, target_
     reasons.sort(key=lambda reason: -reason.cost_ms)
     if reasons:
         turn.cause, turn.where = reasons[0].cause, reasons[0].where
-        turn.why = "; ".join(list(dict.fromkeys(each.why for each in reasons))[:_MOST_REASONS])
+        others = [each.why for each in reasons if each.cause != turn.cause]
+        turn.why = "; ".join([reasons[0].why, *others[:1]])
     for reason in reasons:
         turn.waited_for = turn.waited_for or reason.waited_for
         turn.evicted_by = turn.evicted_by or reason.evicted_by

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from ttft.diagnose.turns.requests import ListedRequest
 from ttft.diagnose.turns.turn import RequestKind
+from ttft.servers.clients import client_named
 
 _BESIDE_S = 120  # A client makes its side requests this near to a turn.
 _LOOKED_AT_TURNS = 4  # On each side of it.
@@ -26,20 +27,23 @@ def place(requests: list[ListedRequest], keeps_numbers: bool) -> None:
     for each in requests:
         if each.was_tried_again:
             each.turn.kind = RequestKind.RETRY
+        elif each.turn.kind is RequestKind.SIDE and _borrows(each):
+            each.stranded_share = 0.0
+
+
+def _borrows(side: ListedRequest) -> bool:
+    """It has some of a conversation's tools or text, which is no change to any prompt."""
+    earlier = side.earlier
+    return not side.previous and earlier is not None and earlier.turn.kind is not RequestKind.SIDE
 
 
 def _talks(requests: list[ListedRequest], keeps_numbers: bool) -> list[Talk]:
     """Numbered in the order in which they were written, which later records can't change."""
-    talks: defaultdict[float, Talk] = defaultdict(list)
-    keys: dict[ListedRequest, float] = {}
+    talks: defaultdict[tuple[float, float], Talk] = defaultdict(list)
     for each in requests:
-        if math.isnan(each.found_conversation):
-            continue
-        # Each file counts its conversations from 1, so only the links tell them apart.
-        parent = each.previous or each.repeats
-        key = keys.get(parent, each.row) if parent else each.row
-        keys[each] = each.found_conversation if keeps_numbers else key
-        talks[keys[each]].append(each)
+        if not math.isnan(each.found_conversation):
+            file_start = each.row - each.found_row  # Each file counts its conversations from 1.
+            talks[file_start, each.found_conversation].append(each)
     in_order = sorted(talks.values(), key=lambda talk: min(each.row for each in talk))
     for number, talk in enumerate(in_order, 1):
         for each in talk:
@@ -88,6 +92,10 @@ def _mark_side_talks(talks: list[Talk]) -> None:
     sizes = {talk[0].turn.conversation: len(talk) for talk in talks}
     for talk in talks:
         first = talk[0]
+        client = client_named(first.turn.client)
+        if client and client.gives_tools and len(talk) == 1 and not first.has_tools:
+            first.turn.kind = RequestKind.SIDE
+            continue
         at = bisect_left(due_at, first.due_at)
         for main in turns[max(at - _LOOKED_AT_TURNS, 0) : at + _LOOKED_AT_TURNS]:
             if main.turn.conversation == first.turn.conversation or not _is_apart(first, main):

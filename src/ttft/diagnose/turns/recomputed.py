@@ -12,10 +12,12 @@ from ttft.diagnose.causes import (
     unexplained,
     unstable_prefix,
 )
+from ttft.diagnose.places import describe_place
 from ttft.diagnose.traffic.misses import Miss
 from ttft.diagnose.turns.booked import Booked
 from ttft.diagnose.turns.reason import Reason, described
 from ttft.diagnose.turns.requests import ListedRequest
+from ttft.diagnose.turns.tokens import EDIT_BYTES
 from ttft.record.fingerprints import CACHE_KEY, Edit
 from ttft.record.tool_digests import UNNAMED, ToolEdit, edits_of
 from ttft.units import counted, duration
@@ -58,13 +60,16 @@ def _change(request: ListedRequest) -> str:
     if is_opening and (request.broke_role == "system" or place.startswith(("system", "instr"))):
         return "the system prompt changed"
     if edit == Edit.DROPPED:
-        return f"old messages were dropped at {place}"
+        if request.earlier and request.earlier.prompt_bytes - request.old_bytes <= EDIT_BYTES:
+            return f"text was taken out of an earlier message ({place})"
+        return f"old messages were dropped, from {place} on" if number else "old text was dropped"
     if edit == Edit.REWRITTEN:
-        what = "tool result" if request.broke_role == "result" else "message"
-        return f"an old {what} was rewritten: {place}"
-    if request.broke_role == "system":
-        return f"a system message changed: {place}"
-    return f"an earlier message changed: {place}" if number else "the prompt changed near its start"
+        return f"{describe_place(place, request.broke_role)} was rewritten"
+    return (
+        f"{describe_place(place, request.broke_role)} changed"
+        if number
+        else "the prompt changed near its start"
+    )
 
 
 def _tool_changes(label: str) -> str:
@@ -97,6 +102,9 @@ def why_lost(request: ListedRequest, booked: Booked, between: list[ListedRequest
         return why_loaded(booked)
     if miss is Miss.TRUNCATED or booked.was_cut:
         return why_cut(request)
+    if miss is Miss.NO_CACHE and between:
+        why = f"the server's cache is off, or it was {_evicted_by(request, between)}"
+        return Reason(no_prefix_cache.CAUSE.name, why)
     if miss in _UNCACHED:
         return Reason(no_prefix_cache.CAUSE.name, _UNCACHED[miss])
     if miss is Miss.ELSEWHERE:

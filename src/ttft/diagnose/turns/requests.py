@@ -10,7 +10,10 @@ import numpy as np
 from ttft.apis.tokens import BYTES_PER_TOKEN
 from ttft.diagnose.calls import TRIED_AGAIN
 from ttft.diagnose.turns.turn import ExplainedTurn
-from ttft.record.table import Table
+from ttft.record.table import Column, Mask, Table
+
+_LINKS = {"previous", "repeats", "earlier"}
+_LABELS = {"host", "model", "broke_at", "broke_role", "broke_how", "broke_tools", "retried_after"}
 
 
 @dataclass(slots=True, eq=False)
@@ -34,10 +37,13 @@ class ListedRequest:
     ending_key: float
     found_conversation: float
     found_turn: float
+    found_row: float
     previous_offset: float
     repeats_offset: float
     earlier_offset: float
     prefill_ms: float
+    queue_ms: float
+    admission_ms: float
     retries: float
     extends: bool
     has_tools: bool
@@ -54,6 +60,11 @@ class ListedRequest:
     previous: "ListedRequest | None" = None  # The turn that it goes on from.
     repeats: "ListedRequest | None" = None  # The same prompt, answered before.
     earlier: "ListedRequest | None" = None  # The one that it broke from, or shares most with.
+
+    @property
+    def old_bytes(self) -> float:
+        """Those that were sent before."""
+        return self.prompt_bytes * min(self.shared_share + self.stranded_share, 1)
 
     @property
     def is_answered(self) -> bool:
@@ -80,7 +91,7 @@ def listed_requests(calls: Table) -> list[ListedRequest]:
     return requests
 
 
-def _was_joined(table: Table) -> Any:
+def _was_joined(table: Table) -> Mask:
     return ~table.labels("retried_after").among([None])
 
 
@@ -104,16 +115,13 @@ def _columns(table: Table) -> dict[str, list[Any]]:
     }
     columns = {name: values.tolist() for name, values in numbers.items()}
     columns["turn"] = list(_bare_turns(table))
+    # The other fields are named as their columns are.
     for name in ListedRequest.__dataclass_fields__.keys() - columns.keys() - _LINKS:
         columns[name] = table.labels(name).tolist() if name in _LABELS else table[name].tolist()
     return columns
 
 
-_LINKS = {"previous", "repeats", "earlier"}
-_LABELS = {"host", "model", "broke_at", "broke_role", "broke_how", "broke_tools", "retried_after"}
-
-
-def _tokens(table: Table) -> Any:
+def _tokens(table: Table) -> Column:
     by_size = table["prompt_bytes"] / BYTES_PER_TOKEN
     return np.round(np.where(np.isnan(table.prompt_tokens), by_size, table.prompt_tokens))
 

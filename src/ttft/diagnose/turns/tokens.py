@@ -8,7 +8,7 @@ from ttft.diagnose.turns.booked import Booked
 from ttft.diagnose.turns.pace import Pace
 from ttft.diagnose.turns.requests import ListedRequest
 
-_EDIT_BYTES = 400  # A piece of a fingerprint. So little of a history that differs was only edited.
+EDIT_BYTES = 400  # A piece of a fingerprint. So little of a history that differs was only edited.
 _BLOCK_TOKENS = (128, 256)  # Caches that serve whole blocks of more than a template's tokens.
 _PLAIN_SHARE = 0.5  # Of the time that the whole prompt would take, between a hit and a miss.
 
@@ -45,21 +45,21 @@ def _sent_before(request: ListedRequest) -> tuple[float, float]:
         return min(request.planned_cached, tokens), ROUGH_SHARE * request.planned_cached
     if request.repeats:
         return tokens, 0
-    by_share = tokens * min(request.shared_share + request.stranded_share, 1)
+    by_share = tokens * request.old_bytes / request.prompt_bytes
     # An estimate of one prompt can't be taken from the server's count of another.
     if not previous or math.isnan(previous.counted_tokens) != math.isnan(request.counted_tokens):
         return by_share, ROUGH_SHARE * by_share
     if request.extends:
         return min(previous.tokens, tokens), 0
-    old_bytes = request.prompt_bytes * (request.shared_share + request.stranded_share)
+    old_bytes = request.old_bytes
     gone_bytes, new_bytes = previous.prompt_bytes - old_bytes, request.prompt_bytes - old_bytes
     token_bytes = request.prompt_bytes / max(tokens, 1)
-    if gone_bytes <= _EDIT_BYTES and previous.tokens < tokens:
-        return previous.tokens, _EDIT_BYTES / token_bytes
+    if gone_bytes <= EDIT_BYTES and previous.tokens < tokens:
+        return previous.tokens, EDIT_BYTES / token_bytes
     # Bytes are turned into tokens only for the smaller of the two differences.
     if 0 < gone_bytes < new_bytes:
         by_share = min(previous.tokens * old_bytes / previous.prompt_bytes, tokens)
-    return by_share, (_EDIT_BYTES + ROUGH_SHARE * min(abs(gone_bytes), new_bytes)) / token_bytes
+    return by_share, (EDIT_BYTES + ROUGH_SHARE * min(abs(gone_bytes), new_bytes)) / token_bytes
 
 
 def _cached(

@@ -18,7 +18,7 @@ from ttft.units import counted, duration
 LONG_WAIT_MS = 2000
 _USUAL_FACTOR = 2.0  # A prefill slows as the context grows, and any timing is noisy.
 _LONGER_FACTOR = 4  # A prompt this much longer holds up the line.
-_LATE_S = 0.02  # The end of an answer reaches the client a little after its slot is free.
+_LATE_MS = 50  # An answer's end may reach the client this long after its slot is free.
 _QUEUES = (queueing.CAUSE.name, head_of_line.CAUSE.name)
 # The other causes of traffic are those of tokens and queues, which have words of their own.
 _WORDS = {
@@ -73,27 +73,40 @@ def queue_reason(
     request: ListedRequest, booked: Booked, pace: Pace, ahead: list[ListedRequest]
 ) -> Reason | None:
     """`ahead` holds the others that were at its server while it waited."""
-    claimed = [(cost_ms, cause) for cause, _, cost_ms in booked.claims if cause in _QUEUES]
+    claimed = [each for each in booked.claims if each[0] in _QUEUES]
+    if in_front := [cost_ms for _, claim, cost_ms in claimed if claim.why == "rate-limit"]:
+        why = f"held for {duration(in_front[0])} by a rate limit in front of the server"
+        return Reason(queueing.CAUSE.name, why, in_front[0])
     work_ms = request.prefill_ms
     if math.isnan(work_ms):
         work_ms = pace.most_ms(computed_tokens(request))
     blocker, freed_at = _blocker(request, ahead, min(work_ms, booked.server_ms))
     if claimed:
-        cost_ms, cause = sum(ms for ms, _ in claimed), max(claimed)[1]
-    elif blocker and not booked.is_shared:
-        # Too few requests for a fit: it was slower than any work of its own, until another let go.
+        cause = max(claimed, key=lambda each: each[2])[0]
+        cost_ms = sum(each[2] for each in claimed)
+    elif blocker and not booked.is_shared and math.isnan(request.queue_ms):
+        # With too few requests for a fit: it took far longer than its own work, and that work
+        # began just as another let go.
         cost_ms = min(booked.server_ms - work_ms, 1000 * (freed_at - request.due_at))
-        is_behind_long = computed_tokens(blocker) > _LONGER_FACTOR * computed_tokens(request)
-        is_prefill = blocker.first_at - request.due_at > (freed_at - request.due_at) / 2
-        cause = head_of_line.CAUSE.name if is_behind_long and is_prefill else queueing.CAUSE.name
-        if not cost_ms >= MIN_GAIN_MS:
+        rest_ms = booked.server_ms - cost_ms
+        is_own_work_told = not math.isnan(request.prefill_ms)
+        if (
+            not (is_own_work_told or cost_ms > work_ms)
+            or rest_ms > _USUAL_FACTOR * work_ms + _LATE_MS
+        ):
             return None
+        is_long = computed_tokens(blocker) > _LONGER_FACTOR * computed_tokens(request)
+        is_prefill = blocker.first_at - request.due_at > (freed_at - request.due_at) / 2
+        cause = head_of_line.CAUSE.name if is_long and is_prefill else queueing.CAUSE.name
     else:
         return None
-    if blocker is None:
+    if blocker and cost_ms >= MIN_GAIN_MS:
+        why = f"waited {duration(cost_ms)} for {described(blocker, request)}"
+        return Reason(cause, why, cost_ms, waited_for=blocker.turn.id)
+    is_told = request.queue_ms >= MIN_GAIN_MS or request.admission_ms >= MIN_GAIN_MS
+    if claimed and (is_told or math.isnan(request.due_at)):
         return Reason(cause, f"waited {duration(cost_ms)} in a queue", cost_ms)
-    why = f"waited {duration(cost_ms)} for {described(blocker, request)}"
-    return Reason(cause, why, cost_ms, waited_for=blocker.turn.id)
+    return None
 
 
 def _blocker(
@@ -101,17 +114,18 @@ def _blocker(
 ) -> tuple[ListedRequest | None, float]:
     """The one that had the server for most of the wait, and when the last of them let go."""
     own_start_at = request.first_at - work_ms / 1000
+    latest_at = request.first_at + _LATE_MS / 1000
 
     def let_go_at(other: ListedRequest) -> float:
         """A slot is free when an answer ends, and the compute when a prefill does."""
-        has_ended = other.ended_at <= request.first_at + _LATE_S
+        has_ended = other.ended_at <= latest_at
         is_nearer = abs(other.ended_at - own_start_at) <= abs(other.first_at - own_start_at)
-        return (
-            other.ended_at if has_ended and (is_nearer or not other.is_answered) else other.first_at
-        )
+        if has_ended and (is_nearer or not other.is_answered):
+            return other.ended_at
+        return other.first_at
 
     released = [(let_go_at(other), other) for other in ahead]
-    released = [each for each in released if request.due_at < each[0] <= request.first_at + _LATE_S]
+    released = [each for each in released if request.due_at < each[0] <= latest_at]
     released.sort(key=lambda each: each[0])
     blocker, longest_s, since = None, 0.0, request.due_at
     for at, other in released:
@@ -129,18 +143,21 @@ def rest_reason(
     new_tokens = computed_tokens(request) if turn.new_tokens is None else turn.new_tokens
     is_reported = request.prefill_ms >= left_ms / _USUAL_FACTOR
     most_ms = _USUAL_FACTOR * pace.most_ms(new_tokens)
-    excess_ms = sum(ms for cause, _, ms in booked.claims if cause == unexplained.CAUSE.name)
-    if not is_reported:
-        excess_ms = max(excess_ms, left_ms - most_ms, left_ms - request.prefill_ms * _USUAL_FACTOR)
-    if excess_ms > max(target_ms, left_ms / 2) or (is_reported and left_ms - most_ms > target_ms):
-        if not is_reported or turn.recomputed_tokens is None:
-            return _unexplained(request, left_ms)
+    excess_ms = 0.0
+    if not is_reported or turn.recomputed_tokens is None:
+        excess_ms = left_ms - most_ms
+    is_by_tokens = new_tokens >= CACHEABLE_TOKENS and left_ms <= pace.most_ms(new_tokens) < math.inf
+    if not (is_reported or is_by_tokens):
+        booked_ms = sum(ms for cause, _, ms in booked.claims if cause == unexplained.CAUSE.name)
+        excess_ms = max(excess_ms, booked_ms, left_ms - _USUAL_FACTOR * request.prefill_ms)
+    if excess_ms > max(target_ms, left_ms / 2):
+        return _unexplained(request, booked, left_ms)
     if left_ms < max(LONG_WAIT_MS, target_ms):
         return None
     # Without the server's word, only a far quicker request shows that the time went to tokens.
     shows_tokens = booked.is_priced or pace.floor_ms < left_ms / _USUAL_FACTOR
     if not (is_reported or (shows_tokens and left_ms <= most_ms)):
-        return _unexplained(request, left_ms)
+        return _unexplained(request, booked, left_ms)
     if math.isnan(new_tokens):
         return Reason(slow_prefill.CAUSE.name, f"its prefill took {duration(left_ms)}", left_ms)
     per_s = 1000 * new_tokens / left_ms
@@ -152,9 +169,13 @@ def rest_reason(
     return Reason(long_prompt.CAUSE.name, why, left_ms)
 
 
-def _unexplained(request: ListedRequest, left_ms: float) -> Reason:
+def _unexplained(request: ListedRequest, booked: Booked, left_ms: float) -> Reason:
     turn, why = request.turn, f"{duration(left_ms)} that the records can't explain"
-    if turn.turn and turn.recomputed_tokens is None:
+    if booked.changed_options:
+        why += f"; {booked.changed_options} changed, which may have reloaded the model"
+    elif booked.other_model:
+        why += f"; it came after a call to {booked.other_model}, which may have unloaded its model"
+    elif turn.turn and turn.recomputed_tokens is None:
         why += "; the server does not say what it had cached"
     elif (turn.new_tokens or 0) >= CACHEABLE_TOKENS and math.isnan(request.prefill_ms):
         why += f"; its {turn.new_tokens:,} new tokens are a suspect"

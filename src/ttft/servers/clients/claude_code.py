@@ -23,6 +23,7 @@ def _prefix_remedies(where: str) -> list[Remedy]:
 CLAUDE_CODE = ClientProgram(
     name=_NAME,
     agents=("claude-cli/", "claude-code/"),
+    gives_tools=True,
     headers=("x-claude-code-session-id",),
     openings=("x-anthropic-billing-header:", "You are Claude Code"),
     prefix_remedies=_prefix_remedies,

@@ -71,6 +71,7 @@ def _overrides_for_another_host(invocation: Invocation, url: str) -> dict[str, s
 CODEX = ClientProgram(
     name="Codex",
     agents=("codex",),
+    gives_tools=True,
     openings=("You are Codex", "You are a coding agent running in the Codex CLI"),
     shorter_prompt_remedies=[
         Advice(

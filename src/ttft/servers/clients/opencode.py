@@ -60,6 +60,7 @@ def _redirect(invocation: Invocation, urls: Mapping[str, str], host: str) -> Red
 OPENCODE = ClientProgram(
     name="opencode",
     agents=("opencode",),
+    gives_tools=True,
     openings=("You are opencode", "You are OpenCode"),
     prefix_remedies=_prefix_remedies,
     side_request_remedies=[

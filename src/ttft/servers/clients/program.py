@@ -15,6 +15,7 @@ class ClientProgram:
     agents: tuple[str, ...] = ()  # How it starts its name in a header, in lower case.
     headers: tuple[str, ...] = ()  # Names that only it sends.
     openings: tuple[str, ...] = ()  # How one of the first parts of its prompts starts.
+    gives_tools: bool = False  # On every turn, so that a request with none is a side request.
 
     # How `ttft run` connects it.
     commands: tuple[str, ...] = ()  # Its programs, and the packages that hold them.

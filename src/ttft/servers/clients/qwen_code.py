@@ -39,6 +39,7 @@ def _redirect(invocation: Invocation, urls: Mapping[str, str], host: str) -> Red
 QWEN_CODE = ClientProgram(
     name="qwen-code",
     agents=("qwencode/",),
+    gives_tools=True,
     openings=("You are Qwen Code",),
     side_request_remedies=[
         Advice(
