@@ -84,7 +84,7 @@ def diagnose(
     paths = list(map(Path, files))
     refuse_to_overwrite([*paths, profile] if profile else paths, html)
     assumptions = Assumptions(target, read_profile(profile) if profile else None, shared)
-    loaded = options.load_files(paths, column_names)
+    loaded = options.load_files(paths, column_names, is_unbroken=turns)
     source = ", ".join(path.name for path in paths[:_NAMED_FILES])
     if turns:
         return _show_turns(loaded, assumptions, percentile, by, source, html, as_json)

@@ -153,11 +153,14 @@ def parse_columns(column_names: list[str] | None) -> dict[str, str]:
 
 
 def load_files(
-    paths: list[Path], column_names: list[str] | None, is_wide: bool = False
+    paths: list[Path],
+    column_names: list[str] | None,
+    is_wide: bool = False,
+    is_unbroken: bool = False,
 ) -> "Loaded":
     from ttft.inputs.sources import load
 
-    return load(paths, parse_columns(column_names), is_wide)
+    return load(paths, parse_columns(column_names), is_wide, is_unbroken)
 
 
 @dataclass(frozen=True)

@@ -75,19 +75,26 @@ class Loaded:
     skipped: Counter[str] = field(default_factory=Counter)
     side_calls: list[SideCall] = field(default_factory=list)  # In the order sent.
     guesses: list[Guess] = field(default_factory=list)
+    is_window: bool = False  # The latest of a stream, whose conversations keep their numbers.
 
 
 def load(
-    paths: Sequence[Path], renames: Mapping[str, str] | None = None, is_wide: bool = False
+    paths: Sequence[Path],
+    renames: Mapping[str, str] | None = None,
+    is_wide: bool = False,
+    is_unbroken: bool = False,
 ) -> Loaded:
-    """`renames` maps our column names to a table's. A wide table keeps the marks."""
+    """`renames` maps our column names to a table's. A wide table keeps the marks.
+
+    An unbroken reading follows each conversation through its whole file, however large.
+    """
     runs, parts, warnings = [], [], []
     guesses: list[Guess] = []
     for path, is_named in _files(paths).items():
         run = Run(None, [])
         try:
             with _rereadable(path) as source:
-                parts.append(_read(source, run, renames or {}, is_wide, guesses))
+                parts.append(_read(source, run, renames or {}, is_wide, is_unbroken, guesses))
         except InputError as error:
             if is_named:
                 raise
@@ -150,10 +157,15 @@ def _rereadable(path: Path) -> Iterator[Path]:
 
 
 def _read(
-    path: Path, run: Run, renames: Mapping[str, str], is_wide: bool, guesses: list[Guess]
+    path: Path,
+    run: Run,
+    renames: Mapping[str, str],
+    is_wide: bool,
+    is_unbroken: bool,
+    guesses: list[Guess],
 ) -> Columns:
     head = "PAR1" if is_parquet(path) else next(text_blocks(path), "")
-    file = InputFile(path, from_first_value(head)[:_HEAD_CHARS], renames, is_wide, run)
+    file = InputFile(path, from_first_value(head)[:_HEAD_CHARS], renames, is_wide, run, is_unbroken)
     columns = next(each for each in FORMATS if each.recognises(file)).read(file)
     guesses += file.guesses
     return columns

@@ -134,14 +134,15 @@ def _request(request: SlowRequest, start_s: float, is_open: bool) -> Expandable:
         for phase in sorted(request.phases, key=lambda phase: -phase.ms)[:2]
         if phase.ms > request.wait_ms / 10
     ]
-    notes = [request.id] if len(request.id) > _ID_CHARACTERS else []
+    name = request.turn or request.id[:_ID_CHARACTERS]
+    notes = [] if name == request.id else [request.id]
     if request.due_at:
         notes.append(_moment(request.due_at, start_s))
     notes += [f"{name} {value}" for name, value in request.dimensions.items()]
     return Expandable(
         key=request.id,
         label=duration(request.wait_ms),
-        text=f"{request.id[:_ID_CHARACTERS]}: {', '.join(largest)}",
+        text=f"{name}: {request.why or ', '.join(largest)}",
         note=" · ".join(notes),
         blocks=[waterfall_of(request.phases)],
         is_open=is_open,

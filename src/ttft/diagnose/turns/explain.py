@@ -42,17 +42,15 @@ def explain_turns(loaded: Loaded, assumptions: Assumptions | None = None) -> lis
     return list(turns_by_row(loaded, assumptions).values())
 
 
-def turns_by_row(
-    loaded: Loaded, assumptions: Assumptions | None, keeps_numbers: bool = False
-) -> dict[int, ExplainedTurn]:
-    """`keeps_numbers` is for the latest part of a stream, whose conversations have theirs."""
+def turns_by_row(loaded: Loaded, assumptions: Assumptions | None) -> dict[int, ExplainedTurn]:
+    """By each request's place in the files, and in the order sent."""
     assumptions = assumptions or Assumptions()
     as_calls(loaded)
     table = loaded.table
     timed = table.where(table.ok & ~np.isnan(table["ttft_ms"]))
     books = booked_by_row(keep_books(timed, loaded, assumptions)) if len(timed) else {}
     requests = listed_requests(table)
-    place(requests, keeps_numbers)
+    place(requests, keeps_numbers=loaded.is_window)
     hosts: defaultdict[str | None, _Host] = defaultdict(_Host)
     for request in requests:
         host = hosts[request.host]

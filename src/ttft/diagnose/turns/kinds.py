@@ -27,14 +27,9 @@ def place(requests: list[ListedRequest], keeps_numbers: bool) -> None:
     for each in requests:
         if each.was_tried_again:
             each.turn.kind = RequestKind.RETRY
-        elif each.turn.kind is RequestKind.SIDE and _borrows(each):
-            each.stranded_share = 0.0
-
-
-def _borrows(side: ListedRequest) -> bool:
-    """It has some of a conversation's tools or text, which is no change to any prompt."""
-    earlier = side.earlier
-    return not side.previous and earlier is not None and earlier.turn.kind is not RequestKind.SIDE
+        elif each.turn.kind is RequestKind.SIDE and each.found_turn == 1:
+            # It is a task of its own, to which all is new, whatever it has of other prompts.
+            each.shared_share = each.stranded_share = 0.0
 
 
 def _talks(requests: list[ListedRequest], keeps_numbers: bool) -> list[Talk]:

@@ -6,7 +6,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from ttft.diagnose.traffic.keeping import Assumptions
-from ttft.diagnose.turns.explain import turns_by_row
+from ttft.diagnose.turns.explain import explain_turns, turns_by_row
 from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.inputs.sources import Loaded
 from ttft.record.fingerprints import Reuse, ReuseFinder
@@ -42,14 +42,14 @@ class RecentTurns:
         if kept:
             add_reuse(columns, [reuse for _, reuse in kept])
         side_calls = sorted(self._side_calls, key=lambda call: call.due_at)
-        return Loaded(Table.of(columns.compact()), None, [], side_calls=side_calls)
+        return Loaded(Table.of(columns.compact()), None, [], side_calls=side_calls, is_window=True)
 
     def turns(self) -> list[ExplainedTurn]:
-        return list(turns_by_row(self.loaded(), self._assumptions, keeps_numbers=True).values())
+        return explain_turns(self.loaded(), self._assumptions)
 
     def latest(self, count: int = 1) -> list[ExplainedTurn]:
         """Those that were added last, in the order in which they were added."""
         loaded = self.loaded(count + _CONTEXT_REQUESTS)
-        by_row = turns_by_row(loaded, self._assumptions, keeps_numbers=True)
+        by_row = turns_by_row(loaded, self._assumptions)
         rows = range(max(len(by_row) - count, 0), len(by_row))
         return [by_row[row] for row in rows]

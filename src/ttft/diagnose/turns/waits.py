@@ -17,6 +17,7 @@ from ttft.units import counted, duration
 # A request is due the prefill of what is new. That needs a word only once it takes this long.
 LONG_WAIT_MS = 2000
 _USUAL_FACTOR = 2.0  # A prefill slows as the context grows, and any timing is noisy.
+_FLOOR_SHARE = 0.25
 _LONGER_FACTOR = 4  # A prompt this much longer holds up the line.
 _LATE_MS = 50  # An answer's end may reach the client this long after its slot is free.
 _QUEUES = (queueing.CAUSE.name, head_of_line.CAUSE.name)
@@ -88,10 +89,10 @@ def queue_reason(
         # With too few requests for a fit: it took far longer than its own work, and that work
         # began just as another let go.
         cost_ms = min(booked.server_ms - work_ms, 1000 * (freed_at - request.due_at))
-        rest_ms = booked.server_ms - cost_ms
+        rest_ms, wait_ms = booked.server_ms - cost_ms, request.turn.wait_ms or 0.0
         is_own_work_told = not math.isnan(request.prefill_ms)
         if (
-            not (is_own_work_told or cost_ms > work_ms)
+            not (is_own_work_told or cost_ms > max(work_ms, wait_ms / 2))
             or rest_ms > _USUAL_FACTOR * work_ms + _LATE_MS
         ):
             return None
@@ -143,19 +144,19 @@ def rest_reason(
     new_tokens = computed_tokens(request) if turn.new_tokens is None else turn.new_tokens
     is_reported = request.prefill_ms >= left_ms / _USUAL_FACTOR
     most_ms = _USUAL_FACTOR * pace.most_ms(new_tokens)
+    # Without the server's word, only a far quicker request shows that the time went to tokens.
+    shows_tokens = booked.is_priced or pace.floor_ms < _FLOOR_SHARE * left_ms
     excess_ms = 0.0
     if not is_reported or turn.recomputed_tokens is None:
         excess_ms = left_ms - most_ms
     is_by_tokens = new_tokens >= CACHEABLE_TOKENS and left_ms <= pace.most_ms(new_tokens) < math.inf
-    if not (is_reported or is_by_tokens):
+    if not (is_reported or (shows_tokens and is_by_tokens)):
         booked_ms = sum(ms for cause, _, ms in booked.claims if cause == unexplained.CAUSE.name)
         excess_ms = max(excess_ms, booked_ms, left_ms - _USUAL_FACTOR * request.prefill_ms)
     if excess_ms > max(target_ms, left_ms / 2):
         return _unexplained(request, booked, left_ms)
     if left_ms < max(LONG_WAIT_MS, target_ms):
         return None
-    # Without the server's word, only a far quicker request shows that the time went to tokens.
-    shows_tokens = booked.is_priced or pace.floor_ms < left_ms / _USUAL_FACTOR
     if not (is_reported or (shows_tokens and left_ms <= most_ms)):
         return _unexplained(request, booked, left_ms)
     if math.isnan(new_tokens):

@@ -1,6 +1,7 @@
 """The conclusions about a body of traffic, as a function of its requests."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,8 @@ from ttft.diagnose.traffic.patterns import (
 )
 from ttft.diagnose.traffic.scale import JUDGED, Gain, Scale, misses_target
 from ttft.diagnose.traffic.server_time import UNSPLIT
+from ttft.diagnose.turns.explain import explain_turns
+from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.errors import EndpointError, InputError
 from ttft.inputs.sources import Loaded
 from ttft.record.record import FailureKind
@@ -35,6 +38,7 @@ from ttft.units import counted, duration
 
 _READING_PACE_MS = 100.0  # Tokens that come faster than this outrun a reader.
 _RANKING_SHARE = 0.25  # Findings are ranked at the first percentile that one cuts by this much.
+_EXPLAINED_TURNS = 10_000  # Explaining more, unasked, would take seconds.
 _HIDDEN_SHARE = 0.0005  # A smaller phase would only lengthen the waterfall.
 
 
@@ -84,8 +88,13 @@ class TrafficDiagnosis:
 
 
 def diagnose_traffic(
-    loaded: Loaded, assumptions: Assumptions, percentile: str | None = None, by: str | None = None
+    loaded: Loaded,
+    assumptions: Assumptions,
+    percentile: str | None = None,
+    by: str | None = None,
+    turns: Sequence[ExplainedTurn] | None = None,
 ) -> TrafficDiagnosis:
+    """`turns` are those of these requests, if the caller has them already."""
     as_calls(loaded)
     # A warm-up is no user's request, but it did occupy the server, and shows it unloaded.
     everything = loaded.table
@@ -112,6 +121,7 @@ def diagnose_traffic(
         groups.append(_diagnose_group(name, tables[-1], traffics[-1], percentile))
     for group in groups:
         group.verdict = " ".join([group.verdict, *caveats(loaded)])
+    _name_slowest(groups, loaded, assumptions, turns)
     warnings += _doubts(table, traffic, groups, assumptions.is_live)
     return TrafficDiagnosis(
         requests=len(table),
@@ -124,6 +134,22 @@ def diagnose_traffic(
         traffics=traffics,
         tables=tables,
     )
+
+
+def _name_slowest(
+    groups: list[Group],
+    loaded: Loaded,
+    assumptions: Assumptions,
+    turns: Sequence[ExplainedTurn] | None,
+) -> None:
+    if not (loaded.table["turn"] > 1).any():
+        return
+    if turns is None:
+        turns = explain_turns(loaded, assumptions) if len(loaded.table) <= _EXPLAINED_TURNS else []
+    by_request = {(turn.id, turn.due_at): turn for turn in turns}  # A client may repeat an id.
+    for request in (each for group in groups for each in group.slowest):
+        if (turn := by_request.get((request.id, request.due_at))) and turn.turn:
+            request.turn, request.why = turn.name, turn.why
 
 
 def _diagnose_group(

@@ -37,5 +37,5 @@ def diagnose_turns(
     is_timed = table.ok & ~np.isnan(table["ttft_ms"]) & ~table.flag("warmup")
     if (loaded.info and loaded.info.examination) or not is_timed.any():
         return TurnsDiagnosis(turns, None, loaded.warnings)
-    traffic = diagnose_traffic(loaded, assumptions, percentile, by)
+    traffic = diagnose_traffic(loaded, assumptions, percentile, by, turns)
     return TurnsDiagnosis(turns, traffic, traffic.warnings)

@@ -44,6 +44,7 @@ class InputFile:
     renames: Mapping[str, str]  # From our column names to a table's.
     is_wide: bool  # Whether to keep the marks and every digit.
     run: Run  # For warnings, and whatever else the file tells besides requests.
+    is_unbroken: bool = False  # Whether one process must read it all.
     guesses: list[Guess] = field(default_factory=list)
 
     def has_key(self, *names: str) -> bool:

@@ -31,7 +31,7 @@ def read(file: InputFile) -> Columns:
     path, run, is_wide = file.path, file.run, file.is_wide
     size = path.stat().st_size
     count = min(size // BYTES_A_PROCESS, os.cpu_count() or 1, _MAX_PROCESSES)
-    if count < 2:
+    if count < 2 or file.is_unbroken:
         shares = [_read_share(path, is_wide, WHOLE_FILE)]
     else:
         # One stretch each, as finding what a prompt shares takes the requests just before it.
