@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.planted_faults import CASES, HEALTHY
 from benchmarks.servers import nginx
+from tests.support.charts import assert_doctor_charts_agree
 from tests.support.processes import TTFT, truth_server, ttft, ttft_json
 from tests.support.scripted import chat_stream, models, scripted
 
@@ -51,6 +52,11 @@ def test_the_planted_fault_is_the_first_finding(examined, name):
     assert [finding["cause"] for finding in findings[:1]] == ([cause] if cause else [])
     if gain_ms:
         assert findings[0]["gain_ms"] == pytest.approx(gain_ms, rel=0.3)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_charts_plot_what_was_recorded(examined, name):
+    assert_doctor_charts_agree(examined[name]["folder"] / "records.jsonl")
 
 
 def test_the_profile_recovers_the_servers_settings(examined):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.charts import assert_doctor_charts_agree
 from tests.support.field_server import Faults, field_server
 from tests.support.processes import ttft_json
 from tests.support.scripted import posted
@@ -108,6 +109,11 @@ def test_the_reported_fault_is_the_first_finding(examined, name):
         assert case.words in f"{findings[0]['evidence']} {findings[0]['fix']}"
     if case.gain_ms:
         assert findings[0]["gain_ms"] == pytest.approx(case.gain_ms, rel=0.35)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_charts_plot_what_was_recorded(examined, name):
+    assert_doctor_charts_agree(examined[name]["folder"] / "records.jsonl")
 
 
 def test_no_cause_is_named_without_its_evidence(examined):

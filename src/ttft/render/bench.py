@@ -39,6 +39,9 @@ def bench_report(summary: Summary) -> Report:
     blocks: list[Block] = [Text(_describe_workload(summary), Tone.MUTED)] if summary.info else []
     blocks += _opening(summary, is_sweep)
     blocks.append(_steps(summary) if is_sweep else _percentiles(summary.figures))
+    if summary.gate and not summary.is_search and _missing_steps(summary):
+        violations = [Text(each) for each in summary.gate.violations]
+        blocks.append(Section("Where the SLO was missed", violations))
     if summary.waterfall and not is_sweep:
         title = "Where a typical first token's time goes"
         blocks.append(Section(title, [waterfall_of(summary.waterfall)]))
@@ -63,13 +66,15 @@ def _opening(summary: Summary, is_sweep: bool) -> list[Block]:
     if summary.is_search:
         return [Headline(slo, Tone.BAD if is_missed else Tone.STRONG), Text(totals)]
     verdict = summary.sweep_verdict
-    waits = verdict or " ".join([*untimed, _describe_waits(summary.figures)])
-    blocks: list[Block] = [Headline(slo, Tone.BAD)] if is_missed else []
-    on_waits = Text(waits, Tone.STRONG) if is_missed else Headline(waits)
+    blocks: list[Block]
     if verdict:
-        blocks += [on_waits, Text(totals)]
+        headline = Headline(f"{slo} {verdict}", Tone.BAD) if is_missed else Headline(verdict)
+        blocks = [headline, Text(totals)]
+    elif is_missed:
+        blocks = [Headline(slo, Tone.BAD), Text(totals)]
     else:  # In a terminal, the table of percentiles comes next and says the same.
-        blocks += [Detail([on_waits]), Text(totals, Tone.STRONG)]
+        waits = " ".join([*untimed, _describe_waits(summary.figures)])
+        blocks = [Detail([Headline(waits)]), Text(totals, Tone.STRONG)]
     if slo and not is_missed:
         blocks.append(Text(slo, Tone.GOOD))
     return blocks
@@ -231,7 +236,7 @@ def _replicas(summary: Summary) -> list[Text]:
 
 
 def _notes(summary: Summary) -> list[str]:
-    """Sentences on hand-overs, cold requests and the SLO."""
+    """Sentences on hand-overs, cold requests and goodput."""
     found = []
     transfers_ms = summary.table["transfer_ms"]
     if len(transfers_ms := transfers_ms[~np.isnan(transfers_ms)]):
@@ -244,12 +249,10 @@ def _notes(summary: Summary) -> list[str]:
             f"Cold, and kept apart: {counted(len(cold_ms), 'request')}, "
             f"the slowest {duration(max(cold_ms))}."
         )
-    if gate := summary.gate:
-        if len(summary.steps) <= 1 and gate.good_share is not None:
-            found.append(
-                f"Goodput is {_rate(gate.goodput_per_s)} a second: "
-                f"{gate.good_share:.0%} of requests met every limit."
-            )
-        if not summary.is_search and _missing_steps(summary):
-            found.append(f"Where the SLO was missed: {'; '.join(gate.violations)}.")
+    gate = summary.gate
+    if gate and len(summary.steps) <= 1 and gate.good_share is not None:
+        found.append(
+            f"Goodput is {_rate(gate.goodput_per_s)} a second: "
+            f"{gate.good_share:.0%} of requests met every limit."
+        )
     return found

@@ -3,10 +3,15 @@
 from ttft.diagnose.probes.results import Status
 from ttft.diagnose.verdicts.doctor import DoctorDiagnosis
 from ttft.record.run import Reference
-from ttft.render.blocks import Block, Charts, Detail, Headline, Report, Section, Text, Tone
+from ttft.render.blocks import Block, Detail, Headline, Report, Section, Text, Tone
 from ttft.render.doctor_charts import doctor_charts
 from ttft.render.parts import describe_endpoint, findings_section, waterfall_of
 from ttft.units import duration
+
+_TERMS = (
+    "The server floor is what even a tiny prompt waits, and prefill is the model reading the "
+    "prompt."
+)
 
 
 def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
@@ -20,7 +25,7 @@ def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
         if diagnosis.is_extrapolated:
             title += " (extrapolated)"
         subject = "Your own request" if diagnosis.is_own_request else "The reference workload"
-        note = Detail([Text(f"{subject}, on a new connection.", Tone.MUTED)])
+        note = Detail([Text(f"{subject}, on a new connection. {_TERMS}", Tone.MUTED)])
         blocks.append(Section(title, [note, waterfall_of(diagnosis.waterfall)]))
     results = [
         Text(each.summary, Tone.PLAIN if each.status is Status.DONE else Tone.DOUBTFUL, each.probe)
@@ -28,13 +33,13 @@ def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
     ]
     if probes.samples.hides_decoding:
         caveat = (
-            "The times below leave out the thinking or holding back before a token shows. "
-            f"With it, a tiny prompt took {duration(probes.samples.tiny_recorded_ms)}."
+            "The times below leave out thinking, and time for which the stream was held back. "
+            f"With those, a tiny prompt took {duration(probes.samples.tiny_recorded_ms)}."
         )
         results.insert(0, Text(caveat, Tone.MUTED))
     blocks += [
         findings_section(diagnosis.findings),
-        Charts(lambda: doctor_charts(diagnosis)),
+        *doctor_charts(diagnosis),
         Section("Probes", results),
     ]
     endpoint = describe_endpoint(probes.info, probes.gateway.name if probes.gateway else None)

@@ -9,6 +9,7 @@ from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.diagnose.verdicts.doctor import DoctorDiagnosis, describe_phase
 from ttft.record.record import Record
 from ttft.record.run import Step
+from ttft.render.blocks import Charts
 from ttft.render.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Axis, Chart, Mark, Plot
 from ttft.units import duration
 
@@ -17,9 +18,13 @@ _WAIT = "wait for the first token"
 _IN_THE_MODEL = ("round trip", "server floor", "prefill")  # The phases that the fit always holds.
 
 
-def doctor_charts(diagnosis: DoctorDiagnosis) -> list[Chart]:
+def doctor_charts(diagnosis: DoctorDiagnosis) -> list[Charts]:
+    """The first shows the most, and has a row to itself."""
     probes = diagnosis.evidence
-    return [_by_length(diagnosis), _by_concurrency(probes), _by_cache(probes)]
+    return [
+        Charts(lambda: [_by_length(diagnosis)]),
+        Charts(lambda: [_by_concurrency(probes), _by_cache(probes)]),
+    ]
 
 
 def _measured(name: str, colour: str, records: Sequence[Record]) -> Plot:
@@ -86,13 +91,11 @@ def _by_concurrency(probes: Probed) -> Chart:
     plots = []
     for step, name, colour in (
         (Step.PREFILL_BURST, f"{probes.concurrency.burst_tokens:,} tokens", BLUE),
-        (Step.DECODE_BURST, "tiny prompts", ORANGE),
+        (Step.DECODE_BURST, "tiny prompts, longer answers", ORANGE),
     ):
         bursts = samples.groups(step)
         if not bursts:
             continue
-        if step is Step.DECODE_BURST:
-            bursts += [[record] for record in samples.tiny]
         pairs = [(len(burst), recorded_wait_ms(record)) for burst in bursts for record in burst]
         sizes, waits_ms = zip(*pairs, strict=True)
         distinct = sorted(set(sizes))

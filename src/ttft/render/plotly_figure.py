@@ -9,14 +9,21 @@ from ttft.units import duration
 
 _CLEAR = "#0000"
 _CROWD = 200  # More dots than this are drawn small.
+_MOST_DIVIDED_DECADES = 3
 _AXES: dict[Axis, dict[str, Any]] = {
     Axis.FITTED: {},
     Axis.FROM_ZERO: {"rangemode": "tozero"},
-    Axis.LOG: {"type": "log", "minorloglabels": "complete"},  # 500, not a small 5.
+    Axis.LOG: {},  # See `_log_ticks`.
     Axis.DOUBLING: {"type": "log", "dtick": math.log10(2), "tickformat": ".0f"},
     Axis.SHARE: {"tickformat": ".0%", "range": [0, 1.05]},
     Axis.PERCENTILE: {"range": [0, 101]},
 }
+
+
+def _round_duration(ms: float) -> str:
+    return f"{ms / 1000:,g} s" if ms >= 1000 else f"{ms:g} ms"
+
+
 # Plotly picks the ticks, after a zoom too, but can't change their unit. So each round number of
 # milliseconds from 1 s to 9,900 s has an alias in seconds.
 _ROUND_MS = [digits * 10**power for power in range(2, 6) for digits in range(10, 100)]
@@ -24,7 +31,7 @@ _DURATIONS = {
     "tickformat": ",~f",
     "hoverformat": ",.1~f",
     "ticksuffix": " ms",
-    "labelalias": {f"{ms:,} ms": f"{ms / 1000:,g} s" for ms in _ROUND_MS},
+    "labelalias": {f"{ms:,} ms": _round_duration(ms) for ms in _ROUND_MS},
 }
 
 
@@ -42,6 +49,12 @@ def figure_of(chart: Chart) -> dict[str, Any]:
         layout["xaxis"] |= _DURATIONS
     if chart.is_y_duration and chart.y_axis is not Axis.SHARE:
         layout["yaxis"] |= _DURATIONS
+    if chart.x_axis is Axis.LOG:
+        xs = [x for plot in chart.plots for x in plot.xs if not isinstance(x, str)]
+        layout["xaxis"] |= _log_ticks(xs, chart.is_x_duration)
+    if chart.y_axis is Axis.LOG:
+        ys = [y for plot in chart.plots for y in plot.ys if y is not None]
+        layout["yaxis"] |= _log_ticks(ys, chart.is_y_duration)
     if chart.target_ms is not None:
         line = {"color": RED, "dash": "dash", "width": 1.5}
         across = {"xref": "paper", "x0": 0, "x1": 1, "y0": chart.target_ms, "y1": chart.target_ms}
@@ -57,6 +70,19 @@ def _axis(title: str, axis: Axis) -> dict[str, Any]:
     return {"title": {"text": _label(title)}, **style, **_AXES[axis]}
 
 
+def _log_ticks(values: list[float], is_duration: bool) -> dict[str, Any]:
+    """Plotly's own crowd each other, and only powers of ten get their unit."""
+    powers = [math.log10(value) for value in values if 0 < value < math.inf]
+    decades = max(powers, default=0) - min(powers, default=0)
+    if decades < 1:  # A plain axis shows so little as well.
+        return {}
+    digits = (1, 2, 5) if decades <= _MOST_DIVIDED_DECADES else (1,)
+    span = range(math.floor(min(powers)) - 1, math.ceil(max(powers)) + 1)
+    ticks = [digit * 10**power for power in span for digit in digits]
+    texts = [_round_duration(tick) if is_duration else f"{tick:,.9g}" for tick in ticks]
+    return {"type": "log", "tickvals": ticks, "ticktext": texts}
+
+
 def _label(text: str) -> str:
     """Plotly reads HTML in every label."""
     return escape(text, quote=False)
@@ -69,6 +95,7 @@ def _trace(plot: Plot) -> dict[str, Any]:
         "y": plot.ys,
         "text": [_label(text) for text in plot.labels],
         "showlegend": plot.in_legend,
+        "cliponaxis": False,  # Or a mark at 0 would be cut in half.
         **_style(plot),
     }
     if plot.ranges:
@@ -103,5 +130,5 @@ def _style(plot: Plot) -> dict[str, Any]:
             return {"mode": "none", "hoverinfo": "skip", **fill}
         case Mark.DURATION_BARS:
             texts = ["" if ms is None else duration(ms) for ms in plot.ys]
-            above = {"text": texts, "textposition": "outside", "cliponaxis": False}
+            above = {"text": texts, "textposition": "outside"}
             return {"type": "bar", "marker": colour, **above}

@@ -175,12 +175,14 @@ def _over_time(table: Table) -> Chart:
         middles_s = [float(np.median(band)) for band in np.array_split(seconds, count)]
         bands = [Series(band) for band in np.array_split(waits_ms, count)]
         plots += percentile_plots(Mark.LINE, middles_s, bands)
-    caption = "Each request, when it came. A percentile has a gap where it falls among failures."
+    caption = "Each request, at the time that it came."
+    if not table.ok.all():
+        caption += " A percentile's line has a gap where too many requests failed."
     return Chart("Over time", caption, "seconds from the first", plots, _WAIT)
 
 
 def _by_length(traffic: Traffic) -> Chart:
     tokens = traffic.table.prompt_tokens - traffic.table.known("cached_tokens")
     plots = [dots("requests", BLUE, tokens, traffic.wait_ms)]
-    caption = "The lower edge is the cost of prefill."
+    caption = "The lowest dots show what it costs just to read a prompt of that length."
     return Chart("Prompt length", caption, "uncached prompt tokens", plots, _WAIT, Axis.FROM_ZERO)

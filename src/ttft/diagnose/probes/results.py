@@ -34,7 +34,7 @@ class _Shown(NamedTuple):
 
 
 _ON_REQUEST = (Probe.OWN_REQUESTS, Probe.HOP)
-_UNDECIDED = "noise left it undecided"
+_UNDECIDED = "it was too noisy to be sure"
 
 
 def probe_results(seen: Probed) -> list[ProbeResult]:
@@ -90,7 +90,7 @@ def _answer(seen: Probed) -> _Shown:
     if not seen.samples.of(Step.ANSWER):
         return _Shown([])
     if seen.samples.itl_ms is None:
-        return _Shown([f"the answers were too short, and {_UNDECIDED}"], is_decided=False)
+        return _Shown(["the answers were too short to tell"], is_decided=False)
     if _is_open(seen.buffering.held):
         return _Shown([f"tokens came in a clump, as if held, but {_UNDECIDED}"], is_decided=False)
     thinking = seen.thinking
@@ -112,9 +112,7 @@ def _prompt_length(seen: Probed) -> _Shown:
     if extras_ms := seen.samples.spikes.extras_ms.values():
         reach += f", without {counted(len(extras_ms), 'spike')} of up to {duration(max(extras_ms))}"
     if (known := seen.prefill_rate()) is None:
-        return _Shown(
-            [f"what length costs did not stand clear: {_UNDECIDED}", reach], is_decided=False
-        )
+        return _Shown(["too noisy to tell what a longer prompt costs", reach], is_decided=False)
     rate, (low, high) = known
     pace = f"{rate:,.0f} tokens/s at {seen.rate_tokens:,} (95% CI {low:,.0f}–{high:,.0f})"
     return _Shown([pace, reach])
@@ -144,9 +142,11 @@ def _cache(seen: Probed) -> _Shown:
             f"{cache.prefix_tokens:,} is not"
         )
     if cache.early_change_misses is not None:
-        parts.append(f"one early change {'loses' if cache.early_change_misses else 'keeps'} it")
+        outcome = "misses" if cache.early_change_misses else "hits"
+        parts.append(f"a prompt changed near its start {outcome}")
     if cache.shared_in_flight is not None:
-        parts.append(f"a burst {'shares' if cache.shared_in_flight else 'repeats'} a cold prefix")
+        times = "only once" if cache.shared_in_flight else "once each"
+        parts.append(f"requests sent together compute a new prefix {times}")
     return _Shown(parts)
 
 
@@ -198,7 +198,7 @@ def _describe_cost(cost: Timing) -> str:
     if cost.is_decided:
         return duration(cost.ms)
     return (
-        f"perhaps {duration(cost.ms)}, but {_UNDECIDED}" if _is_open(cost) else "nothing that shows"
+        f"perhaps {duration(cost.ms)}, but {_UNDECIDED}" if _is_open(cost) else "no measurable time"
     )
 
 
@@ -218,7 +218,7 @@ def _hop(seen: Probed) -> _Shown:
         f"this hop adds {_describe_cost(hop.on_tiny)}",
     ]
     if hop.long_tokens:
-        parts.append(f"on {hop.long_tokens:,} tokens {_describe_cost(hop.on_long)}")
+        parts.append(f"on {hop.long_tokens:,} tokens it adds {_describe_cost(hop.on_long)}")
     if hop.streams_live is not None:
         parts.append("it streams live there" if hop.streams_live else "it is held there too")
     if hop.caches is not None:
