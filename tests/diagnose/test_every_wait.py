@@ -10,9 +10,9 @@ from typing import NamedTuple
 import msgspec
 import pytest
 
+from tests.support.live_page import recent_turns
 from ttft.record.record import Failure, FailureKind, Fingerprint, Record, Traits
-from ttft.render.proxy import proxy_report
-from ttft.render.proxy_state import ProxyState
+from ttft.render.proxy import examined
 from ttft.units import duration
 
 START_AT = 1_800_000_000
@@ -141,8 +141,10 @@ def test_all_agree_on_any_mix_of_fates(cli, tmp_path, monkeypatch, seed):
     assert f"{len(calls)} requests, {counts['failed']} failed" in page
     assert says_percentile(page, "TTFT is {} at p50", waits_ms["p50"])
     assert says_percentile(page, "and {} at p95", waits_ms["p95"])
-    state = ProxyState(list(map(msgspec.json.encode, records)), [], 0, len(records), 0, 0)
-    for page in (text_of(tmp_path / "diagnosis.html"), proxy_report(state).blocks[0].text):
+    for page in (
+        text_of(tmp_path / "diagnosis.html"),
+        examined(recent_turns(records)).headline.text,
+    ):
         assert (f"{counts['failed']} of {len(calls)} requests failed" in page) == bool(failures)
         if waits_ms["p50"] is None:
             assert "never gets a first token" in page

@@ -8,6 +8,7 @@ import typing
 from html import unescape
 from pathlib import Path
 
+from ttft.diagnose.prompts.difference import Fate, ShownLine
 from ttft.render import blocks
 from ttft.render.charts import BLUE, Chart, Mark, Plot
 from ttft.render.html import page_of
@@ -21,7 +22,19 @@ def every_block(text):
     waterfall = blocks.Waterfall([blocks.PhaseBar(f"Waterfall{text}", 12.0, "measured", 0.0, 1.0)])
     plot = Plot(text, Mark.DOTS, BLUE, [text], [1.0], labels=[text])
     row = [f"Grid{text}", blocks.Text(text), blocks.Bar(0.5)]
+    line = ShownLine(Fate.ADDED, f"Difference{text}", text, text)
+    difference = blocks.Difference([blocks.PromptStretch(Fate.CHANGED, text, text, [line])])
+    words = dict.fromkeys(["key", "label", "kind", "wait", "reason"], text)
+    bar = blocks.TurnBar(
+        **words, wait_ms=1, figures=[text], tokens={"new": 1}, tone=blocks.Tone.BAD, blocks=None
+    )
+    batches = [blocks.TurnBatch(text, [bar], is_folded=False)]
+    drawn = blocks.DrawnConversation(
+        text, f"Conversations{text}", text, [text], 1, 1, batches, False
+    )
     return [
+        difference,
+        blocks.Conversations([drawn]),
         blocks.Headline(f"Headline{text}", subject=text),
         blocks.Text(f"Text{text} " + "word " * 40, label=text),
         blocks.Grid([text, text, ""], [row]),
@@ -38,6 +51,7 @@ def every_block(text):
 
 REPORT = blocks.Report(MARKUP, MARKUP, every_block(MARKUP), [f"Doubt{MARKUP}"])
 KINDS = {kind.__name__ for kind in typing.get_args(blocks.Block)}
+ONLY_IN_PAGES = {"Charts", "Detail", "Conversations", "Difference"}
 
 
 def test_the_page_shows_every_block_and_text_stays_text():
@@ -48,10 +62,10 @@ def test_the_page_shows_every_block_and_text_stays_text():
     assert figure["data"][0]["y"] == [1.0] and "<i>" not in json.dumps(figure)
 
 
-def test_the_terminal_leaves_out_only_charts_and_detail(capsys):
+def test_the_terminal_leaves_out_only_drawings_and_detail(capsys):
     print_report(REPORT, {"Page": Path("page.html"), "Records": None})
     out = capsys.readouterr().out
-    assert set(re.findall(r"(\w+)<i>\[red\]", out)) == KINDS - {"Charts", "Detail"} | {"Doubt"}
+    assert set(re.findall(r"(\w+)<i>\[red\]", out)) == KINDS - ONLY_IN_PAGES | {"Doubt"}
     assert "\x1b" not in out and max(map(len, out.splitlines())) <= 80
     assert out.endswith("\nPage: page.html\n")
 

@@ -10,6 +10,7 @@ from ttft.errors import InputError
 if TYPE_CHECKING:
     from ttft.diagnose.traffic.keeping import Assumptions
     from ttft.inputs.sources import Loaded
+    from ttft.render.blocks import Report
 
 _NAMED_FILES = 5
 _PERCENTILES = ("p50", "p95", "p99")
@@ -87,27 +88,31 @@ def diagnose(
     loaded = options.load_files(paths, column_names, is_unbroken=turns)
     source = ", ".join(path.name for path in paths[:_NAMED_FILES])
     if turns:
-        return _show_turns(loaded, assumptions, percentile, by, source, html, as_json)
-    if loaded.info and loaded.info.examination:  # Experiments are no traffic.
+        report, json = _explained(loaded, assumptions, percentile, by, source)
+    elif loaded.info and loaded.info.examination:  # Experiments are no traffic.
         return show_examination(paths[0], {}, html, as_json)
-    result = diagnose_traffic(loaded, assumptions, percentile, by)
-    emit(traffic_report(result, source), result.to_json(), as_json=as_json, html=html)
+    else:
+        result = diagnose_traffic(loaded, assumptions, percentile, by)
+        report, json = traffic_report(result, source), result.to_json()
+    if html:
+        from ttft.runs.saved_conversations import saved_conversations
+
+        report.blocks[1:1] = saved_conversations(paths, loaded, assumptions)
+    emit(report, json, as_json=as_json, html=html)
 
 
-def _show_turns(
+def _explained(
     loaded: "Loaded",
     assumptions: "Assumptions",
     percentile: str | None,
     by: str | None,
     source: str,
-    html: Path | None,
-    as_json: bool,
-) -> None:
+) -> tuple["Report", dict[str, object]]:
     from ttft.diagnose.verdicts.turns import diagnose_turns
     from ttft.render.turns import turns_report
 
     result = diagnose_turns(loaded, assumptions, percentile, by)
-    emit(turns_report(result, source), result.to_json(), as_json=as_json, html=html)
+    return turns_report(result, source), result.to_json()
 
 
 def _watch(

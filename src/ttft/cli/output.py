@@ -1,6 +1,7 @@
 """Results go to standard output, and everything else to standard error."""
 
 import os
+import select
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -13,11 +14,24 @@ from ttft.runs.files import to_json, write_page
 if TYPE_CHECKING:
     from ttft.render.blocks import Report
 
+_MOST_CHARS_AT_ONCE = 1000  # A pipe that has any room takes 4 KiB without blocking.
+
 
 def say(text: str) -> None:
     print(
         "".join(char if char.isprintable() else " " for char in text), file=sys.stderr, flush=True
     )
+
+
+def say_if_room(text: str) -> bool:
+    """For a server that must not wait on a full pipe or a paused terminal. Returns if it did."""
+    try:
+        _, writable, _ = select.select([], [sys.stderr], [], 0)
+        if writable:
+            say(text[:_MOST_CHARS_AT_ONCE])
+    except (OSError, ValueError):  # Its reader has gone, or it is no file.
+        return False
+    return bool(writable)
 
 
 def warn(text: str) -> None:

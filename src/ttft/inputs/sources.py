@@ -32,9 +32,10 @@ from ttft.inputs.formats import (
     vllm_bench,
 )
 from ttft.inputs.formats.file import Format, Guess, InputFile
+from ttft.inputs.records import stream_records
 from ttft.inputs.tables import is_parquet
 from ttft.inputs.text import DamagedFileError, text_blocks
-from ttft.record.record import SideCall
+from ttft.record.record import Record, SideCall
 from ttft.record.run import Run, RunInfo
 from ttft.record.table import Columns, Table, joined
 
@@ -118,6 +119,13 @@ def load(
     if loaded.table.flag("simulated").any():
         warnings.append("These requests are simulated, not measured.")
     return loaded
+
+
+def own_records(paths: Sequence[Path]) -> Iterator[Record]:
+    """Whole records from files that were loaded, where those are ttft's and can be read again."""
+    for path in filter(Path.is_file, _files(paths)):
+        with contextlib.suppress(InputError):
+            yield from stream_records(path, Run(None, []))
 
 
 def _files(paths: Sequence[Path]) -> dict[Path, bool]:

@@ -4,12 +4,8 @@ import asyncio
 import base64
 import binascii
 import hmac
-import multiprocessing
-import os
-import signal
-import threading
-import time
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor
+from urllib.parse import parse_qsl
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -17,36 +13,45 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from ttft.net.address import is_loopback
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front
+from ttft.proxy.held_prompts import MAX_HELD_BYTES
 from ttft.proxy.hosts import site_of
 from ttft.proxy.messages import Incoming, Reply, error_reply
 from ttft.proxy.metrics import Metrics
+from ttft.proxy.painter import Painter
+from ttft.proxy.recent import Remembered
 from ttft.proxy.recording import Recorder
-from ttft.render.proxy_state import ProxyState, UpstreamState
+from ttft.proxy.snapshot import state_of
 
 PREFIX = "/_ttft"
-_FRESH_FOR_S = 1.0
 _POLICY = (
     b"default-src 'none'; script-src 'self' 'unsafe-inline'; style-src 'unsafe-inline'; "
     b"connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
-_PAINTER_NICENESS = 10  # Streams go first.
+_HTML_HEADERS = (
+    (b"content-security-policy", _POLICY),
+    (b"cross-origin-resource-policy", b"same-origin"),
+    (b"x-content-type-options", b"nosniff"),
+)
+_FROM_OUR_PAGE_OR_NONE = (b"same-origin", b"none")  # Values of Sec-Fetch-Site.
+_SIGNS_OF_A_HOP = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
+_NOT_HELD = (
+    f"The proxy no longer holds both prompts: it keeps the latest {MAX_HELD_BYTES >> 20} MiB."
+)
+_NEEDS_KEY = "Through another proxy, the text of prompts is shown only with a `--page-key`."
 
 
 class Pages:
-    """A process of its own draws the page, as a diagnosis would hold up every stream."""
-
     def __init__(
-        self, dispatch: Dispatch, recorder: Recorder, metrics: Metrics, is_on_loopback: bool
+        self,
+        dispatch: Dispatch,
+        recorder: Recorder,
+        metrics: Metrics,
+        painter: Painter,
+        is_on_loopback: bool,
     ) -> None:
         self._dispatch, self._recorder, self._metrics = dispatch, recorder, metrics
+        self._painter = painter
         self._is_on_loopback = is_on_loopback
-        self._painter: ProcessPoolExecutor | None = None
-        self._drawing: asyncio.Future[bytes] | None = None
-        self._drawn_s = 0.0
-
-    def close(self) -> None:
-        if self._painter:
-            self._painter.shutdown(cancel_futures=True)
 
     async def answer(self, request: Incoming) -> Reply:
         route = request.path.removeprefix(PREFIX)
@@ -63,16 +68,40 @@ class Pages:
         if route == "/metrics":
             return Reply(200, CONTENT_TYPE_LATEST.encode(), self._metrics.page())
         try:
-            if route == "/plotly.js":
-                script = await asyncio.wrap_future(self._pool().submit(_plotly))
-                return Reply(200, b"text/javascript; charset=utf-8", script)
-            if route == "/":
-                policy = ((b"content-security-policy", _POLICY),)
-                return Reply(200, b"text/html; charset=utf-8", await self._page(), policy)
+            return await self._painted(route, request)
         except BrokenExecutor:
-            self._painter = self._drawing = None
             return error_reply(503, "The process that draws the page has died. Reload.")
+
+    async def _painted(self, route: str, request: Incoming) -> Reply:
+        query = dict(parse_qsl(request.target.partition(b"?")[2].decode("latin-1")))
+        if route == "/plotly.js":
+            return Reply(200, b"text/javascript; charset=utf-8", await self._painter.script())
+        if route == "/difference":
+            return await self._difference(query.get("id", ""), request)
+        state = state_of(self._dispatch, self._recorder, request.called_origin.decode("latin-1"))
+        if route == "/":
+            return _html(await self._painter.page(state))
+        if route == "/update":
+            return _html(await self._painter.update(state, query.get("has", "").split(",")))
         return error_reply(404, "The proxy's routes are /_ttft/, /_ttft/metrics and /_ttft/health.")
+
+    async def _difference(self, request_id: str, request: Incoming) -> Reply:
+        """The only route that gives the text of prompts."""
+        if request.named.get(b"sec-fetch-site", b"none") not in _FROM_OUR_PAGE_OR_NONE:
+            return error_reply(403, "Only the proxy's own page may ask for prompts.")
+        if not (serials := await self._painter.serials_to_compare(request_id)):
+            return error_reply(404, "That request is no longer among the proxy's recent ones.")
+        held, why_no_text = self._recorder.held_prompts, _NOT_HELD
+        # A reverse proxy's visitors come from loopback, wherever they are.
+        is_passed_on = any(name in request.named for name in _SIGNS_OF_A_HOP)
+        if is_passed_on and not self._dispatch.settings.page_key:
+            held, why_no_text = None, _NEEDS_KEY
+        compared = [
+            Remembered(line, held.get(serial) if held else None)
+            for serial in serials
+            if (line := self._recorder.recent.get(serial))
+        ]
+        return _html(await self._painter.difference(request_id, compared, why_no_text))
 
     def _refusal(self, request: Incoming) -> Reply | None:
         if key := self._dispatch.settings.page_key:
@@ -85,42 +114,6 @@ class Pages:
         if self._is_on_loopback and is_loopback(site_of(f"//{host}").host):
             return None
         return error_reply(403, "Off loopback, this page needs the proxy to have a --page-key.")
-
-    async def _page(self) -> bytes:
-        is_stale = time.monotonic() - self._drawn_s > _FRESH_FOR_S
-        if self._drawing is None or (self._drawing.done() and is_stale):
-            self._drawn_s = time.monotonic()
-            self._drawing = asyncio.wrap_future(self._pool().submit(_draw, self._state()))
-        return await asyncio.shield(self._drawing)
-
-    def _state(self) -> ProxyState:
-        dispatch, recorder, now_s = self._dispatch, self._recorder, time.monotonic()
-        upstreams = [
-            UpstreamState(
-                each.name,
-                each.kind,
-                each.is_fallback,
-                each.replica.is_up,
-                each.in_flight,
-                sum(ticket.prefilled_s > now_s for ticket in each.replica.tickets),
-            )
-            for each in dispatch.upstreams
-        ]
-        return ProxyState(
-            list(recorder.recent),
-            upstreams,
-            dispatch.waiting,
-            recorder.requests,
-            recorder.second_tries,
-            recorder.duplicated_tokens,
-            recorder.unread.notice(),
-        )
-
-    def _pool(self) -> ProcessPoolExecutor:
-        self._painter = self._painter or ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), _start_painter
-        )
-        return self._painter
 
 
 class PageVisit:
@@ -166,27 +159,5 @@ def _offered_keys(request: Incoming) -> list[bytes]:
     return [offered, request.named.get(b"x-api-key", b"")]
 
 
-def _start_painter() -> None:
-    def end_with_the_proxy() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        os._exit(0)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(os, "nice"):
-        os.nice(_PAINTER_NICENESS)
-    threading.Thread(target=end_with_the_proxy, daemon=True).start()
-
-
-def _draw(state: ProxyState) -> bytes:
-    from ttft.render.html import page_of
-    from ttft.render.proxy import proxy_report
-
-    return page_of(proxy_report(state), is_live=True).encode(errors="replace")
-
-
-def _plotly() -> bytes:
-    from ttft.render.html import plotly_script
-
-    return plotly_script().encode()
+def _html(body: bytes) -> Reply:
+    return Reply(200, b"text/html; charset=utf-8", body, _HTML_HEADERS)

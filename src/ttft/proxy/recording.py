@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,19 +11,18 @@ from ttft.apis.fingerprinting import Fingerprinter
 from ttft.apis.request import Body
 from ttft.proxy.asked import Asked, storable
 from ttft.proxy.attempt import Attempt
+from ttft.proxy.held_prompts import HeldPrompts
 from ttft.proxy.messages import Incoming
 from ttft.proxy.metrics import Metrics
+from ttft.proxy.recent import RecentLines
 from ttft.proxy.side_calls import is_known_side_path, side_call_of
 from ttft.proxy.unread import UnreadPosts
 from ttft.record.record import Failure, Line, Record, SideCall
 from ttft.record.scrubbing import keepable_body
 from ttft.servers.describing import describe
 
-RECENT_RECORDS = 2000
-_MAX_RECENT_BYTES = 1 << 25  # A long answer's gaps make a long record.
 
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Passage:
     request: Incoming
     queue_depth: int
@@ -38,6 +36,11 @@ class Passage:
     def since_ms(self, at_ns: int) -> float:
         return max(at_ns - self.arrived_ns, 1000) // 1000 / 1000
 
+    @property
+    def has_token(self) -> bool:
+        taps = (each.tap for each in self.attempts if each.tap)
+        return any(tap.parser.reading.token_times_ns for tap in taps)
+
 
 class Recorder:
     def __init__(
@@ -46,9 +49,12 @@ class Recorder:
         metrics: Metrics,
         keeps_prompts: bool,
         loaded_model: str | None,
+        held_prompts: HeldPrompts | None,
     ) -> None:
-        self.recent: deque[bytes] = deque()
-        self._recent_bytes = 0
+        self.recent = RecentLines()
+        self.held_prompts = held_prompts
+        self.under_way: dict[Passage, None] = {}  # Model calls, the oldest first.
+        self.on_request: Callable[[int], None] = lambda serial: None
         self.requests = self.failed = self.second_tries = self.duplicated_tokens = 0
         self.unread = UnreadPosts()
         self.runner_options: Body = {}  # As clients last gave them for the model kept loaded.
@@ -56,11 +62,17 @@ class Recorder:
         self._loaded_model = loaded_model and loaded_model.removesuffix(":latest")
         self._fingerprinter = Fingerprinter()
 
+    def expect(self, passage: Passage) -> None:
+        if passage.asked:
+            self.under_way[passage] = None
+
     def keep(self, passage: Passage) -> None:
+        self.under_way.pop(passage, None)
         request, asked = passage.request, passage.asked
         if not (asked and request.api):
             if side_call := _side_call_of(passage):
                 self._write(side_call)
+                self.recent.add(msgspec.json.encode(side_call))
             if request.method == b"POST" and not is_known_side_path(request.path):
                 self.unread.add(request.path)
             return
@@ -75,19 +87,17 @@ class Recorder:
         self.duplicated_tokens += record.duplicated_tokens or 0
         upstreams_tried = len({each.upstream for each in passage.attempts})
         self._metrics.count(record, upstreams_tried, passage.is_hedged)
-        self._remember(msgspec.json.encode(record))
+        serial = self.recent.add(msgspec.json.encode(record))
+        if self.held_prompts:
+            self.held_prompts.hold(serial, asked.segments, headers)
+            self.held_prompts.drop_before(self.recent.oldest_serial)
+        self.on_request(serial)
         if self._keeps_prompts:
             record.body = keepable_body(asked.body)
         self._write(record)
         if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
             options = asked.body.get("options")
             self.runner_options = options if isinstance(options, dict) else {}
-
-    def _remember(self, line: bytes) -> None:
-        self.recent.append(line)
-        self._recent_bytes += len(line)
-        while len(self.recent) > RECENT_RECORDS or self._recent_bytes > _MAX_RECENT_BYTES:
-            self._recent_bytes -= len(self.recent.popleft())
 
 
 def _side_call_of(passage: Passage) -> SideCall | None:

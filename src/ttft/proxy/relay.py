@@ -50,6 +50,10 @@ class Relay:
         self._may_hold, self._is_over = True, False
         self._has_judged_silence = False
 
+    @property
+    def passage(self) -> Passage:
+        return self._passage
+
     def start(self) -> None:
         try:
             self._priority = priority_of(self._request)

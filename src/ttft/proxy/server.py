@@ -13,12 +13,15 @@ from ttft.net.loop import wait_until
 from ttft.proxy import upkeep
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front, Handler
+from ttft.proxy.held_prompts import HeldPrompts
 from ttft.proxy.hosts import HostCheck, Site
 from ttft.proxy.messages import Incoming, error_reply
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.pages import Pages, PageVisit, is_own
+from ttft.proxy.painter import Painter
 from ttft.proxy.recording import Recorder
 from ttft.proxy.relay import Relay
+from ttft.proxy.request_lines import PrintLine, RequestLines
 from ttft.record.record import Line
 
 IDLE_CLIENT_S = 600.0
@@ -36,11 +39,19 @@ class Proxy:
         count_dropped: Callable[[], int] = lambda: 0,
     ) -> None:
         settings, metrics = dispatch.settings, Metrics(dispatch, count_dropped)
-        self.recorder = Recorder(write, metrics, settings.keeps_prompts, settings.loaded_model)
         self.dispatch, self._listener = dispatch, listener
         self.url = url_of(listener.getsockname())
         self.is_on_loopback = is_loopback(listener.getsockname()[0])
-        self._pages = Pages(dispatch, self.recorder, metrics, self.is_on_loopback)
+        has_page = self.is_on_loopback or settings.page_key
+        self.recorder = Recorder(
+            write,
+            metrics,
+            keeps_prompts=settings.keeps_prompts,
+            loaded_model=settings.loaded_model,
+            held_prompts=HeldPrompts() if has_page else None,
+        )
+        self._painter = Painter(self.recorder.recent)
+        self._pages = Pages(dispatch, self.recorder, metrics, self._painter, self.is_on_loopback)
         self._hosts = HostCheck(
             listening=Site(*listener.getsockname()[:2]),
             upstreams=[each.endpoint.address for each in dispatch.replicas],
@@ -49,9 +60,17 @@ class Proxy:
         self._fronts: set[Front] = set()
         self._is_draining = False
 
-    async def serve(self, on_ready: Callable[[], None], warn: Callable[[str], None]) -> None:
+    async def serve(
+        self,
+        on_ready: Callable[[], None],
+        warn: Callable[[str], None],
+        print_line: PrintLine | None = None,
+    ) -> None:
         """Until cancelled. Answers then get time to finish, unless it is cancelled again."""
         chores = await self._start_upkeep(warn)
+        if lines := print_line and RequestLines(self._painter, print_line):
+            self.recorder.on_request = lines.on_request
+            lines.start()
         server = await asyncio.get_running_loop().create_server(
             lambda: Front(self._handler_for, self._fronts), sock=self._listener, backlog=_BACKLOG
         )
@@ -73,7 +92,10 @@ class Proxy:
             chore.cancel()
         for upstream in self.dispatch.upstreams:
             upstream.idle.close()
-        self._pages.close()
+        if lines:
+            with contextlib.suppress(asyncio.CancelledError):
+                await lines.finish()
+        self._painter.close()
 
     def _handler_for(self, request: Incoming, front: Front) -> Handler:
         if self._is_draining:
@@ -81,7 +103,9 @@ class Proxy:
         refusal = _STOPPING if self._is_draining else self._hosts.refusal(request)
         if refusal or is_own(request):
             return PageVisit(self._pages, request, front, refusal)
-        return Relay(request, front, self.dispatch, self.recorder.keep)
+        relay = Relay(request, front, self.dispatch, self.recorder.keep)
+        self.recorder.expect(relay.passage)
+        return relay
 
     def _has_drained(self) -> bool:
         self._close_clients(idle_s=_IDLE_WHILE_DRAINING_S)

@@ -48,6 +48,8 @@ class Upstream:
         self.in_flight = 0
         self.used_s = float("-inf")
         self.answered_s = -math.inf  # When its model last began an answer.
+        self.heard_s = -math.inf  # When it last answered anything, a health check too.
+        self.why_down = ""
         self.latest_wait_s = math.inf  # How long that took.
         self.on_health: Callable[[Upstream], None] = lambda upstream: None
         self._say = say
@@ -72,11 +74,13 @@ class Upstream:
         self._shunned_until_s = max(self._shunned_until_s, time.monotonic() + at_least_s)
         if self.replica.is_up:
             self.replica.is_up = False
+            self.why_down = why
             self._say(f"{self.name} is down. {why}")
             self.on_health(self)
 
     def readmit(self) -> None:
-        if not self.replica.is_up and time.monotonic() >= self._shunned_until_s:
+        self.heard_s = time.monotonic()
+        if not self.replica.is_up and self.heard_s >= self._shunned_until_s:
             self.replica.is_up = True
             self._say(f"{self.name} is back.")
             self.on_health(self)

@@ -22,10 +22,18 @@ _HARMLESS_NAME = re.compile(
     r"(^|_)((cache|routing|partition|sort)_key|(first|last|per|bos|eos|pad|stop)_token)$"
 )
 # How the common issuers' keys begin, a header's value, and a JSON Web Token.
-_SECRET_VALUE = re.compile(
-    r"(sk-|gsk_|hf_|xai-|gh[pousr]_|github_pat_|xox[abp]-|AIza|AKIA)[\w-]{12,}$"
-    r"|Bearer \S{8,}$|eyJ[\w-]+\.[\w-]+\."
+_ISSUED_KEY = r"(sk-|gsk_|hf_|xai-|gh[pousr]_|github_pat_|xox[abp]-|AIza|AKIA)[\w-]{12,}"
+_BEARER = r"Bearer \S{8,}"
+_WEB_TOKEN = r"eyJ[\w-]+\.[\w-]+\."
+_SECRET_VALUE = re.compile(rf"{_ISSUED_KEY}$|{_BEARER}$|{_WEB_TOKEN}")
+_SECRET_IN_TEXT = re.compile(rf"\b({_ISSUED_KEY}|{_BEARER}|{_WEB_TOKEN}[\w-]*)")
+_URL_IN_TEXT = re.compile(r"\b[a-z][a-z0-9+]{0,20}://[^\s\"'\\]+")
+# NAME=value or "name": "value", also inside a string of JSON.
+_SETTING = re.compile(
+    r"(?P<name>\b[A-Za-z][\w-]{0,60})(?P<sign>[\\\"']{0,2} ?[:=] ?[\\\"']{0,2})"
+    r"(?P<value>[^\s\\\"',;=:]{6,})"
 )
+_CODE_WORD = re.compile(r"[A-Za-z_.]+[(\[].*|self\..*")  # A call or an attribute holds no key.
 _URL = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]*://)([^/?#\s]*@)?(?P<rest>[^?\s]*)(\?(?P<query>\S*))?"
 )
@@ -88,6 +96,18 @@ def redacted(text: str, secrets: Iterable[str]) -> str:
         if len(secret) >= _LEAST_SECRET_CHARS:
             text = text.replace(secret, "[redacted]")
     return "".join(char if char.isprintable() else " " for char in text)
+
+
+def without_credentials(text: str, secrets: Iterable[str]) -> str:
+    """A line of a prompt, to be shown: without `secrets`, or what looks or is named like one."""
+
+    def scrubbed_setting(setting: re.Match[str]) -> str:
+        is_hidden = _is_secret_name(setting["name"]) and not _CODE_WORD.fullmatch(setting["value"])
+        return f"{setting['name']}{setting['sign']}[redacted]" if is_hidden else setting[0]
+
+    text = _SECRET_IN_TEXT.sub("[redacted]", redacted(text.expandtabs(4), secrets))
+    text = _URL_IN_TEXT.sub(lambda url: without_url_secrets(url[0]), text)
+    return _SETTING.sub(scrubbed_setting, text)
 
 
 def keepable_body(body: dict[str, Any]) -> dict[str, Any] | None:

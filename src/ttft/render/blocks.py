@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from ttft.diagnose.prompts.difference import Fate, ShownLine
 from ttft.render.charts import Chart
 
 
@@ -101,6 +102,65 @@ class Charts:
 
 
 @dataclass
+class PromptStretch:
+    fate: Fate
+    title: str
+    note: str
+    lines: Sequence[ShownLine]
+
+
+@dataclass
+class Difference:
+    """One prompt beside another, part by part. Only a page shows it."""
+
+    stretches: Sequence[PromptStretch]
+
+
+@dataclass
+class TurnBar:
+    """A request in words, and its tokens as a bar. Tokens that can't be split are `unsplit`."""
+
+    key: str
+    label: str
+    kind: str
+    wait: str
+    wait_ms: float
+    figures: Sequence[str]  # Prompt, new and recomputed tokens.
+    tokens: dict[str, int]
+    reason: str
+    tone: Tone
+    blocks: Sequence["Block"] | None  # What choosing it shows. None is for a live page to fetch.
+
+
+@dataclass
+class TurnBatch:
+    """A few turns, which a live page is sent again only if one of them changes."""
+
+    key: str
+    bars: list[TurnBar]
+    is_folded: bool
+
+
+@dataclass
+class DrawnConversation:
+    key: str
+    title: str
+    note: str
+    advice: Sequence[str]
+    most_tokens: int
+    longest_ms: float
+    batches: list[TurnBatch]
+    is_folded: bool
+
+
+@dataclass
+class Conversations:
+    """Only a page shows them."""
+
+    conversations: Sequence[DrawnConversation]
+
+
+@dataclass
 class Section:
     title: str
     blocks: Sequence["Block"]
@@ -127,6 +187,8 @@ Block = (
     | Commands
     | Expandable
     | Charts
+    | Difference
+    | Conversations
     | Section
     | SideBySide
     | Detail

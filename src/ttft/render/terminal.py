@@ -92,7 +92,7 @@ def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str =
                 _print_blocks(console, block.blocks, "  " if block.title else "")
             case blocks.SideBySide():
                 _print_blocks(console, block.blocks)
-            case blocks.Charts() | blocks.Detail():
+            case blocks.Charts() | blocks.Detail() | blocks.Difference() | blocks.Conversations():
                 pass
             case _:
                 assert_never(block)

@@ -28,11 +28,11 @@ def turn_label(turn: ExplainedTurn) -> str:
 
 def turn_line(turn: ExplainedTurn) -> str:
     """It goes under `TURN_HEADER`."""
-    line = _LINE.format(*_cells(turn)).rstrip()
+    line = _LINE.format(*turn_cells(turn)).rstrip()
     return "".join(char if char.isprintable() else " " for char in line)
 
 
-def _cells(turn: ExplainedTurn) -> list[str]:
+def turn_cells(turn: ExplainedTurn) -> list[str]:
     def split(tokens: int | None) -> str:
         if tokens is None:
             return "-"
@@ -49,16 +49,22 @@ def _cells(turn: ExplainedTurn) -> list[str]:
 
 
 def turns_section(turns: Sequence[ExplainedTurn]) -> Section:
-    table = Grid((*_COLUMNS, ""), [_cells(turn) for turn in turns], "turns", ends_in_words=True)
+    table = Grid((*_COLUMNS, ""), [turn_cells(turn) for turn in turns], "turns", ends_in_words=True)
     blocks: list[Block] = [table]
-    if legend := _legend(turns):
+    if legend := legend_of(turns):
         blocks.append(Text(legend, Tone.MUTED))
-    for client, remedies in client_settings(turns).items():
-        blocks.append(Text(f"The client is {client}. {in_words(remedies)}".rstrip()))
+    blocks += map(Text, client_advice(turns))
     return Section("Turn by turn", blocks)
 
 
-def _legend(turns: Sequence[ExplainedTurn]) -> str:
+def client_advice(turns: Sequence[ExplainedTurn]) -> list[str]:
+    return [
+        f"The client is {client}. {in_words(remedies)}".rstrip()
+        for client, remedies in client_settings(turns).items()
+    ]
+
+
+def legend_of(turns: Sequence[ExplainedTurn]) -> str:
     kinds = {turn.kind for turn in turns}
     notes = []
     if kinds & {RequestKind.TURN, RequestKind.BRANCH}:

@@ -1,0 +1,87 @@
+"""Recent prompts, in memory only, so that the page can show what changed between two of them."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ttft.apis.segments import Segment
+from ttft.record.scrubbing import is_secret
+
+MAX_HELD_BYTES = 64 << 20
+# What Python spends on holding a text, a part of a prompt and a prompt, beyond their characters.
+_BYTES_A_TEXT = 160
+_BYTES_A_PART = 24
+_BYTES_A_PROMPT = 500
+
+
+class HeldPrompt(NamedTuple):
+    segments: list[Segment]
+    secrets: list[str]  # The request's own credentials, to be hidden if the text repeats them.
+
+
+class _Entry(NamedTuple):
+    """Columns, as they take a quarter of the room that a tuple for each part would."""
+
+    places: tuple[str, ...]
+    roles: tuple[str, ...]
+    texts: tuple[str, ...]
+    secrets: tuple[str, ...]
+
+
+class _Shared:
+    __slots__ = ("size_bytes", "text", "uses")
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.size_bytes = _BYTES_A_TEXT + sys.getsizeof(text)
+        self.uses = 0
+
+
+class HeldPrompts:
+    """Each turn repeats the last one's parts, so a text is held once. The oldest go first."""
+
+    def __init__(self, max_bytes: int = MAX_HELD_BYTES) -> None:
+        self.size_bytes = 0
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[int, _Entry] = OrderedDict()
+        self._shared: dict[str, _Shared] = {}
+
+    def hold(self, serial: int, segments: Sequence[Segment], headers: Mapping[str, str]) -> None:
+        secrets = (value for name, value in headers.items() if is_secret(name, value))
+        self._entries[serial] = _Entry(
+            places=tuple(self._share(each.where) for each in segments),
+            roles=tuple(each.role for each in segments),
+            texts=tuple(self._share(each.text) for each in segments),
+            secrets=tuple(self._share(value.rpartition(" ")[2]) for value in secrets),
+        )
+        self.size_bytes += _BYTES_A_PROMPT + _BYTES_A_PART * len(segments)
+        while self.size_bytes > self._max_bytes:
+            self._drop_oldest()
+
+    def get(self, serial: int) -> HeldPrompt | None:
+        if (entry := self._entries.get(serial)) is None:
+            return None
+        segments = list(map(Segment, entry.places, entry.roles, entry.texts))
+        return HeldPrompt(segments, list(entry.secrets))
+
+    def drop_before(self, serial: int) -> None:
+        while self._entries and next(iter(self._entries)) < serial:
+            self._drop_oldest()
+
+    def _share(self, text: str) -> str:
+        if (shared := self._shared.get(text)) is None:
+            self._shared[text] = shared = _Shared(text)
+            self.size_bytes += shared.size_bytes
+        shared.uses += 1
+        return shared.text
+
+    def _drop_oldest(self) -> None:
+        _, entry = self._entries.popitem(last=False)
+        self.size_bytes -= _BYTES_A_PROMPT + _BYTES_A_PART * len(entry.texts)
+        for text in (*entry.places, *entry.texts, *entry.secrets):
+            shared = self._shared[text]
+            shared.uses -= 1
+            if not shared.uses:
+                del self._shared[text]
+                self.size_bytes -= shared.size_bytes

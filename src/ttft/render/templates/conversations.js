@@ -1,0 +1,3 @@
+addEventListener("click", ({ target }) => {
+  target.closest(".unfold")?.parentElement.toggleAttribute("data-unfolded");
+});
