@@ -29,6 +29,7 @@ from ttft.render.conversations import conversations_section
 from ttft.render.proxy_health import health_of, outage_of
 from ttft.render.proxy_state import ProxyState, UpstreamState, WaitingRequest
 from ttft.render.traffic import MAX_TIME_BANDS, traffic_blocks, traffic_charts
+from ttft.servers.clients.variables import URL_VARIABLES
 from ttft.units import counted, duration
 
 _LEAST_REQUESTS_A_BAND = 10
@@ -53,7 +54,7 @@ def examined(recent: RecentTurns) -> Examined:
     turns = recent.turns()
     conversations: list[Block] = [conversations_section(turns, len(turns))]
     try:
-        diagnosis = diagnose_traffic(recent.loaded(), Assumptions(is_live=True))
+        diagnosis = diagnose_traffic(recent.loaded(), Assumptions(is_live=True), turns=turns)
     except TtftError:
         messages = filter(None, reversed(requests.labels("failure_message").tolist()))
         text = f"No request has had a first token yet. {next(messages, '')}"
@@ -90,7 +91,7 @@ def proxy_report(state: ProxyState, seen: Examined) -> Report:
 
 
 def _how_to_connect(url: str) -> Section:
-    variables = [f"export OPENAI_BASE_URL={shlex.quote(url + '/v1')}"]
+    variables = [f"export {each.name}={shlex.quote(url + each.version)}" for each in URL_VARIABLES]
     return Section(
         "Point a client at the proxy",
         [
