@@ -100,7 +100,7 @@ def _describe_rise(swept: str, rise: Rise, heaviest: SweptStep) -> str:
     else:
         text += f"{name} is {duration(risen_ms)} there, against {before}"
         if heaviest is not step and math.isfinite(heaviest_ms):
-            text += f" and {duration(heaviest_ms)} at {heaviest.value:,g}"
+            text += f", and it reaches {duration(heaviest_ms)} at {heaviest.value:,g}"
         text += "."
         if not _is_clear(rise):
             text += " That step had too few requests to be sure."

@@ -156,7 +156,9 @@ def _concurrency(seen: Probed) -> _Shown:
         return _Shown([])
     parts, is_slower = [], False
     if load.parallel_prefills:
-        parts.append(f"prefills queue beyond {load.parallel_prefills} at once")
+        parts.append(
+            f"reads {counted(load.parallel_prefills, 'prompt')} at a time, and others queue"
+        )
     elif load.extra_wait:
         largest = max(load.extra_wait)
         is_slower = load.extra_wait[largest].is_significant
