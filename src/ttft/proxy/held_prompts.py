@@ -48,6 +48,8 @@ class HeldPrompts:
         self._shared: dict[str, _Shared] = {}
 
     def hold(self, serial: int, segments: Sequence[Segment], headers: Mapping[str, str]) -> None:
+        if sum(sys.getsizeof(each.text) for each in segments) > self._max_bytes:
+            return
         secrets = (value for name, value in headers.items() if is_secret(name, value))
         self._entries[serial] = _Entry(
             places=tuple(self._share(each.where) for each in segments),
