@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ttft.diagnose.traffic.keeping import Assumptions
-from ttft.diagnose.turns.explain import turns_by_row
+from ttft.diagnose.turns.explain import explain_turns
 from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.inputs.sources import Loaded, own_records
 from ttft.render.blocks import Block, Detail, Text, Tone
@@ -32,10 +32,10 @@ def saved_conversations(
     if np.isnan(table["conversation"]).all():
         return []
     latest = table.where(np.arange(len(table))[-MAX_EXPLAINED_REQUESTS:])
-    is_part = len(latest) < len(table)
-    by_row = turns_by_row(replace(loaded, table=latest, warnings=[]), assumptions, is_part)
-    turns = list(by_row.values())[-MAX_DRAWN_REQUESTS:]
-    by_id = {turn.id: turn for turn in by_row.values()}
+    window = replace(loaded, table=latest, warnings=[], is_window=len(latest) < len(table))
+    explained = explain_turns(window, assumptions)
+    turns = explained[-MAX_DRAWN_REQUESTS:]
+    by_id = {turn.id: turn for turn in explained}
     comparable = [turn for turn in turns if turn.compared_with]
     comparable.sort(key=lambda turn: (turn.cause is None, -(turn.wait_ms or 0)))
     stored = {turn.id: turn.compared_with for turn in comparable[:MAX_DIFFERENCES]}
