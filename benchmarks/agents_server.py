@@ -150,7 +150,7 @@ class Handler(field_server.Handler):
         server.slots.append(tokens)
 
         cached_tokens = shared[slot]
-        earlier = [] if prompt.kind == "side" else server.latest_lines.get(prompt.kind, [])
+        earlier = server.latest_lines.get(prompt.kind, [])
         server.latest_lines[prompt.kind] = lines
         recomputed_tokens = max(_repeated_tokens(earlier, lines) - cached_tokens, 0)
         ready_at = started_at + _FLOOR_S + (len(tokens) - cached_tokens) * _TOKEN_S

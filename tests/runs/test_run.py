@@ -133,6 +133,17 @@ def test_a_command_starts_or_fails_as_in_a_shell(upstream, tmp_path, name, statu
     (tmp_path / "script").chmod(0o700)
     done = ttft("run", "--upstream", upstream, "--", name, "--json", cwd=tmp_path, input="7\n")
     assert (done.returncode, done.stdout) == (status, "")
+    assert not list(tmp_path.glob("ttft-runs/run-*"))
+
+
+def test_a_crash_in_the_summary_leaves_the_status(upstream, tmp_path):
+    script = (
+        "import sys; sys.modules['ttft.render.run'] = None; from ttft.cli.main import main; main()"
+    )
+    command = [sys.executable, "-c", script, "run", "--upstream", upstream, *chat(turns=1)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 130
+    assert "The summary failed" in done.stderr
 
 
 def test_each_signal_comes_once_and_the_proxy_outlives_all(upstream, tmp_path):

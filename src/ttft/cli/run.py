@@ -41,7 +41,7 @@ def run_command(
 
     from ttft.runs.wrapped.foreground import exit_as
     from ttft.runs.wrapped.messages import ProxyJob
-    from ttft.runs.wrapped.records_file import hide_from_git, writable_place
+    from ttft.runs.wrapped.records_file import hide_from_git, remove_if_empty, writable_place
     from ttft.runs.wrapped.session import run_behind_proxy
     from ttft.runs.wrapped.wiring import Wiring
 
@@ -59,8 +59,12 @@ def run_command(
             upstreams = ", ".join(each.public_url for each in wiring.upstreams)
             say(f"Proxying {upstreams}. The live page is {proxy_url}/_ttft/")
 
-    ended = run_behind_proxy(wiring, ProxyJob(settings, out, flags.rotation()), on_ready)
-    with suppress(KeyboardInterrupt, OSError):  # The terminal may be gone.
+    try:
+        ended = run_behind_proxy(wiring, ProxyJob(settings, out, flags.rotation()), on_ready)
+    finally:
+        if not flags.out:
+            remove_if_empty(out)
+    with suppress(OSError):  # The terminal may be gone.
         try:
             _print_summary(ended, wiring, out)
         except Exception as error:  # Whatever it is, the command's status stands.
@@ -69,34 +73,23 @@ def run_command(
 
 
 def _print_summary(ended: "WrappedRun", wiring: "Wiring", out: Path) -> None:
-    for warning in ended.warnings:
-        warn(warning)
-    if not ended.lines:
-        return _say_how_to_connect(wiring)
-
-    from ttft.render.run import run_report
     from ttft.render.terminal import print_report
 
+    for warning in ended.warnings:
+        warn(warning)
+    if ended.lines:
+        from ttft.render.run import run_report
+
+        report = run_report(ended.lines, is_partial=ended.is_partial)
+    else:
+        from ttft.render.unconnected import unconnected_report
+
+        report = unconnected_report(wiring.client)
     with redirect_stdout(sys.stderr):  # Standard output is the command's.
-        print_report(run_report(ended.lines, is_partial=bool(ended.forgotten_lines)))
-    if out.is_file():
+        print_report(report)
+    if ended.lines and out.is_file():
         is_rotated = any(out.parent.glob(f"{glob.escape(out.name)}.[0-9]*"))
         files = shlex.quote(str(out)) + ("*" if is_rotated else "")
         say("")
         say(f"Records: {out}")
         say(f"Next: ttft diagnose {files} --turns")
-
-
-def _say_how_to_connect(wiring: "Wiring") -> None:
-    say("No request to a model came through the proxy.")
-    if wiring.client:
-        say(wiring.client.connecting)
-    else:
-        say(
-            "The command must take its address from a variable such as OPENAI_BASE_URL, "
-            "ANTHROPIC_BASE_URL, GOOGLE_GEMINI_BASE_URL or OLLAMA_HOST."
-        )
-    say(
-        "To set the address by hand, add --port 8100 to `ttft run`, and make the client's base URL "
-        "http://127.0.0.1:8100/v1."
-    )

@@ -65,6 +65,8 @@ def run_in_foreground(launch: Launch) -> int:
             command.returncode = _wait(command.pid)
             return command.returncode
         finally:
+            # People press Ctrl-C until a program ends. One too many must not cost the summary.
+            handlers[signal.SIGINT] = signal.SIG_IGN
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 

@@ -33,7 +33,7 @@ class ProxyKeeper:
     def __init__(self, job: ProxyJob, listener: socket.socket) -> None:
         # The summary is made from these, as the file may be full, rotated or shared.
         self.lines: deque[bytes] = deque()
-        self.forgotten_lines = 0
+        self.has_forgotten = False
         self.restarts = 0
         self._notices: list[str] = []
         self._job, self._listener = job, listener
@@ -119,7 +119,7 @@ class ProxyKeeper:
                 self._kept_bytes += len(message.json)
                 while self._kept_bytes > _MAX_KEPT_BYTES:
                     self._kept_bytes -= len(self.lines.popleft())
-                    self.forgotten_lines += 1
+                    self.has_forgotten = True
 
 
 def _spawn(link_fd: int, listener_fd: int) -> subprocess.Popen[bytes]:

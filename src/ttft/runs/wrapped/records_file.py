@@ -19,6 +19,12 @@ def hide_from_git(folder: Path, pattern: str) -> None:
             file.write(f"/.gitignore\n/{pattern}\n")
 
 
+def remove_if_empty(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_file() and not path.stat().st_size:
+            path.unlink()
+
+
 def writable_place(wanted: Path, warn: Callable[[str], None]) -> Path:
     try:
         wanted.parent.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from ttft.units import counted
 class WrappedRun:
     status: int  # Negative for death by a signal.
     lines: list[bytes]  # The latest records and side calls.
-    forgotten_lines: int
+    is_partial: bool  # There were earlier ones.
     warnings: list[str]
 
 
@@ -28,16 +28,12 @@ def run_behind_proxy(
     with listen(job.settings.host, job.settings.port) as listener:
         settings = replace(job.settings, port=listener.getsockname()[1])
         keeper = ProxyKeeper(replace(job, settings=settings), listener)
-        status = None
         try:
             keeper.start()
             proxy_url = _local_url(listener)
             on_ready(proxy_url, [*keeper.take_notices(), *wiring.notices()])
             status = run_in_foreground(wiring.launch(proxy_url))
             keeper.stop()
-        except KeyboardInterrupt:
-            if status is None:  # Otherwise it was one Ctrl-C too many for the command.
-                raise
         finally:
             keeper.kill()
     warnings = keeper.take_notices()
@@ -46,7 +42,7 @@ def run_behind_proxy(
             f"The proxy died, and was started again ({counted(keeper.restarts, 'time')}). "
             "Requests that were in flight failed, and have no record."
         )
-    return WrappedRun(status, list(keeper.lines), keeper.forgotten_lines, warnings)
+    return WrappedRun(status, list(keeper.lines), keeper.has_forgotten, warnings)
 
 
 def _local_url(listener: socket.socket) -> str:
