@@ -3,7 +3,8 @@
     unshare -n sh -c 'ip link set lo up; python -m benchmarks.agents --aider PATH --codex PATH'
 
 Each agent finds the server in its own settings, as it would without ttft. Flags that this script
-does not know go to `ttft run`. `--real-model` asks aider's questions of llama-server instead.
+does not know go to `ttft run`. `--real-model` asks aider's questions of llama-server instead,
+once as aider comes and once with the flag that ttft advises.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import socket
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks import agents_sessions
@@ -76,13 +78,12 @@ def against_known_cache(name, program, arguments, flags):
 def on_real_model(program, arguments, flags):
     from benchmarks.servers import demo_gguf, llama_server
 
-    def sessions(program, url, home):
-        return agents_sessions.aider(program, url, home, questions=5, map_tokens=256)
-
     gguf = arguments.gguf or demo_gguf()
-    with llama_server(gguf, "-np 1 -c 8192 -n 16") as url:
-        _, said = run_sessions(sessions, program, url, arguments.out / "real-model.jsonl", flags)
-    print(said)
+    for name, aiders_flags in [("real-model", []), ("real-advised", ["--map-refresh", "files"])]:
+        sessions = partial(agents_sessions.aider, questions=4, flags=aiders_flags)
+        with llama_server(gguf, "-np 1 -c 8192 -n 16") as url:
+            _, said = run_sessions(sessions, program, url, arguments.out / f"{name}.jsonl", flags)
+        print(said, flush=True)
 
 
 def main():

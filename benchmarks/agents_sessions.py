@@ -1,6 +1,7 @@
 """How each real agent is set up and asked a few questions, in a home of its own."""
 
 import json
+import shlex
 import subprocess
 from dataclasses import dataclass, field
 
@@ -58,20 +59,15 @@ def _question(number):
 
 
 def _aider(program, url, flags, lines):
-    command = [program, "--model", f"openai/{MODEL}", *flags]
+    command = [program, "--model", f"openai/{MODEL}", "--map-tokens", "1024", *flags]
     command += ["--no-analytics", "--no-check-update", "--no-show-model-warnings"]
     command += ["--no-show-release-notes", "--yes-always", "--no-pretty", "--no-fancy-input"]
     environment = {"OPENAI_API_BASE": f"{url}/v1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     return [Session(command, environment, typed="\n".join([*lines, "/exit\n"]))]
 
 
-def aider(program, url, home, questions=9, map_tokens=1024):
-    return _aider(
-        program,
-        url,
-        ["--map-tokens", str(map_tokens)],
-        [_question(number + 1) for number in range(questions)],
-    )
+def aider(program, url, home, questions=9, flags=()):
+    return _aider(program, url, flags, [_question(number + 1) for number in range(questions)])
 
 
 def aider_edits(program, url, home):
@@ -79,9 +75,7 @@ def aider_edits(program, url, home):
     for number in range(1, 6):
         name = module_name(number)
         lines += [f"/add {name}", f"Question {number}: Add a comment to {name}."]
-    return _aider(
-        program, url, ["--map-tokens", "1024", "--edit-format", "diff", "--no-auto-lint"], lines
-    )
+    return _aider(program, url, ["--edit-format", "diff", "--no-auto-lint"], lines)
 
 
 def opencode(program, url, home):
@@ -120,13 +114,12 @@ def qwen_code(program, url, home):
     }
     _write(home / ".qwen/settings.json", json.dumps(settings))
     environment = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_MODEL": MODEL}
-    return [
-        Session(
-            [program, "--yolo", *(["-c"] if number > 1 else []), "-p", _question(number)],
-            environment,
-        )
+    commands = [
+        shlex.join([program, "--yolo", *(["-c"] if number > 1 else []), "-p", _question(number)])
         for number in (1, 2, 3)
     ]
+    # It rewrites its history on resuming, which shows only if one run sees both sides of that.
+    return [Session(["sh", "-c", " && ".join(commands)], environment)]
 
 
 def _write(path, text):

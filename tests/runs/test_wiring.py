@@ -128,6 +128,13 @@ def test_aiders_files_are_outranked(wire, name, text, added):
     assert wire("aider", files={name: text}).launch(PROXY).command == ["aider", *added.split()]
 
 
+def test_another_server_in_aiders_dotenv_is_left_alone(wire):
+    files = {"project/.env": "OPENAI_API_BASE=https://a.example/v1"}
+    wiring = wire("aider", "localhost:11434", files, OLLAMA_API_BASE="http://localhost:11434")
+    assert wiring.launch(PROXY).command == ["aider"]
+    assert "OPENAI_BASE_URL" not in moved(wiring)
+
+
 def test_qwen_codes_flag_is_replaced(wire):
     wiring = wire("qwen --openai-base-url=http://a:1/v1")
     assert wiring.launch(PROXY).command == ["qwen", f"--openai-base-url={PROXY}/v1"]

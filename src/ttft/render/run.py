@@ -39,7 +39,7 @@ def run_report(lines: Sequence[bytes], is_partial: bool) -> Report:
         note = f"Those are the last {_LATEST_ROWS} and the slowest others, of {len(turns):,}."
         blocks.append(Text(note, Tone.MUTED))
     try:
-        diagnosis = diagnose_traffic(recent.loaded(), Assumptions())
+        diagnosis = diagnose_traffic(recent.loaded(), Assumptions(), turns=turns)
         headline, *details = traffic_blocks(diagnosis, Charts(list))
         findings = [each for each in details if _has_findings(each)]
         warnings = diagnosis.warnings

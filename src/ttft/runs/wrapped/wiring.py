@@ -38,7 +38,11 @@ class Wiring:
         self._program, self._environment = command[:first_argument], environment
         self._invocation = _invocation(command[first_argument:], environment)
         self._own = self._addressing.settings(self._invocation) if self._addressing else []
-        self._variables = {each: setting_of(each, environment) for each in URL_VARIABLES}
+        outranking = {each.name: each for each in self._own}  # As from a .env file.
+        self._variables = {
+            each: outranking.get(each.name) or setting_of(each, environment)
+            for each in URL_VARIABLES
+        }
         named = [each for each in (*self._own, *self._variables.values()) if each.url]
 
         self._is_given = bool(given_urls)
@@ -95,8 +99,14 @@ class Wiring:
         return {value for name in names if (value := self._environment.get(name))}
 
     def _moved_own(self) -> list[AddressSetting]:
-        matching = list(filter(self._names_upstream, self._own))
-        return matching or (self._own[:1] if self._is_given else [])
+        variables = {each.name: each for each in URL_VARIABLES}
+        others = [each for each in self._own if each.name not in variables]
+        moved = list(filter(self._names_upstream, others))
+        if self._is_given and not moved:
+            moved = others[:1]
+        return moved + [
+            s for s in self._own if s.name in variables and self._moves(variables[s.name])
+        ]
 
     def _names_upstream(self, setting: AddressSetting) -> bool:
         with suppress(InputError):
