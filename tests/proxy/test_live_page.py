@@ -100,7 +100,7 @@ def test_the_page_keeps_the_readers_place_while_traffic_flows(truth, talk, page,
         row = page.locator(".turn[data-id=r3]")
         row.locator("summary").click()
         shows(row.locator(".lines .removed"), "It is 12:02.")
-        shows(row.locator(".lines .added"), f"It is 12:03. {HOSTILE} [redacted] [redacted]")
+        shows(row.locator(".changed .added"), f"It is 12:03. {HOSTILE} [redacted] [redacted]")
         assert row.locator(".added mark").inner_text() == "3" and not page.locator("img").count()
         page.locator(".conversation h3").evaluate("h => getSelection().selectAllChildren(h)")
         before = page.evaluate(PLACE)

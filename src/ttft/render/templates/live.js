@@ -131,7 +131,7 @@ function isOnScreen(element) {
 // Best first: what is being read, and then, unless the page is at its top, whatever is in view.
 function anchors() {
   const selected = getSelection().isCollapsed ? null : getSelection().anchorNode.parentElement;
-  const used = [selected, document.activeElement, ...main.querySelectorAll("[open]")];
+  const used = [document.activeElement, selected, ...main.querySelectorAll("[open]")];
   const landmarks = scrollY ? main.querySelectorAll("h1, h2, h3, summary, tr, .chart") : [];
   return [...used, ...landmarks].filter(each => main.contains(each) && isOnScreen(each));
 }
