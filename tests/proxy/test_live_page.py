@@ -112,7 +112,9 @@ def test_the_page_keeps_the_readers_place_while_traffic_flows(truth, talk, page,
             shows(page.locator("main"), f"{total} requests")
         after = page.evaluate(PLACE)
         assert after == before | {"top": pytest.approx(before["top"], abs=2)}
-        assert chart.evaluate("chart => chart.data[0].x.length") == 32
+        chart.scroll_into_view_if_needed()
+        page.wait_for_function("() => document.querySelector('.chart').data[0].x.length == 32")
+        assert page.evaluate(PLACE)["zoom"] == before["zoom"]
         shows(page.locator("#status"), "The text that you selected is held")
         page.evaluate("getSelection().removeAllRanges()")
         shows(page.locator(".conversation h3"), "32 turns")

@@ -1,6 +1,7 @@
 """The process that explains and draws recent requests, as that work would hold up every stream."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -11,13 +12,15 @@ from functools import cache
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
-from ttft.proxy.recent import Backlog, RecentLines, Remembered
+from ttft.proxy.recent import RecentLines, Remembered
 from ttft.render.proxy_state import ProxyState
 
 if TYPE_CHECKING:  # It loads NumPy, which the relay's process does without.
     from ttft.proxy.picture import Picture
 
 _NICENESS = 10  # Streams go first.
+_KEEP_UP_EVERY_S = 1.0
+_MOST_UNREAD_BYTES = 6 << 20  # Ordinary records, however many come, stay under this.
 
 
 class Painter:
@@ -27,7 +30,7 @@ class Painter:
         self._recent = recent
         self._pool: ProcessPoolExecutor | None = None
         self._next_serial = 0
-        self._one_at_a_time = asyncio.Lock()  # Or waiting questions would each hold a backlog.
+        self._one_at_a_time = asyncio.Lock()  # So that records arrive in order.
 
     async def page(self, state: ProxyState) -> bytes:
         return bytes(await self._ask(methodcaller("page", state)))
@@ -51,20 +54,34 @@ class Painter:
         question = methodcaller("difference", request_id, compared, why_no_text)
         return bytes(await self._ask(question))
 
-    async def _ask(self, question: methodcaller) -> Any:
+    async def keep_up(self) -> None:
+        """Long prompts' records take seconds to read, which a first visitor should not wait for."""
+        while True:
+            await asyncio.sleep(_KEEP_UP_EVERY_S)
+            if self._recent.bytes_since(self._next_serial) > _MOST_UNREAD_BYTES:
+                with contextlib.suppress(Exception):  # A visitor will be told of any fault.
+                    await self._ask(None)
+
+    async def _ask(self, question: methodcaller | None) -> Any:
         """Raises BrokenExecutor if the process has died. The next question starts another."""
         async with self._one_at_a_time:
-            if self._pool is None:
-                self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
-            backlog = self._recent.since(self._next_serial)
-            self._next_serial = self._recent.next_serial
-            try:
-                answer = asyncio.wrap_future(self._pool.submit(_answer, backlog, question))
-                return await asyncio.shield(answer)  # If the asker leaves, the records still go.
-            except BrokenExecutor:
-                self._pool = None
-                self._next_serial = 0
-                raise
+            wanted_serial = self._recent.next_serial
+            while self._next_serial < wanted_serial:
+                backlog = self._recent.since(self._next_serial)
+                self._next_serial = backlog.first_serial + len(backlog.lines)
+                await self._run(methodcaller("add", backlog))
+            return await self._run(question) if question else None
+
+    async def _run(self, call: methodcaller) -> object:
+        if self._pool is None:
+            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+        try:
+            answer = asyncio.wrap_future(self._pool.submit(_answer, call))
+            return await asyncio.shield(answer)  # If the asker leaves, the records still go.
+        except BrokenExecutor:
+            self._pool = None
+            self._next_serial = 0
+            raise
 
     def close(self) -> None:
         if self._pool:
@@ -94,6 +111,5 @@ def _picture() -> "Picture":
     return Picture()
 
 
-def _answer(backlog: Backlog, question: methodcaller) -> object:
-    _picture().add(backlog)
-    return question(_picture())
+def _answer(call: methodcaller) -> object:
+    return call(_picture())

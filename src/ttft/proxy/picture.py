@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ttft.diagnose.turns.recent import RecentTurns
 from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.proxy.recent import RECENT_RECORDS, Backlog, Remembered
-from ttft.record.record import Record, SideCall
+from ttft.record.record import Fingerprint, Record, SideCall
 from ttft.render.blocks import Report
 from ttft.render.conversations import KnownPrompt, chosen_blocks
 from ttft.render.html import fragment_of, page_of, plotly_script, update_of
@@ -18,6 +18,7 @@ from ttft.render.proxy_state import ProxyState
 from ttft.render.turns import TURN_HEADER, turn_line
 
 _MOST_GAPS = 200
+_MOST_SHARED_PARTS = 20_000
 _decoder: msgspec.json.Decoder[Record | SideCall] = msgspec.json.Decoder(Record | SideCall)
 
 
@@ -25,6 +26,7 @@ class Picture:
     def __init__(self) -> None:
         self._recent = RecentTurns(RECENT_RECORDS)
         self._serials: OrderedDict[str, int] = OrderedDict()  # By id, of those in `_recent`.
+        self._parts: dict[tuple[str, str, str], Fingerprint] = {}
         self._examined: Examined | None = None
 
     def add(self, backlog: Backlog) -> None:
@@ -39,6 +41,7 @@ class Picture:
             self._serials[line.id] = serial
             if len(self._serials) > RECENT_RECORDS:
                 self._serials.popitem(last=False)
+            line.fingerprints = self._shared(line.fingerprints)
             self._recent.add(_without_gaps(line))
 
     def page(self, state: ProxyState) -> bytes:
@@ -72,6 +75,12 @@ class Picture:
                 prompts = None
         blocks = chosen_blocks(turn, self._turn(turn.compared_with), prompts, why_no_text)
         return _encoded(fragment_of(blocks))
+
+    def _shared(self, parts: list[Fingerprint]) -> list[Fingerprint]:
+        """One object for a part that every turn repeats, as many turns' parts are remembered."""
+        if len(self._parts) > _MOST_SHARED_PARTS:
+            self._parts.clear()
+        return [self._parts.setdefault((p.where, p.role, p.digests), p) for p in parts]
 
     def _seen(self) -> Examined:
         self._examined = self._examined or examined(self._recent)

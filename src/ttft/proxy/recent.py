@@ -8,6 +8,7 @@ from ttft.proxy.held_prompts import HeldPrompt
 
 RECENT_RECORDS = 2000
 MAX_RECENT_BYTES = 64 << 20  # A long prompt's fingerprints, or a long answer's gaps, take room.
+_BACKLOG_BYTES = 1 << 20
 
 
 class Backlog(NamedTuple):
@@ -42,10 +43,19 @@ class RecentLines:
         self.next_serial += 1
         return self.next_serial - 1
 
+    def bytes_since(self, serial: int) -> int:
+        return sum(map(len, islice(self._lines, max(serial - self.oldest_serial, 0), None)))
+
     def get(self, serial: int) -> bytes | None:
         return self._lines[serial - self.oldest_serial] if serial >= self.oldest_serial else None
 
     def since(self, serial: int) -> Backlog:
+        """The first few from there on, as sending them to another process copies them twice."""
         first_serial = max(serial, self.oldest_serial)
-        lines = list(islice(self._lines, first_serial - self.oldest_serial, None))
+        lines, size_bytes = [], 0
+        for line in islice(self._lines, first_serial - self.oldest_serial, None):
+            lines.append(line)
+            size_bytes += len(line)
+            if size_bytes > _BACKLOG_BYTES:
+                break
         return Backlog(lines, first_serial)

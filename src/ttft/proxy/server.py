@@ -68,6 +68,7 @@ class Proxy:
     ) -> None:
         """Until cancelled. Answers then get time to finish, unless it is cancelled again."""
         chores = await self._start_upkeep(warn)
+        chores.append(asyncio.create_task(self._painter.keep_up()))
         if lines := print_line and RequestLines(self._painter, print_line):
             self.recorder.on_request = lines.on_request
             lines.start()

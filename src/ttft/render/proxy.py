@@ -7,6 +7,7 @@ import numpy as np
 
 from ttft.diagnose.figures import figures_of
 from ttft.diagnose.traffic.keeping import Assumptions
+from ttft.diagnose.turns.explain import explain_turns
 from ttft.diagnose.turns.recent import RecentTurns
 from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.diagnose.verdicts.traffic import diagnose_traffic
@@ -48,13 +49,14 @@ class Examined(NamedTuple):
 
 
 def examined(recent: RecentTurns) -> Examined:
-    requests = recent.loaded().table
+    loaded = recent.loaded()
+    requests = loaded.table
     if not len(requests):
         return Examined(requests, [], None, [], [], [])
-    turns = recent.turns()
+    turns = explain_turns(loaded)
     conversations: list[Block] = [conversations_section(turns, len(turns))]
     try:
-        diagnosis = diagnose_traffic(recent.loaded(), Assumptions(is_live=True), turns=turns)
+        diagnosis = diagnose_traffic(loaded, Assumptions(is_live=True), turns=turns)
     except TtftError:
         messages = filter(None, reversed(requests.labels("failure_message").tolist()))
         text = f"No request has had a first token yet. {next(messages, '')}"

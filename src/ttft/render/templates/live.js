@@ -1,5 +1,7 @@
 // Asks for the page again and again, and changes only what differs, so the reader keeps their place.
 const UPDATE_EVERY_MS = 1000;
+const REST_FACTOR = 4;  // A slow update is followed by a longer rest.
+const LONGEST_REST_MS = 2000;
 const ANSWER_WITHIN_MS = 10000;
 const READERS_ATTRIBUTES = ["open", "data-unfolded", "data-digest"];
 const main = document.querySelector("main");
@@ -11,7 +13,7 @@ let isPointerDown = false;  // A chart that is redrawn during a drag loses it.
 let anchor = null;  // What stays where it is on the screen.
 let heldChanges = 0;
 let heldSelectedChanges = 0;
-let chartsToDraw = [];
+const outdatedCharts = new Set();
 
 function isSelected(node) {
   const selection = getSelection();
@@ -56,7 +58,7 @@ function patchChart(old, next) {
   if (next.hasAttribute("data-unchanged") || isPointerDown) return;
   old.dataset.figure = next.dataset.figure;
   old.dataset.digest = next.dataset.digest;
-  chartsToDraw.push(old);
+  outdatedCharts.add(old);
 }
 
 // Old turns fold away, but not from under the reader's eyes.
@@ -95,7 +97,7 @@ function patchChildren(old, next) {
       patch(kept, node);
     } else {
       old.insertBefore(node, cursor);
-      chartsToDraw.push(...chartsIn(node));
+      chartsIn(node).forEach(drawChart);
     }
   }
 }
@@ -140,11 +142,19 @@ function show(next) {
   const places = anchors().map(element => [element, element.getBoundingClientRect().top]);
   anchor = places[0]?.[0] ?? null;
   heldChanges = heldSelectedChanges = 0;
-  chartsToDraw = [];
   patchChildren(main, next);
-  chartsToDraw.forEach(drawChart);
   const [element, top] = places.find(([element]) => element.checkVisibility()) ?? [];
   if (element) scrollBy(0, element.getBoundingClientRect().top - top);
+  drawChartsInView();
+}
+
+// Drawing thousands of dots is most of an update's work, so a chart waits until it can be seen.
+function drawChartsInView() {
+  for (const chart of outdatedCharts) {
+    if (chart.isConnected && !isOnScreen(chart)) continue;
+    outdatedCharts.delete(chart);
+    if (chart.isConnected) drawChart(chart);
+  }
 }
 
 function tell(trouble) {
@@ -164,6 +174,7 @@ async function fetchText(route) {
 }
 
 async function update() {
+  const started = performance.now();
   if (!document.hidden) {  // The model may need the processor more.
     try {
       const digests = [...main.querySelectorAll("[data-digest]")].map(each => each.dataset.digest);
@@ -175,7 +186,8 @@ async function update() {
       tell(error.message);
     }
   }
-  setTimeout(update, UPDATE_EVERY_MS);
+  const restMs = Math.min(REST_FACTOR * (performance.now() - started), LONGEST_REST_MS);
+  setTimeout(update, Math.max(UPDATE_EVERY_MS, restMs));
 }
 
 async function fetchDifference({ target: turn }) {
@@ -190,6 +202,7 @@ async function fetchDifference({ target: turn }) {
 }
 
 main.addEventListener("toggle", fetchDifference, true);
+addEventListener("scroll", drawChartsInView, { passive: true });
 addEventListener("pointerdown", () => { isPointerDown = true; }, true);
 for (const type of ["pointerup", "pointercancel", "blur"]) {
   addEventListener(type, () => { isPointerDown = false; }, type !== "blur");
