@@ -97,9 +97,18 @@ function patchChildren(old, next) {
       patch(kept, node);
     } else {
       old.insertBefore(node, cursor);
-      chartsIn(node).forEach(drawChart);
+      if (node instanceof Element) welcome(node);
     }
   }
+}
+
+// If it came without something that the page has only elsewhere, it is asked for again.
+function welcome(element) {
+  if (element.matches("[data-unchanged], :has([data-unchanged])")) {
+    heldChanges++;
+    [element, ...element.querySelectorAll("[data-digest]")].forEach(each => delete each.dataset.digest);
+  }
+  chartsIn(element).filter(chart => chart.dataset.figure).forEach(drawChart);
 }
 
 // Moving a node costs it its focus, selection and scroll position, so others move round it.
