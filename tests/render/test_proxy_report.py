@@ -48,8 +48,8 @@ def failed(at, kind):
         (upstream("a", unheard_s=600), [], "answered 10 min ago", None),
         (upstream("a"), [FailureKind.TOO_LONG], "up", None),
         (upstream("a", why_down="Refused."), [], "down", "a is down. Refused."),
-        (upstream("a"), [FailureKind.CUT], "failing", "The last request got no answer. It broke."),
-        (upstream("a"), [FailureKind.AUTH] * 3, "failing", "The last 3 requests got no answer."),
+        (upstream("a"), [FailureKind.CUT], "failing", "The last request failed. It broke."),
+        (upstream("a"), [FailureKind.AUTH] * 3, "failing", "The last 3 requests failed."),
     ],
 )
 def test_an_outage_leads_after_much_healthy_traffic(state, last, health, outage):

@@ -39,7 +39,7 @@ def outage_of(state: ProxyState, requests: Table) -> str | None:
     if len(failed := _latest_failures(requests)):
         which = "request" if len(failed) == 1 else counted(len(failed), "request")
         message = "" if sentences else failed.labels("failure_message").tolist()[-1]
-        sentences.append(f"The last {which} got no answer. {message or ''}".strip())
+        sentences.append(f"The last {which} failed. {message or ''}".strip())
     elif waited_ms := _silence_ms(state, requests):
         sentences.append(f"No first token has come for {duration(waited_ms)}.")
     return " ".join(sentences) or None

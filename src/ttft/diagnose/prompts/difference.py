@@ -162,8 +162,11 @@ def _lines_of(part: _Part | None) -> list[str]:
         return []
     if part.role != TOOLS:
         return part.content.split("\n")
-    kept = keepable_body({"tools": json.loads(part.content)}) or {}
-    return json.dumps(kept.get("tools"), indent=1, ensure_ascii=False).split("\n")
+    try:
+        kept = keepable_body({"tools": json.loads(part.content)}) or {}
+        return json.dumps(kept.get("tools"), indent=1, ensure_ascii=False).split("\n")
+    except (ValueError, RecursionError):  # Too deep to be searched for keys, so not shown.
+        return []
 
 
 def _changed_lines(old: list[str], new: list[str], secrets: Sequence[str]) -> Iterator[ShownLine]:
