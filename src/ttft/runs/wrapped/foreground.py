@@ -60,8 +60,7 @@ def run_in_foreground(launch: Launch) -> int:
             for number in numbers:
                 signal.signal(number, lambda number, _: _pass_on(number, command.pid, witness))
             for came in early:
-                _was_sent_to_group(came, witness)  # Even so, the command may not have been in it.
-                os.kill(command.pid, came)
+                _pass_on(came, command.pid, witness)
             command.returncode = _wait(command.pid)
             return command.returncode
         finally:
