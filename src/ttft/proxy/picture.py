@@ -63,16 +63,14 @@ class Picture:
         """That of the request which it is compared with, if that is known, and then its own."""
         if not (turn := self._turn(request_id)):
             return []
-        return [self._serials[id] for id in (turn.compared_with, turn.id) if id in self._serials]
+        ids = filter(None, (turn.compared_with, turn.id))
+        return [self._serials[id] for id in ids if id in self._serials]
 
     def difference(self, request_id: str, compared: list[Remembered], why_no_text: str) -> bytes:
         if not (turn := self._turn(request_id)):
             return b""
-        match list(map(_known_prompt, compared)):
-            case [old, new]:
-                prompts = (old, new)
-            case _:
-                prompts = None
+        known = list(map(_known_prompt, compared))
+        prompts = (known[0], known[1]) if known[1:] else None
         blocks = chosen_blocks(turn, self._turn(turn.compared_with), prompts, why_no_text)
         return _encoded(fragment_of(blocks))
 

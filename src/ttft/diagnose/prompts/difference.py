@@ -54,7 +54,7 @@ class Stretch:
     changed_bytes: range | None = None  # Roughly, where there is no text to show.
 
 
-class _Part(NamedTuple):
+class _ComparedPart(NamedTuple):
     where: str
     role: str
     size_bytes: int
@@ -63,8 +63,8 @@ class _Part(NamedTuple):
 
 class _Pair(NamedTuple):
     stretch: Stretch
-    old: _Part | None
-    new: _Part | None
+    old: _ComparedPart | None
+    new: _ComparedPart | None
 
 
 def text_difference(
@@ -72,8 +72,8 @@ def text_difference(
 ) -> list[Stretch]:
     """Whatever looks like a credential is left out of the lines, and so are `secrets`."""
 
-    def parts(segments: Sequence[Segment]) -> list[_Part]:
-        return [_Part(s.where, s.role, size_bytes(s.text), s.text) for s in segments]
+    def parts(segments: Sequence[Segment]) -> list[_ComparedPart]:
+        return [_ComparedPart(s.where, s.role, size_bytes(s.text), s.text) for s in segments]
 
     pairs = _limited(_aligned(parts(old), parts(new)))
     for stretch, before, after in pairs:
@@ -88,8 +88,8 @@ def text_difference(
 
 
 def fingerprint_difference(old: Sequence[Fingerprint], new: Sequence[Fingerprint]) -> list[Stretch]:
-    def parts(fingerprints: Sequence[Fingerprint]) -> list[_Part]:
-        return [_Part(f.where, f.role, f.size_bytes, f.digests) for f in fingerprints]
+    def parts(fingerprints: Sequence[Fingerprint]) -> list[_ComparedPart]:
+        return [_ComparedPart(f.where, f.role, f.size_bytes, f.digests) for f in fingerprints]
 
     pairs = _limited(_aligned(parts(old), parts(new)))
     for stretch, before, after in pairs:
@@ -108,7 +108,7 @@ def _alike_ends(old: Sequence[object], new: Sequence[object]) -> tuple[int, int]
     return start, common_length(old[start:][::-1], new[start:][::-1])
 
 
-def _aligned(old: list[_Part], new: list[_Part]) -> Iterator[_Pair]:
+def _aligned(old: list[_ComparedPart], new: list[_ComparedPart]) -> Iterator[_Pair]:
     old_keys, new_keys = ([(part.role, part.content) for part in side] for side in (old, new))
     # A server reads from the start, so what is alike there is matched first.
     if alike := common_length(old_keys, new_keys):
@@ -129,7 +129,7 @@ def _aligned(old: list[_Part], new: list[_Part]) -> Iterator[_Pair]:
                 yield _run_of(Fate.ADDED, [after])._replace(new=after)
 
 
-def _run_of(fate: Fate, parts: Sequence[_Part]) -> _Pair:
+def _run_of(fate: Fate, parts: Sequence[_ComparedPart]) -> _Pair:
     stretch = Stretch(
         fate,
         first_place=parts[0].where,
@@ -156,7 +156,7 @@ def _limited(pairs: Iterator[_Pair]) -> list[_Pair]:
     return shown
 
 
-def _lines_of(part: _Part | None) -> list[str]:
+def _lines_of(part: _ComparedPart | None) -> list[str]:
     """Tools are one line of JSON as they are sent, and may hold the key of a tool's server."""
     if part is None:
         return []
