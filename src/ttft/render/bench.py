@@ -71,10 +71,11 @@ def _opening(summary: Summary, is_sweep: bool) -> list[Block]:
         headline = Headline(f"{slo} {verdict}", Tone.BAD) if is_missed else Headline(verdict)
         blocks = [headline, Text(totals)]
     elif is_missed:
-        blocks = [Headline(slo, Tone.BAD), Text(totals)]
+        waits = Detail([Text(_describe_waits(summary.figures), Tone.STRONG)])
+        blocks = [Headline(slo, Tone.BAD), waits, Text(totals)]
     else:  # In a terminal, the table of percentiles comes next and says the same.
-        waits = " ".join([*untimed, _describe_waits(summary.figures)])
-        blocks = [Detail([Headline(waits)]), Text(totals, Tone.STRONG)]
+        headline = Headline(" ".join([*untimed, _describe_waits(summary.figures)]))
+        blocks = [Detail([headline]), Text(totals, Tone.STRONG)]
     if slo and not is_missed:
         blocks.append(Text(slo, Tone.GOOD))
     return blocks

@@ -36,7 +36,7 @@ def _by_length(diagnosis: DoctorDiagnosis) -> Chart:
     probes, samples = diagnosis.evidence, diagnosis.evidence.samples
     plots = [_measured("new prompt", BLUE, samples.of(Step.FLOOR, Step.LADDER, Step.CACHE_PRIME))]
     plots.append(_measured("repeated prefix", GREEN, samples.of(Step.CACHE_REPEAT)))
-    plots.append(_measured("long answer", ORANGE, samples.of(Step.ANSWER, Step.DEEP_ANSWER)))
+    plots.append(_measured("long answer", ORANGE, samples.of(Step.ANSWER)))
     if probes.cold_start and probes.cold_start.is_significant:
         plots.append(_measured("first request", GREY, samples.of(Step.FIRST)))
     if probes.own:
@@ -75,7 +75,7 @@ def _headline(diagnosis: DoctorDiagnosis) -> Plot:
 
 def _describe_headline(diagnosis: DoctorDiagnosis) -> str:
     """With what lifts it above the prompts that were sent alone."""
-    how = "extrapolated" if diagnosis.is_extrapolated else "worked out from all the probes"
+    how = "extrapolated" if diagnosis.is_extrapolated else "worked out from the probes"
     if diagnosis.is_own_request:
         how = "for your request"
     text = f"The star is the headline's {duration(diagnosis.ttfv_ms)}, {how}"
@@ -83,6 +83,9 @@ def _describe_headline(diagnosis: DoctorDiagnosis) -> str:
     largest = max(others, key=lambda phase: phase.ms, default=None)
     if largest and largest.ms >= MIN_GAIN_MS:
         return f"{text}: {duration(largest.ms)} of it is {describe_phase(largest.name)}."
+    shared_tokens = diagnosis.evidence.reference.shared_tokens
+    if diagnosis.evidence.cache.exists and shared_tokens and not diagnosis.is_own_request:
+        return f"{text}. The cache can serve {shared_tokens:,} of its tokens."
     return f"{text}."
 
 
