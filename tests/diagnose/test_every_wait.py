@@ -139,8 +139,14 @@ def test_all_agree_on_any_mix_of_fates(cli, tmp_path, monkeypatch, seed):
 
     page = text_of(tmp_path / "report.html")
     assert f"{len(calls)} requests, {counts['failed']} failed" in page
-    assert says_percentile(page, "TTFT is {} at p50", waits_ms["p50"])
-    assert says_percentile(page, "and {} at p95", waits_ms["p95"])
+    if waits_ms["p50"] is None:
+        assert "The typical request never gets a first token." in page
+    else:
+        assert says_percentile(page, "TTFT is {} at p50", waits_ms["p50"])
+        if waits_ms["p95"] is None:
+            assert "too many requests fail to give a p95" in page
+        else:
+            assert says_percentile(page, "and {} at p95", waits_ms["p95"])
     for page in (
         text_of(tmp_path / "diagnosis.html"),
         examined(recent_turns(records)).headline.text,
