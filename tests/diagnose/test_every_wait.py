@@ -155,7 +155,7 @@ def test_all_agree_on_any_mix_of_fates(cli, tmp_path, monkeypatch, seed):
         if waits_ms["p50"] is None:
             assert "never gets a first token" in page
         elif waits_ms["p95"] is None:
-            assert "never comes at p95" in page
+            assert "more than 5% of requests never get one" in page
         else:
             assert says_percentile(page, "takes {} at p50", waits_ms["p50"])
             assert says_percentile(page, "and {} at p95", waits_ms["p95"])
