@@ -30,7 +30,7 @@ class Running:
         self.address, self.url = listener.getsockname(), url_of(listener.getsockname())
         settings = ProxySettings(urls, fallback_url=fallback, **settings)
         self.dispatch = dispatch_for(settings, self.said.append)
-        self.proxy = Proxy(self.dispatch, listener, self._write)
+        self.proxy = Proxy(self.dispatch, listener, self._write, say=self.said.append)
 
     def _write(self, record):
         with self._written:

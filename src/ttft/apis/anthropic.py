@@ -14,6 +14,7 @@ class AnthropicMessages(Api):
     path = "/messages"
     headers = (("anthropic-version", "2023-06-01"),)
     key_header = "x-api-key"
+    is_chat = True
     instruction_fields = ("system",)
     assistant_roles = ("assistant",)
     media_fields = ("source",)

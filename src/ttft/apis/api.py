@@ -28,6 +28,9 @@ class Api(ABC):
 
     # Where its requests keep what.
     prompt_field: ClassVar[str] = "messages"
+    is_chat: ClassVar[bool] = False  # That field holds a list of messages.
+    takes_bare_text: ClassVar[bool] = False  # In place of that list.
+    content_field: ClassVar[str] = "content"  # Of a message.
     instruction_fields: ClassVar[tuple[str, ...]] = ()
     assistant_roles: ClassVar[tuple[str, ...]] = ()
     result_roles: ClassVar[tuple[str, ...]] = ()  # Those of a tool's result.
@@ -49,6 +52,13 @@ class Api(ABC):
     @abstractmethod
     def body(self, prompt: TextPrompt, dialect: "Dialect") -> Body:
         """Without what `streaming` adds."""
+
+    def text_part(self, text: str) -> Body:
+        """For a message whose content is a list."""
+        return {"type": "text", "text": text}
+
+    def user_message(self, text: str) -> Body:
+        return {"role": "user", self.content_field: text}
 
     def streaming(self, body: Body, dialect: "Dialect") -> Body:
         """Aim a body at the model, and ask for a stream with usage."""

@@ -17,6 +17,8 @@ class GeminiApi(Api):
     key_header = "x-goog-api-key"
     is_imitated = False
     prompt_field = "contents"
+    is_chat = True
+    content_field = "parts"
     instruction_fields = ("systemInstruction", "system_instruction")
     assistant_roles = ("model",)
     media_fields = ("inlineData", "inline_data", "file_data")
@@ -48,6 +50,12 @@ class GeminiApi(Api):
         if prompt.system:
             body["systemInstruction"] = {"parts": [{"text": prompt.system}]}
         return body
+
+    def text_part(self, text: str) -> Body:
+        return {"text": text}
+
+    def user_message(self, text: str) -> Body:
+        return {"role": "user", "parts": [self.text_part(text)]}
 
     def streaming(self, body: Body, dialect: Dialect) -> Body:
         return body

@@ -16,6 +16,7 @@ class OllamaApi(Api):
     path_pattern = "/api/(?:chat|generate)"
     models_path = "/api/tags"
     version = None
+    is_chat = True
     instruction_fields = ("system",)
     assistant_roles = ("assistant",)
     result_roles = ("tool",)

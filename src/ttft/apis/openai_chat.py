@@ -10,6 +10,7 @@ from ttft.record.record import ServerTimings
 class OpenAiChat(Api):
     name = "openai-chat"
     path = "/chat/completions"
+    is_chat = True
     assistant_roles = ("assistant",)
     result_roles = ("tool", "function")
     media_fields = ("image_url", "input_audio", "file")

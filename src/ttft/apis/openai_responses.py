@@ -13,6 +13,8 @@ class OpenAiResponses(Api):
     name = "openai-responses"
     path = "/responses"
     prompt_field = "input"
+    is_chat = True
+    takes_bare_text = True
     instruction_fields = ("instructions",)
     assistant_roles = ("assistant", "function_call", "reasoning")
     result_roles = ("function_call_output",)
@@ -31,6 +33,12 @@ class OpenAiResponses(Api):
             "max_output_tokens": max(prompt.max_tokens, _MIN_OUTPUT_TOKENS),
             **cache_key_field(prompt, dialect),
         }
+
+    def text_part(self, text: str) -> Body:
+        return {"type": "input_text", "text": text}
+
+    def user_message(self, text: str) -> Body:
+        return {"type": "message", "role": "user", "content": [self.text_part(text)]}
 
     def as_last_event(self, answer: Event) -> Event:
         return {"type": "response.completed", "response": answer}

@@ -1,7 +1,7 @@
 """A request body of any API as the pieces that a server lays before the model, in that order."""
 
 import hashlib
-from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -20,6 +20,7 @@ _ROLES = {
     **{name: ASSISTANT for api in APIS for name in api.assistant_roles},
     **{name: RESULT for api in APIS for name in api.result_roles},
 }
+_CONTENT_FIELDS = ("content", "parts", "output")
 _MARKERS = {api.cache_marker for api in APIS if api.cache_marker}
 _MEDIA = {name for api in APIS for name in api.media_fields}
 
@@ -37,7 +38,7 @@ def _json(value: object) -> str:
 
 
 def _is_marked(part: object) -> bool:
-    return isinstance(part, dict) and any(part.get(name) for name in _MARKERS)
+    return isinstance(part, dict) and any(map(part.get, _MARKERS))
 
 
 def _unmarked(part: object) -> object:
@@ -61,36 +62,45 @@ def segments_of(body: Body) -> list[Segment]:
             segments += _content(value, name, USER)
             continue
         for number, message in enumerate(value):
-            segments += _message(message, f"{name}[{number}]")
+            segments += message_segments(message, f"{name}[{number}]")
     if segments and body.get("cache_control"):  # At the top level, it marks the last block.
         segments[-1] = segments[-1]._replace(is_breakpoint=True)
     return segments
 
 
-def _message(message: object, where: str) -> Iterator[Segment]:
+def message_segments(message: object, where: str) -> list[Segment]:
     if not isinstance(message, dict):
-        yield from _content(message, where, USER)
-        return
+        return _content(message, where, USER)
     role = _ROLES.get(str(message.get("role") or message.get("type")), USER)
-    field = next((name for name in ("content", "parts", "output") if name in message), None)
-    if field:
-        yield from _content(message[field], f"{where}.{field}", role)
-    elif "role" not in message:
-        yield Segment(where, role, _json(message))
-    if message.get("tool_calls"):
-        yield Segment(f"{where}.tool_calls", role, _json(message["tool_calls"]))
+    for field in _CONTENT_FIELDS:
+        if field in message:
+            segments = _content(message[field], f"{where}.{field}", role)
+            break
+    else:
+        segments = [] if "role" in message else [Segment(where, role, _json(message))]
+    if calls := message.get("tool_calls"):
+        segments.append(Segment(f"{where}.tool_calls", role, _json(calls)))
+    return segments
 
 
-def _content(content: object, where: str, role: str) -> Iterator[Segment]:
-    if isinstance(content, str) and content:
-        yield Segment(where, role, content)
-    for number, part in enumerate(content if isinstance(content, list) else ()):
-        is_result = isinstance(part, dict) and (
-            part.get("type") == "tool_result" or "functionResponse" in part
+def _content(content: object, where: str, role: str) -> list[Segment]:
+    if not isinstance(content, list):
+        return [Segment(where, role, content)] if content and isinstance(content, str) else []
+    return [
+        Segment(
+            f"{where}[{number}]",
+            RESULT if _is_result(part) else role,
+            _text(part),
+            _is_marked(part),
         )
-        yield Segment(
-            f"{where}[{number}]", RESULT if is_result else role, _text(part), _is_marked(part)
-        )
+        for number, part in enumerate(content)
+    ]
+
+
+def _is_result(part: object) -> bool:
+    return isinstance(part, dict) and (
+        part.get("type") == "tool_result" or "functionResponse" in part
+    )
 
 
 def _text(part: object) -> str:
@@ -105,6 +115,15 @@ def _text(part: object) -> str:
     # An image's bytes say nothing of its tokens; it only has to differ from another's.
     is_media = any(name in part for name in _MEDIA)
     return f"[media {hashlib.sha1(text.encode()).hexdigest()[:8]}]" if is_media else text
+
+
+def with_tools_after_system(segments: list[Segment]) -> list[Segment]:
+    """As most open models' templates lay them out."""
+    if not segments or segments[0].role != TOOLS:
+        return segments
+    tools, *rest = segments
+    system = list(takewhile(lambda each: each.role == SYSTEM, rest))
+    return [*system, tools, *rest[len(system) :]]
 
 
 def prompt_text(body: Body) -> str:

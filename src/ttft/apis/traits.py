@@ -179,6 +179,11 @@ def features_of(body: Body) -> list[str]:
     return [feature for feature in FEATURES if feature in found]
 
 
+def has_stored_history(body: Body) -> bool:
+    """Whether the server is to supply the earlier turns."""
+    return any(_is_asked(body, field) for field in _FIELDS["stored-history"])
+
+
 def without_feature(body: Body, name: str) -> Body:
     """A copy that does not ask for it. A few words take the place of an image or a file."""
     body = dict(body)

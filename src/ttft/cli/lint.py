@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ttft.cli import options
+from ttft.cli.mend_flags import AllMends, SomeMends, chosen_mends
 from ttft.cli.options import count_option
 from ttft.cli.output import emit, say
 
@@ -54,6 +55,8 @@ def lint(
         float | None,
         options.number_option("MS", "Exit 1 if a finding is worth this much; 0 for any.", True),
     ] = None,
+    mend: AllMends = False,
+    mend_only: SomeMends = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Find what breaks the prefix cache, and what prompts could lose."""
@@ -70,7 +73,7 @@ def lint(
         budget_tokens=max_tokens,
         count_tokens=_token_counter(tokenizer) if tokenizer else None,
     )
-    result = lint_file(file, terms, profile)
+    result = lint_file(file, terms, profile, chosen_mends(mend, mend_only))
     emit(lint_report(result), result, as_json=as_json)
     if fail_over is not None and any((f.gain_ms or 0) >= fail_over for f in result.findings):
         say(f"Failed: a finding is worth {fail_over:g} ms or more.")

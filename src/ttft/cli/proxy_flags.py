@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ttft.cli import options
+from ttft.cli.mend_flags import AllMends, SomeMends, chosen_mends
 from ttft.cli.options import count_option, milliseconds_option
 from ttft.proxy.settings import ProxySettings
 from ttft.schedule.policy import Routing
@@ -37,6 +38,8 @@ class ProxyFlags:
             help="Ask for token counts where a client does not. Default: `run` does.",
         ),
     ] = None
+    mend: AllMends = False
+    mend_only: SomeMends = None
     page_key: Annotated[
         str | None, options.key_option("TTFT_PAGE_KEY", "Demand this key for /_ttft/.")
     ] = None
@@ -96,6 +99,7 @@ class ProxyFlags:
             loaded_model=self.keep_loaded,
             keeps_prompts=self.keep_prompts,
             asks_usage=usually_asks_usage if self.ask_usage is None else self.ask_usage,
+            mends=chosen_mends(self.mend, self.mend_only),
             page_key=self.page_key,
             allowed_hosts=self.allow_host or (),
         )

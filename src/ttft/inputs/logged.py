@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ttft.apis.known import API_NAMES
 from ttft.apis.request import Body
 from ttft.apis.segments import Segment, segments_of
 from ttft.errors import InputError
@@ -37,6 +38,7 @@ class Logged(NamedTuple):
     body: Body
     cached_tokens: int | None = None  # As the server counted them.
     client: str | None = None
+    api: str | None = None
 
 
 class NoBodiesError(InputError):
@@ -74,10 +76,12 @@ def logged_body(value: object, path: Path, line: int) -> Logged:
     if entry.get("type") != "request":  # Others may count cached tokens apart from the input.
         return logged
     cached_tokens, traits = entry.get("cached_tokens"), entry.get("traits")
-    client = traits.get("client") if isinstance(traits, dict) else None
+    traits = traits if isinstance(traits, dict) else {}
+    client, api = traits.get("client"), traits.get("api")
     return logged._replace(
         cached_tokens=max(cached_tokens, 0) if isinstance(cached_tokens, int) else None,
         client=client if isinstance(client, str) else None,
+        api=api if api in API_NAMES else None,
     )
 
 

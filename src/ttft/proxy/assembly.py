@@ -43,7 +43,7 @@ def open_proxy(
             outbox.put(line)
             on_line(line)
 
-        proxy = Proxy(dispatch, listener, write, count_dropped=lambda: outbox.dropped)
+        proxy = Proxy(dispatch, listener, write, count_dropped=lambda: outbox.dropped, say=say)
         if not proxy.is_on_loopback:
             warn(f"Anyone who can reach {proxy.url} can reach the upstreams.")
             if not settings.page_key:

@@ -12,6 +12,7 @@ from ttft.apis.request import Body
 from ttft.proxy.asked import Asked, storable
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.held_prompts import HeldPrompts
+from ttft.proxy.mending import Mends, Rewrite
 from ttft.proxy.messages import Incoming
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.recent import RecentLines
@@ -27,7 +28,9 @@ class Passage:
     request: Incoming
     queue_depth: int
     arrived_ns: int = field(default_factory=time.monotonic_ns)
-    asked: Asked | None = None
+    asked: Asked | None = None  # As it was last sent on.
+    client_asked: Asked | None = None
+    rewrite: Rewrite | None = None
     attempts: list[Attempt] = field(default_factory=list)
     chosen: Attempt | None = None
     failure: Failure | None = None  # If the proxy answered in the upstream's place.
@@ -50,9 +53,11 @@ class Recorder:
         keeps_prompts: bool,
         loaded_model: str | None,
         held_prompts: HeldPrompts | None,
+        mends: Mends | None,
     ) -> None:
         self.recent = RecentLines()
         self.held_prompts = held_prompts
+        self.mends = mends
         self.under_way: dict[Passage, None] = {}  # Model calls, the oldest first.
         self.on_request: Callable[[int], None] = lambda serial: None
         self.requests = self.failed = self.second_tries = self.duplicated_tokens = 0
@@ -81,6 +86,11 @@ class Recorder:
             name.decode("latin-1"): value.decode("latin-1") for name, value in request.named.items()
         }
         describe(record, request.api, asked.body, headers, self._fingerprinter, asked.segments)
+        if self.mends:
+            if passage.rewrite:
+                was_refused = asked is not passage.rewrite.asked
+                self.mends.settle(passage.rewrite, record, was_refused)
+            self.mends.count(record)
         self.requests += 1
         self.failed += not record.ok or record.is_abandoned
         self.second_tries += len(passage.attempts) > 1
@@ -93,7 +103,7 @@ class Recorder:
             self.held_prompts.drop_before(self.recent.oldest_serial)
         self.on_request(serial)
         if self._keeps_prompts:
-            record.body = keepable_body(asked.body)
+            record.body = keepable_body((passage.client_asked or asked).body)
         self._write(record)
         if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
             options = asked.body.get("options")

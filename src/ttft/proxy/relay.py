@@ -24,6 +24,7 @@ from ttft.servers.tap import Tap
 
 _WORTH_ANOTHER_TRY = (408, 429, 500, 502, 503, 504, 529)
 _MAY_BE_OUR_FIELD = (400, 422)
+_TOO_LARGE = 413
 _MAX_REFUSALS = 3  # A request that every server refuses is not taken round them all.
 _MAX_HELD_BYTES = 1 << 16
 _MAX_HOLD_S = 30.0  # Without a deadline. Any longer, and clients would miss their keep-alives.
@@ -39,7 +40,7 @@ class Relay:
         self._passage = Passage(request, dispatch.waiting)
         self._attempts = self._passage.attempts
         self._asked = Asked.of(request, request.api) if request.api else None
-        self._passage.asked = self._asked
+        self._passage.asked = self._passage.client_asked = self._asked
         self._priority = 0
         self._queued: Ticket | None = None
         self._delivery: Delivery | None = None
@@ -55,6 +56,8 @@ class Relay:
         return self._passage
 
     def start(self) -> None:
+        if rewrite := self._passage.rewrite:
+            self._send_as(rewrite.request, rewrite.asked)
         try:
             self._priority = priority_of(self._request)
         except InputError as error:
@@ -63,6 +66,17 @@ class Relay:
             self._dispatch.save_for_hedges()
         self._try_next()
         self.on_room_to_send()
+
+    def _send_as(self, request: Incoming, asked: Asked | None) -> None:
+        self._request = request
+        self._asked = self._passage.asked = asked
+
+    @property
+    def _is_mended(self) -> bool:
+        return self._request is not self._passage.request
+
+    def _undo_mends(self) -> None:
+        self._send_as(self._passage.request, self._passage.client_asked)
 
     # Choosing where to try.
 
@@ -107,6 +121,9 @@ class Relay:
     def _launch(
         self, upstream: Upstream, ticket: Ticket | None, needs_new_connection: bool = False
     ) -> None:
+        if upstream.is_fallback:  # The mends were made for another provider's cache.
+            self._undo_mends()
+            self._passage.rewrite = None
         request, asked, settings = self._request, self._asked, self._dispatch.settings
         body = asked.body if asked else {}
         asks_usage = False
@@ -191,6 +208,10 @@ class Relay:
         if attempt.asks_usage and attempt.status in _MAY_BE_OUR_FIELD:
             self._refused_usage = attempt.upstream
             return self._repeat(attempt)
+        if self._is_mended and self._may_refuse_mends(attempt):
+            self._undo_mends()
+            self._refused_usage = None
+            return self._repeat(attempt)
         if attempt.was_stale:
             return self._repeat(attempt)
         self._read(attempt)
@@ -204,6 +225,11 @@ class Relay:
             self._drop_the_late()
         if attempt.status and not (held_bytes < _MAX_HELD_BYTES and self._is_held(attempt)):
             self._choose(attempt)
+
+    def _may_refuse_mends(self, attempt: Attempt) -> bool:
+        """A chat template that rejects a message gives a 500 on some servers."""
+        is_own_error = attempt.status == 500 and self._dispatch.is_alone
+        return attempt.status in (*_MAY_BE_OUR_FIELD, _TOO_LARGE) or is_own_error
 
     def _has_failed(self, attempt: Attempt) -> bool:
         """So that another upstream might do better."""

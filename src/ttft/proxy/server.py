@@ -15,6 +15,7 @@ from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front, Handler
 from ttft.proxy.held_prompts import HeldPrompts
 from ttft.proxy.hosts import HostCheck, Site
+from ttft.proxy.mending import Mends
 from ttft.proxy.messages import Incoming, error_reply
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.pages import Pages, PageVisit, is_own
@@ -37,6 +38,7 @@ class Proxy:
         listener: socket.socket,
         write: Callable[[Line], None],
         count_dropped: Callable[[], int] = lambda: 0,
+        say: Callable[[str], None] = lambda text: None,
     ) -> None:
         settings, metrics = dispatch.settings, Metrics(dispatch, count_dropped)
         self.dispatch, self._listener = dispatch, listener
@@ -49,6 +51,7 @@ class Proxy:
             keeps_prompts=settings.keeps_prompts,
             loaded_model=settings.loaded_model,
             held_prompts=HeldPrompts() if has_page else None,
+            mends=Mends(dispatch, say) if settings.mends else None,
         )
         self._painter = Painter(self.recorder.recent)
         self._pages = Pages(dispatch, self.recorder, metrics, self._painter, self.is_on_loopback)
@@ -105,6 +108,8 @@ class Proxy:
         if refusal or is_own(request):
             return PageVisit(self._pages, request, front, refusal)
         relay = Relay(request, front, self.dispatch, self.recorder.keep)
+        if (mends := self.recorder.mends) and (asked := relay.passage.asked):
+            relay.passage.rewrite = mends.rewrite(request, asked)
         self.recorder.expect(relay.passage)
         return relay
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ttft.mend.names import Mend
 from ttft.schedule.policy import Routing
 
 
@@ -25,5 +26,6 @@ class ProxySettings:
     loaded_model: str | None = None
     keeps_prompts: bool = False
     asks_usage: bool = False
+    mends: frozenset[Mend] = frozenset()
     allowed_hosts: Sequence[str] = ()
     page_key: str | None = None

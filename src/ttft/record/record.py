@@ -119,6 +119,13 @@ class Traits(Struct, omit_defaults=True, gc=False):
     tool_digests: str | None = None  # `name:description:parameters` for each tool, as digests.
 
 
+class Mending(Struct, omit_defaults=True, gc=False):
+    """What one mend did for a request."""
+
+    name: str
+    spared_tokens: int
+
+
 @lru_cache(1024)
 def is_retrieval(stage_name: str) -> bool:
     return bool(re.search(r"(?i)retriev|search|rerank|embed|vector|bm25", stage_name))
@@ -195,6 +202,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     # A proxy's own part.
     admission_ms: float | None = None  # In its queue.
     duplicated_tokens: int | None = None  # Also sent to upstreams whose answers were not used.
+    mends: list[Mending] = []
 
     traits: Traits | None = None
     fingerprints: list[Fingerprint] = []

@@ -39,6 +39,7 @@ _URL = re.compile(
 )
 # Hiding a harmless value in a message loses little, so there a hint in its name is enough.
 _HINT_OF_SECRET = re.compile(r"(?i)auth|key|token|pass|sig|cred|code|session")
+_HINT_OF_CALLER = re.compile(r"(?i)user(?!-agent)|tenant|org|project|account|team|forwarded-for")
 _LONG_HEADER_CHARS = 16  # So long a value may be a key, whatever its header is called.
 _LEAST_SECRET_CHARS = 6  # A shorter text would be found inside ordinary words.
 # The prompt itself, which is what was asked to be kept.
@@ -56,6 +57,13 @@ def is_secret(name: str, value: object) -> bool:
     if isinstance(value, str):
         return _is_secret_name(name) or bool(_SECRET_VALUE.match(value))
     return isinstance(value, dict | list) and _is_secret_name(name)
+
+
+def may_tell_caller(header: str) -> bool:
+    """Whether it may hold a credential, or name the person behind one that many share."""
+    if "idempotency" in header.lower():  # A key that differs for every request.
+        return False
+    return _is_secret_name(header) or bool(_HINT_OF_CALLER.search(header))
 
 
 def without_url_secrets(text: str) -> str:

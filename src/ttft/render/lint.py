@@ -2,6 +2,7 @@
 
 from ttft.diagnose.verdicts.lint import LintDiagnosis, LintFinding
 from ttft.render.blocks import Bar, Block, Cell, Grid, Headline, Report, Section, Text, Tone
+from ttft.render.mends import trial_section
 from ttft.render.parts import findings_section
 from ttft.units import counted, duration
 
@@ -26,6 +27,8 @@ def lint_report(lint: LintDiagnosis) -> Report:
     if any(lint.parts.values()):
         blocks.append(Section("Where the tokens go", [Grid([], rows)]))
     blocks.append(findings_section(lint.findings, " a request", _place))
+    if lint.mends is not None:
+        blocks.append(trial_section(lint.mends, lint.requests))
     return Report("ttft lint", subject, blocks, lint.warnings)
 
 

@@ -24,13 +24,5 @@ def reads_tools_first(sample: Sequence[Logged], provider: Server) -> bool:
     return len(tools) > len(systems)
 
 
-def with_tools_after_system(logged: Logged) -> Logged:
-    tools, *rest = logged.segments
-    if tools.role != TOOLS:
-        return logged
-    system = _system_after_tools(logged.segments)
-    return logged._replace(segments=[*system, tools, *rest[len(system) :]])
-
-
 def _system_after_tools(segments: list[Segment]) -> list[Segment]:
     return list(takewhile(lambda each: each.role == SYSTEM, segments[1:]))

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import NamedTuple
 
+from ttft.apis.segments import with_tools_after_system
 from ttft.apis.tokens import BYTES_PER_TOKEN, size_bytes
 from ttft.diagnose.prompts.breaks import Alignment, Break
 from ttft.diagnose.prompts.changes import OF_A_VALUE, OF_HISTORY, Why, label_before
 from ttft.diagnose.prompts.content import dead_weight, parts_of
 from ttft.diagnose.prompts.history import History, Sent
-from ttft.diagnose.prompts.order import reads_tools_first, with_tools_after_system
+from ttft.diagnose.prompts.order import reads_tools_first
 from ttft.diagnose.prompts.replay import DEFAULT_FIT, Replay, Tally, Terms
 from ttft.inputs.logged import Logged
 from ttft.servers.caching import CacheRules
@@ -44,7 +45,9 @@ def replay(requests: Iterable[Logged], terms: Terms) -> Replay:
         tokens_per_byte = sum(map(terms.count_tokens, texts)) / bytes_with_separators
     are_tools_first = reads_tools_first(sample, terms.provider)
     for logged in chain(sample, requests):
-        seen = Sent.of(logged if are_tools_first else with_tools_after_system(logged))
+        if not are_tools_first:
+            logged = logged._replace(segments=with_tools_after_system(logged.segments))
+        seen = Sent.of(logged)
         rules = terms.provider.cache_rules(logged.model, logged.body)
         if terms.min_prefix_tokens is not None:
             rules = rules._replace(min_tokens=terms.min_prefix_tokens)

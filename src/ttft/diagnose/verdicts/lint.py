@@ -1,5 +1,6 @@
 """The conclusions from a replay of request bodies, and from the records that hold them."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from ttft.diagnose.finding import Finding
 from ttft.diagnose.ledger import Ledger, Origin
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.content import PARTS
+from ttft.diagnose.prompts.mending import MendGain, MendTrial
 from ttft.diagnose.prompts.replay import DEFAULT_TOKENS_PER_S, Replay, Terms, steady_fit
 from ttft.diagnose.prompts.visit import replay
 from ttft.diagnose.verdicts.recorded import Cost, Recorded
 from ttft.errors import TtftError
 from ttft.inputs.logged import NoBodiesError, holds_records, read_logged
 from ttft.inputs.sources import load
+from ttft.mend.names import Mend
 from ttft.servers.known import UNKNOWN, server_of_model
 from ttft.units import counted
 
@@ -46,9 +49,12 @@ class LintDiagnosis(Diagnosis, kw_only=True):
     parts: dict[str, int]
     priced: str  # How tokens became time.
     warnings: list[str]
+    mends: list[MendGain] | None = None  # If they were tried.
 
 
-def lint_file(path: Path, terms: Terms, profile: Path | None = None) -> LintDiagnosis:
+def lint_file(
+    path: Path, terms: Terms, profile: Path | None = None, mends: Collection[Mend] = ()
+) -> LintDiagnosis:
     """`profile` is where the fit in `terms` came from."""
     recorded, warnings = _read_records(path)
     priced = f"at {DEFAULT_TOKENS_PER_S:,} tokens a second; --profile sets yours"
@@ -58,10 +64,11 @@ def lint_file(path: Path, terms: Terms, profile: Path | None = None) -> LintDiag
         terms = replace(terms, fit=steady_fit(recorded.token_ms))
         bound = "" if recorded.is_priced else " or more"
         priced = f"at {1000 / recorded.token_ms:,.0f} tokens a second{bound}, as the records show"
+    trial, requests = MendTrial(mends, terms), read_logged(path)
     try:
-        seen = replay(read_logged(path), terms)
+        seen = replay(trial.watching(requests) if mends else requests, terms)
     except NoBodiesError as error:
-        if not (recorded and recorded.knows_prompts and recorded.tokens):
+        if mends or not (recorded and recorded.knows_prompts and recorded.tokens):
             raise
         seen = Replay(requests=recorded.requests, tokens=recorded.tokens)
         seen.prefill_ms = seen.requests * terms.prefill_ms(seen.tokens / seen.requests, 0)
@@ -75,7 +82,9 @@ def lint_file(path: Path, terms: Terms, profile: Path | None = None) -> LintDiag
             warnings += _warnings(seen, terms)
     if seen.requests < _LEAST_REQUESTS:
         warnings.append(f"With only {counted(seen.requests, 'request')}, little can be told.")
-    return _conclude(seen, recorded, priced, warnings)
+    diagnosis = _conclude(seen, recorded, priced, warnings)
+    diagnosis.mends = trial.gains() if mends else None
+    return diagnosis
 
 
 def _read_records(path: Path) -> tuple[Recorded | None, list[str]]:

@@ -1,0 +1,1 @@
+"""Rewriting requests so that a server repeats less work. No I/O."""

@@ -1,0 +1,96 @@
+"""Mending the requests that pass through the proxy."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+
+from ttft.mend.mender import RESTING_REQUESTS, Mended, Mender
+from ttft.mend.names import Mend
+from ttft.proxy.asked import Asked, with_body
+from ttft.proxy.dispatch import Dispatch
+from ttft.proxy.messages import Incoming
+from ttft.record.record import Record
+from ttft.record.scrubbing import may_tell_caller
+from ttft.servers.known import UNKNOWN, server_at
+from ttft.servers.server import Server
+
+# With one of these, the body is signed or summed, and a changed one would be refused.
+_SEALING_HEADERS = (
+    b"content-md5",
+    b"content-digest",
+    b"digest",
+    b"signature",
+    b"x-amz-content-sha256",
+    b"x-amz-date",
+)
+
+
+class Rewrite(NamedTuple):
+    """A request as the mends would have it sent, which may be as it came."""
+
+    request: Incoming
+    asked: Asked
+    mended: Mended
+
+
+class Mends:
+    def __init__(self, dispatch: Dispatch, say: Callable[[str], None]) -> None:
+        self.requests = Counter[str]()  # By mend.
+        self.spared_tokens = Counter[str]()
+        self._dispatch, self._say = dispatch, say
+        self._mender = Mender(dispatch.settings.mends)
+
+    def rewrite(self, request: Incoming, asked: Asked) -> Rewrite | None:
+        """None for a request that could not be written out again exactly."""
+        is_sealed = any(name in request.named for name in _SEALING_HEADERS)
+        if is_sealed or not (request.api and asked.body and asked.is_exact):
+            return None
+        mended = self._mender.mend(
+            request.api, asked.body, asked.model or "", caller_of(request), self._server()
+        )
+        if mended is None:
+            return None
+        if not mended.is_rewritten:
+            return Rewrite(request, asked, mended)
+        if (changed := with_body(request, mended.body)) is None:
+            return None
+        return Rewrite(changed, replace(asked, body=mended.body), mended)
+
+    def settle(self, rewrite: Rewrite, record: Record, was_refused: bool) -> None:
+        """`was_refused` says that the client's own request had to be sent in its place."""
+        if not (record.ok and record.ttft_ms is not None):
+            return
+        if was_refused:
+            self._tell(self._mender.on_refusal(rewrite.mended), "the upstream refuses its requests")
+            return
+        mendings, stopped = self._mender.settle(
+            rewrite.mended, record.input_tokens, record.cached_tokens
+        )
+        self._tell(stopped, "it spares the upstream nothing")
+        record.mends = [*record.mends, *mendings]
+
+    def count(self, record: Record) -> None:
+        for mending in record.mends:
+            self.requests[mending.name] += 1
+            self.spared_tokens[mending.name] += mending.spared_tokens
+
+    def _server(self) -> Server:
+        upstream = self._dispatch.replicas[0]
+        return server_at(upstream.name) or upstream.server or UNKNOWN
+
+    def _tell(self, stopped: list[Mend], why: str) -> None:
+        for mend in stopped:
+            self._say(f"The mend {mend} is off for the next {RESTING_REQUESTS} requests: {why}.")
+
+
+def caller_of(request: Incoming) -> bytes:
+    """All that may say whose request it is. It holds credentials, so only a digest is kept."""
+    named = sorted(
+        (name.lower(), value)
+        for name, value in request.headers
+        if may_tell_caller(name.decode("latin-1"))
+    )
+    return msgspec.msgpack.encode([request.target, named])

@@ -1,0 +1,48 @@
+import json
+import random
+
+import pytest
+
+from tests.support.chats import CHAT_APIS, chat_body, tool
+from ttft.mend.order import Order, tool_names
+
+
+def shuffled(value, rng):
+    if isinstance(value, dict):
+        return {key: shuffled(value[key], rng) for key in rng.sample(list(value), len(value))}
+    if isinstance(value, list):
+        return [shuffled(item, rng) for item in rng.sample(value, len(value))]
+    return value
+
+
+def with_tools(names, api="openai-chat"):
+    return chat_body(api, "Be brief.", [("user", "Hi")], map(tool, names))
+
+
+@pytest.mark.parametrize("api", CHAT_APIS)
+def test_tools_and_their_keys_keep_the_first_order(api):
+    order, rng, first = Order(), random.Random(0), with_tools("abcdefgh", api)
+    assert order.mended(first) is None
+    for _ in range(10):
+        mended = order.mended(first | {"tools": shuffled(first["tools"], rng)})
+        assert json.dumps(mended) == json.dumps(first)
+
+
+def test_a_new_tool_among_shuffled_ones_comes_last():
+    order = Order()
+    order.mended(with_tools("abcd"))
+    assert tool_names(order.mended(with_tools("dxcba"))) == list("abcdx")
+
+
+def test_an_agent_and_its_helper_each_keep_their_own_tools():
+    order = Order()
+    assert not any(order.mended(with_tools(names)) for names in ["abcdef", "acdf"] * 3)
+
+
+def test_the_order_of_values_is_content():
+    def with_choices(*choices):
+        return {"tools": [{"name": "pick", "parameters": {"enum": choices, "default": choices[0]}}]}
+
+    order = Order()
+    order.mended(json.loads(json.dumps(with_choices(1, 0))))
+    assert order.mended(json.loads(json.dumps(with_choices(False, True)))) is None
