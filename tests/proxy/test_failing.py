@@ -102,3 +102,19 @@ def test_a_healthy_replica_that_never_answers_is_ejected(stack, proxy, monkeypat
             running.records(count)
     eventually(lambda: not running.dispatch.replicas[1].replica.is_up)
     assert len(asked) == 3 and running.dispatch.replicas[0].replica.is_up
+
+
+@pytest.mark.parametrize(
+    ("server", "statuses"), [(b"llama.cpp", [200] * 4), (b"another", [200, 502, 200, 200])]
+)
+def test_a_server_that_closes_after_each_stream_is_not_raced(stack, proxy, server, statuses):
+    def answer_and_close_late(sock, head):
+        sock.sendall(
+            b"HTTP/1.1 200 OK\r\nServer: %b\r\nTransfer-Encoding: chunked\r\n\r\n" % server
+        )
+        sock.sendall(b"2\r\n{}\r\n0\r\n\r\n")
+        read_until(sock, b"POST")
+
+    running = proxy(stack.enter_context(raw_server(answer_and_close_late)))
+    with httpx.Client(base_url=running.url) as client:
+        assert [client.post(CHAT, json=ASKED).status_code for _ in statuses] == statuses

@@ -77,6 +77,13 @@ class Attempt(ResponseReader):
     def has_body(self) -> bool:
         return self._request.method != b"HEAD" and self.status not in (204, 304)
 
+    @property
+    def _may_reuse_connection(self) -> bool:
+        if not (self.keeps_alive and self._has_sent_all):
+            return False
+        was_stream = "content-length" not in self.named
+        return not (was_stream and self.upstream.may_close_unannounced(self.named.get("server")))
+
     def start(self, needs_new_connection: bool) -> None:
         self.upstream.in_flight += 1
         # A body that can't be sent twice is not risked on a connection that may be stale.
@@ -110,7 +117,7 @@ class Attempt(ResponseReader):
         if self._dialing:
             self._dialing.cancel()
         connection, self._connection = self._connection, None
-        if connection and self.keeps_alive and self._has_sent_all and not connection.is_sending:
+        if connection and self._may_reuse_connection and not connection.is_sending:
             self.upstream.keep_connection(connection)
         elif connection:
             connection.close()
@@ -197,6 +204,7 @@ class Attempt(ResponseReader):
         if not (self.handshake or self.received_bytes):
             is_soon = self.at_ns - self.started_ns < STALE_WITHIN_NS
             self.was_stale = self.sent_ns is None or (is_soon and self._request.only_reads)
+            self.upstream.has_closed_unannounced |= is_soon and not self.was_stale
         if self.ends_by_closing and not reset:
             self.is_complete = True
             self._owner.on_progress(self)

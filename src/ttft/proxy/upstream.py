@@ -15,7 +15,7 @@ from ttft.net.wire import Headers, encode_head
 from ttft.proxy.hosts import Site, site_of
 from ttft.proxy.messages import ORIGIN, PRIORITY_HEADER, Incoming, end_to_end
 from ttft.schedule.replica import Replica, Sharing
-from ttft.servers.known import SERVERS, UNKNOWN, server_named
+from ttft.servers.known import SERVERS, UNKNOWN, server_named, server_of_answer
 from ttft.servers.server import Server
 
 _MAX_IDLE_CONNECTIONS = 1024
@@ -45,6 +45,7 @@ class Upstream:
         self.replica = Replica()
         self.server: Server | None = None
         self.takes_usage_option = True
+        self.has_closed_unannounced = False
         self.in_flight = 0
         self.used_s = float("-inf")
         self.answered_s = -math.inf  # When its model last began an answer.
@@ -100,6 +101,11 @@ class Upstream:
         if self._strikes >= _STRIKES_TO_EJECT:  # Its health page may well say that all is fine.
             self.eject(f"It failed {self._strikes} requests in a row.", self._next_shunned_s)
             self._next_shunned_s = min(2 * self._next_shunned_s, _MAX_SHUNNED_S)
+
+    def may_close_unannounced(self, server_header: str | None) -> bool:
+        """After a stream. A request that crossed the close would fail, and can't be repeated."""
+        server = self.server or server_of_answer(host="", server_header=server_header)
+        return self.has_closed_unannounced or bool(server and server.closes_after_stream)
 
     def keep_connection(self, connection: Connection) -> None:
         connection.receiver = None

@@ -174,6 +174,7 @@ LLAMA_SERVER = Server(
     },
     shares_in_flight=False,
     caches_by_slot=True,
+    closes_after_stream=True,
     levers=_levers,
     runtime=RUNTIME,
 )
