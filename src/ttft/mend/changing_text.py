@@ -168,7 +168,7 @@ def _learnt(
         return now
     if before.text == now.text:
         quiet = tuple(followed(before.stretches, now.text, now.text, [], False))
-        return EarlyText(now.index, before.text, quiet, before.kept)
+        return EarlyText(now.index, before.text, quiet, None if is_system else before.kept)
 
     found = differences(before.text, now.text)
     spared_chars = _stable_chars_behind(chat, previous, now, found)

@@ -44,7 +44,6 @@ _OWNER_FIELDS = ("user", "safety_identifier", "cache_salt", "extra_key")
 class _Scope:
     """What is learnt of one credential's requests to one model."""
 
-    order: Order = field(default_factory=Order)
     failures: Counter[Mend] = field(default_factory=Counter)  # In a row.
     resting: dict[Mend, int] = field(default_factory=dict)  # For so many more requests.
     has_missed: bool = False  # The server reported no hit on a prefix that it could have cached.
@@ -92,6 +91,7 @@ class Mender:
         self._chosen = frozenset(chosen)
         self._scopes: dict[str, _Scope] = {}
         self._conversations = Conversations()
+        self._order = Order()
         self._context = SteadyContext()
         self._key = new_key()
         self._unmended = _SentBefore()
@@ -180,7 +180,7 @@ class Mender:
 
     def _rewritten(self, mend: Mend, chat: Chat, scope_name: str) -> Body | None:
         if mend is Mend.ORDER:
-            return self._scope(scope_name).order.mended(chat.body)
+            return self._order.mended(scope_name, chat.body)
         if has_stored_history(chat.body):  # The server would keep each note for good.
             return None
         body, moved = move_changing_text(chat, self._conversations.previous_of(scope_name, chat))

@@ -1,42 +1,75 @@
 """The mend for tools and schema keys that come in a changing order: the first order stays."""
 
-from collections import deque
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from ttft.apis.request import Body
 
-_FIELDS = ("tools", "functions", "response_format", "format", "text", "output_config")
 _TOOL_LISTS = ("tools", "functions", "functionDeclarations", "function_declarations")
-_REMEMBERED_VALUES = 6  # An agent's side requests and helpers have sets of their own.
-_MOST_REMEMBERED_BYTES = 1 << 20
+_SCHEMA_FIELDS = ("response_format", "format", "text", "output_config")
+MOST_REMEMBERED_VALUES = 1024
+MOST_REMEMBERED_BYTES = 8 << 20  # As JSON.
+_COMPARED_VALUES = 8  # An agent's side requests and helpers have sets of their own.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Ordered:
+    """A field's value as it was sent on."""
+
+    scope: str
+    field: str
+    value: Any
+    names: set[str]
+    encoded: bytes
 
 
 class Order:
-    """For one credential and model. Earlier requests give the order, and never a value."""
+    """Earlier requests of the same scope give the order, and never a value."""
 
     def __init__(self) -> None:
-        self._sent: dict[str, deque[Any]] = {}
+        self._sent: dict[_Ordered, None] = {}  # The latest last.
+        self._held_bytes = 0
 
-    def mended(self, body: Body) -> Body | None:
+    def mended(self, scope: str, body: Body) -> Body | None:
         changed = {}
-        for name in _FIELDS:
-            value = body.get(name)
-            if not (value and isinstance(value, list | dict)):
+        for field in (*_TOOL_LISTS, *_SCHEMA_FIELDS):
+            if not (isinstance(value := body.get(field), list | dict) and value):
                 continue
-            if len(encoded := msgspec.json.encode(value)) > _MOST_REMEMBERED_BYTES:
-                continue
-            earlier = self._sent.setdefault(name, deque(maxlen=_REMEMBERED_VALUES))
-            if (model := _most_alike(value, earlier)) is not None:
-                if _names(model) == _names(value):
-                    earlier.remove(model)
-                if msgspec.json.encode(model) != encoded:
-                    value = _ordered_as(model, value, name)
-                    if msgspec.json.encode(value) != encoded:
-                        changed[name] = value
-            earlier.append(value)
+            asked = sent = _Ordered(scope, field, value, _names(value), msgspec.json.encode(value))
+            if model := self._most_alike(asked):
+                if model.encoded != asked.encoded:
+                    value = _ordered_as(model.value, value, field)
+                    sent = replace(asked, value=value, encoded=msgspec.json.encode(value))
+                if model.names == asked.names:
+                    self._forget(model)
+            if sent.encoded != asked.encoded:
+                changed[field] = value
+            self._remember(sent)
         return body | changed if changed else None
+
+    def _most_alike(self, asked: _Ordered) -> _Ordered | None:
+        own = [s for s in self._sent if s.scope == asked.scope and s.field == asked.field]
+        latest_first = own[::-1][:_COMPARED_VALUES]
+        if asked.field in _SCHEMA_FIELDS:  # A model answers in a schema's order, which is meant.
+            return next((each for each in latest_first if each.value == asked.value), None)
+
+        def shared_share(other: _Ordered) -> float:
+            return len(asked.names & other.names) / max(len(asked.names | other.names), 1)
+
+        best = max(latest_first, key=shared_share, default=None)
+        return best if best and shared_share(best) > 1 / 2 else None
+
+    def _remember(self, sent: _Ordered) -> None:
+        self._sent[sent] = None
+        self._held_bytes += len(sent.encoded)
+        while len(self._sent) > MOST_REMEMBERED_VALUES or self._held_bytes > MOST_REMEMBERED_BYTES:
+            self._forget(next(iter(self._sent)))
+
+    def _forget(self, sent: _Ordered) -> None:
+        del self._sent[sent]
+        self._held_bytes -= len(sent.encoded)
 
 
 def tool_names(body: Body) -> list[str]:
@@ -59,17 +92,6 @@ def _name(item: object) -> str:
 
 def _names(value: Any) -> set[str]:
     return set(tool_names({"tools": value}) if isinstance(value, list) else value)
-
-
-def _most_alike(value: Any, earlier: deque[Any]) -> Any:
-    names = _names(value)
-
-    def likeness(other: object) -> float:
-        theirs = _names(other)
-        return len(names & theirs) / max(len(names | theirs), 1) + float(other == value)
-
-    best = max(reversed(earlier), key=likeness, default=None)
-    return best if best is not None and likeness(best) > 1 / 2 else None
 
 
 def _ordered_as(model: Any, value: Any, field: str) -> Any:
