@@ -132,7 +132,7 @@ def test_the_second_request_of_all_names_the_one_that_it_waited_for(first_ms, en
     session = Session()
     session.send(["A long one."], ttft_ms=first_ms, e2e_ms=ended_ms, input_tokens=40_000)
     timings = ServerTimings(prefill_ms=100)
-    fields = {"due_at": 1.78e9 + 0.5, "ttft_ms": 4600, "e2e_ms": 5000, "input_tokens": 200}
+    fields = {"due_at": 1.78e9 + 0.5, "ttft_ms": 4600, "e2e_ms": 5000, "input_tokens": 1200}
     session.send(["A short one."], system=SYSTEM[::-1], server=timings, **fields)
     first, second = session.turns()
     assert (second.cause, second.waited_for) == (cause, first.id)

@@ -3,41 +3,30 @@
 import heapq
 import math
 from collections import Counter
-from enum import StrEnum
 from itertools import count
 from typing import NamedTuple
 
-from ttft.record.lineage import Latest, Lineage, Sent, count_opening_parts
+from ttft.record.edits import (
+    Edit,
+    bytes_a_piece,
+    bytes_kept,
+    bytes_stranded,
+    common_pieces,
+    edit_of,
+    pieces_of,
+)
+from ttft.record.lineage import Latest, Lineage, Sent, count_opening_parts, is_alike_in_size
 from ttft.record.record import DIGEST_CHARS, Fingerprint, Record
 from ttft.record.tool_digests import edits_label, tool_edits
 
 _REMEMBERED_KEYS = 1 << 19
-# Text behind a change counts as stable if one run of it, of so many bytes and such a share, was
-# sent before. Passages that two searches both happened to find make shorter runs.
-_STABLE_RUNS = ((1000, 0.4), (500, 0.7))
-# Within a conversation, a message is an edit of the last turn's, rather than new text, if this
-# share of its pieces is as it was. Scattered small edits spoil most pieces.
-_EDITED_SHARE = 0.15
-_MOVED_SHARE = 0.6  # Of the pieces of tools that were only shuffled, fewer than this may survive.
 # A change matters if this much behind it was sent before. Between strangers, also this share.
 _LEAST_STRANDED_BYTES, _LEAST_STRANDED_SHARE = 256, 0.25
 _PROBED_PIECES = 4
-_SEAM_PIECES = 1  # Spoilt where text is cut out, or added.
-_ALIKE_SIZE_SHARE = 0.1  # Two system prompts this near in size are taken for one, edited.
 _VARIANT_SHARE = 0.5  # Of a prompt, stranded had only the one before it been cached.
 CACHE_KEY = "cache_salt or prompt_cache_key"
 _INSTRUCTION_BYTES = 160  # Nobody types so long a message twice.
 _KEY_VALUES = 1 << 24  # As many as a compact column tells apart.
-
-
-class Edit(StrEnum):
-    """What happened to the part of a prompt at which its prefix broke."""
-
-    REORDERED = "reordered"
-    DROPPED = "dropped"
-    REWRITTEN = "rewritten"  # An old message was cut short or replaced.
-    MOVED = "moved"  # Text that came with the last question comes with the next one instead.
-    CHANGED = "changed"
 
 
 class Reuse(NamedTuple):
@@ -126,10 +115,10 @@ class ReuseFinder:
         if previous and has_broken and holder and holder.conversation == sent.conversation:
             # A change back to what an older turn had is a change all the same.
             first, holder = common, previous
-            pieces = _common_pieces(parts[first], previous.parts[first])
+            pieces = common_pieces(parts[first], previous.parts[first])
 
         total_bytes = sum(part.size_bytes for part in parts) or 1
-        inside_bytes = pieces * _piece_bytes(parts[first]) if pieces else 0.0
+        inside_bytes = pieces * bytes_a_piece(parts[first]) if pieces else 0.0
         tools_bytes = _tools_behind(parts, first)
         shared_bytes = sum(part.size_bytes for part in parts[:first]) + inside_bytes - tools_bytes
         reuse = Reuse(
@@ -145,7 +134,7 @@ class ReuseFinder:
             found_row=sent.row,
             repeats_offset=sent.row - repeated.row if repeated else math.nan,
             earlier_offset=sent.row - holder.row if holder else math.nan,
-            opening_bytes=sum([part.size_bytes for part in parts[: sent.opening_parts]]),
+            opening_bytes=sent.opening_bytes,
             ending_key=_ending_key(parts[-1]),
         )
         if tools_bytes and holder and not earlier:
@@ -153,8 +142,12 @@ class ReuseFinder:
         stranded_bytes = 0.0
         if earlier and has_broken and first < len(parts) and common < len(earlier.parts):
             ours, theirs = parts[first:], earlier.parts[common:]
-            stranded_bytes = _stranded_bytes(ours, theirs, pieces, is_conversation=bool(previous))
-            if previous or stranded_bytes or _is_alike_in_size(ours[0], theirs[0]):
+            stranded_bytes = bytes_stranded(ours, theirs, pieces, is_conversation=bool(previous))
+            if (
+                previous
+                or stranded_bytes
+                or is_alike_in_size(ours[0].size_bytes, theirs[0].size_bytes)
+            ):
                 stranded_bytes += tools_bytes
         behind_bytes = total_bytes - shared_bytes
         least_bytes = 0.0 if previous else _LEAST_STRANDED_SHARE * behind_bytes
@@ -163,7 +156,7 @@ class ReuseFinder:
                 stranded_share=min(stranded_bytes, behind_bytes) / total_bytes,
                 broke_at=ours[0].where if sent.chains[0] == earlier.chains[0] else CACHE_KEY,
                 broke_role=ours[0].role or None,
-                broke_how=_edit_of(ours, theirs, is_conversation=bool(previous)),
+                broke_how=edit_of(ours, theirs, is_conversation=bool(previous)),
                 broke_tools=_tools_changed(sent, earlier),
                 earlier_offset=sent.row - earlier.row,
             )
@@ -210,7 +203,7 @@ class ReuseFinder:
 
     def _look_alike(self, parts: list[Fingerprint]) -> Sent | None:
         """The prompt that had the most of a sample of the largest part."""
-        pieces = _pieces(max(parts, key=lambda part: part.size_bytes))
+        pieces = pieces_of(max(parts, key=lambda part: part.size_bytes))
         sample = pieces[:: -(len(pieces) // _PROBED_PIECES + 1)]
         votes = Counter(filter(None, (self._texts.get(hash(piece)) for piece in sample)))
         return max(votes, key=lambda sent: (votes[sent], sent.at), default=None)
@@ -243,25 +236,11 @@ def _tools_changed(sent: Sent, earlier: Sent) -> str | None:
     return edits_label(tool_edits(earlier.tools, sent.tools))
 
 
-def _pieces(part: Fingerprint) -> list[str]:
-    starts = range(0, len(part.digests), DIGEST_CHARS)
-    return [part.digests[start : start + DIGEST_CHARS] for start in starts]
-
-
-def _piece_bytes(part: Fingerprint) -> float:
-    return part.size_bytes / max(len(part.digests) // DIGEST_CHARS, 1)
-
-
 def _common_parts(sent: Sent, earlier: Sent) -> int:
     common = min(len(sent.parts), len(earlier.parts))
     while common and sent.chains[common] != earlier.chains[common]:
         common -= 1
     return common
-
-
-def _common_pieces(ours: Fingerprint, theirs: Fingerprint) -> int:
-    pairs = enumerate(zip(_pieces(ours), _pieces(theirs), strict=False))
-    return next((number for number, (one, other) in pairs if one != other), 0)
 
 
 def _has_broken(sent: Sent, earlier: Sent, common: int) -> bool:
@@ -286,7 +265,7 @@ def _moved_bytes(sent: Sent, previous: Sent, common: int) -> float:
     """Text that the last turn's question had, and that was taken from there to this turn's."""
     if common != len(previous.parts) - 1 or len(sent.parts) <= len(previous.parts):
         return 0.0
-    return _kept_bytes(sent.parts[-1], previous.parts[-1], skipped=0, is_conversation=False)
+    return bytes_kept(sent.parts[-1], previous.parts[-1], skipped=0, is_conversation=False)
 
 
 def _tools_behind(parts: list[Fingerprint], changed: int) -> int:
@@ -300,98 +279,14 @@ def _tools_behind(parts: list[Fingerprint], changed: int) -> int:
     return parts[0].size_bytes if is_system else 0
 
 
-def _is_alike_in_size(part: Fingerprint, other: Fingerprint) -> bool:
-    return abs(part.size_bytes - other.size_bytes) <= _ALIKE_SIZE_SHARE * part.size_bytes
-
-
 def _variation(sent: Sent, last: Sent, least_bytes: float) -> Fingerprint | None:
     """The system prompt in which the two differ, if much of what follows is the same."""
     common = _common_parts(sent, last)
     ours, theirs = sent.parts[common:], last.parts[common:]
     if sent.chains[0] != last.chains[0] or not (ours and theirs and ours[0].role == "system"):
         return None
-    if not _is_alike_in_size(ours[0], theirs[0]):
+    if not is_alike_in_size(ours[0].size_bytes, theirs[0].size_bytes):
         return None
-    pieces = _common_pieces(ours[0], theirs[0])
-    stranded_bytes = _stranded_bytes(ours, theirs, pieces, is_conversation=False)
+    pieces = common_pieces(ours[0], theirs[0])
+    stranded_bytes = bytes_stranded(ours, theirs, pieces, is_conversation=False)
     return ours[0] if stranded_bytes + _tools_behind(sent.parts, common) >= least_bytes else None
-
-
-def _stranded_bytes(
-    ours: list[Fingerprint], theirs: list[Fingerprint], shared_pieces: int, is_conversation: bool
-) -> float:
-    """Of our parts from the break on, what theirs from the break on had too."""
-    whole = {part.digests for part in theirs}
-    by_place = {part.where: part for part in reversed(theirs)}
-    owners = _owners(theirs, ours) if is_conversation else {}
-    stranded_bytes = 0.0
-    for part in ours:
-        other = by_place.get(part.where)
-        if owners and not shared_pieces and part.digests not in whole:
-            other = next(filter(None, map(owners.get, _pieces(part))), other)
-        if part.digests in whole or (other and _is_reordered(part, other)):
-            stranded_bytes += part.size_bytes - shared_pieces * _piece_bytes(part)
-        elif other:
-            stranded_bytes += _kept_bytes(part, other, shared_pieces, is_conversation)
-        shared_pieces = 0
-    return stranded_bytes
-
-
-def _owners(theirs: list[Fingerprint], ours: list[Fingerprint]) -> dict[str, Fingerprint]:
-    """By their pieces, those of their parts that we lack: one may have been edited and moved."""
-    whole = {part.digests for part in ours}
-    return {piece: part for part in theirs if part.digests not in whole for piece in _pieces(part)}
-
-
-def _kept_bytes(
-    part: Fingerprint, other: Fingerprint, skipped: int, is_conversation: bool
-) -> float:
-    pieces, known, piece_bytes = _pieces(part)[skipped:], set(_pieces(other)), _piece_bytes(part)
-    kept = longest = run = 0
-    for piece in pieces:
-        run = run + 1 if piece in known else 0
-        kept += piece in known
-        longest = max(longest, run)
-    old_bytes = max(min(part.size_bytes, other.size_bytes) - skipped * piece_bytes, 0.0)
-    if is_conversation and kept and kept * piece_bytes >= _EDITED_SHARE * old_bytes:
-        return old_bytes
-    least_bytes = min(max(size, share * len(pieces) * piece_bytes) for size, share in _STABLE_RUNS)
-    return longest * piece_bytes if longest * piece_bytes >= least_bytes else 0.0
-
-
-def _is_reordered(part: Fingerprint, other: Fingerprint) -> bool:
-    """Tools of the very same size, with pieces that have moved. An edit leaves them in order."""
-    if part.where != "tools" or part.size_bytes != other.size_bytes:
-        return False
-    places = {piece: place for place, piece in enumerate(_pieces(other))}
-    found = [places[piece] for piece in _pieces(part) if piece in places]
-    return found != sorted(found) or len(found) < _MOVED_SHARE * len(places)
-
-
-def _has_slid(part: Fingerprint, other: Fingerprint) -> bool:
-    """A whole chat in one text: it goes on further into the old one, to its end, and adds more."""
-    common = _common_pieces(part, other)
-    pieces, old = _pieces(part)[common:], _pieces(other)[common:]
-    places = {piece: place for place, piece in enumerate(old)}
-    kept = [(place, places[piece]) for place, piece in enumerate(pieces) if piece in places]
-    if not kept:
-        return False
-    (first, old_first), (last, old_last) = kept[0], kept[-1]
-    reaches_end = old_last >= len(old) - 1 - _SEAM_PIECES
-    return first <= _SEAM_PIECES and old_first > first and reaches_end and last < len(pieces) - 2
-
-
-def _edit_of(ours: list[Fingerprint], theirs: list[Fingerprint], is_conversation: bool) -> Edit:
-    part, other = ours[0], theirs[0]
-    if _is_reordered(part, other):
-        return Edit.REORDERED
-    if len(ours) == 1 and _has_slid(part, other):
-        return Edit.DROPPED
-    if not is_conversation or part.where == "tools":
-        return Edit.CHANGED
-    # A short answer may recur by chance, so it takes two parts in a row to show a shift.
-    opening, later = [each.digests for each in ours[:2]], [each.digests for each in theirs[1:]]
-    if any(later[start : start + 2] == opening for start in range(len(later))):
-        return Edit.DROPPED
-    is_history = part.role in ("assistant", "result") or part.size_bytes < other.size_bytes / 2
-    return Edit.REWRITTEN if is_history and part.role != "system" else Edit.CHANGED

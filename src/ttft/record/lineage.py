@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ttft.record.record import Fingerprint
 
 DISTINCT_BYTES = 40  # A shorter message may well recur by chance.
+_ALIKE_SIZE_SHARE = 0.1
 _MOST_TWINS = 64
 _MOST_UNANSWERED = 256
 
@@ -26,6 +27,10 @@ class Sent:
     sequel: "Sent | None" = None  # The latest answered turn that goes on from it.
     # Other conversations that opened with this very prompt, and have not gone on yet.
     twins: list["Sent"] | None = None
+
+    @property
+    def opening_bytes(self) -> int:
+        return sum([part.size_bytes for part in self.parts[: self.opening_parts]])
 
 
 class Latest:
@@ -74,7 +79,7 @@ class Lineage:
         endings[hash(parts[last].digests)] = sent
         if last:
             endings[~_pair_key(parts, last - 1)] = sent
-        if last > sent.opening_parts + 1:
+        if last >= sent.opening_parts:
             endings[_dialogue_key(sent, last)] = sent
 
     def repeated_turn(self, sent: Sent) -> Sent | None:
@@ -107,12 +112,25 @@ class Lineage:
             # Some clients add a reminder to the last message, and take it out on the next turn.
             if last + 3 < len(parts) and (found := self._endings.get(~_pair_key(parts, last))):
                 return found
+        # A short first question, behind instructions that have changed.
+        if sent.known_parts < sent.opening_parts < len(parts) - 2:
+            found = self._endings.get(_dialogue_key(sent, sent.opening_parts))
+            if (
+                found
+                and not found.sequel
+                and is_alike_in_size(sent.opening_bytes, found.opening_bytes)
+            ):
+                return found
         return None
 
     def _by_prefix(self, sent: Sent, holder: Sent | None) -> Sent | None:
         """An older turn that this one extends: it was edited after that, or compacted."""
         for length in range(min(sent.known_parts, len(sent.parts) - 1), 0, -1):
-            if found := self._wholes.get(sent.chains[length]):
+            found = self._wholes.get(sent.chains[length])
+            # The opening may have changed since that turn, and before the one that is edited.
+            if not found and length > sent.opening_parts + 1:
+                found = self._endings.get(_dialogue_key(sent, length - 1))
+            if found:
                 is_same = holder is not None and holder.conversation == found.conversation
                 return holder if holder and is_same and _keeps_questions(sent, holder) else found
         return None
@@ -125,6 +143,11 @@ def count_opening_parts(parts: list[Fingerprint]) -> int:
     while count < len(parts) and parts[count].role in ("tools", "system"):
         count += 1
     return count
+
+
+def is_alike_in_size(size_bytes: float, other_bytes: float) -> bool:
+    """Two system prompts this near in size are taken for one, edited."""
+    return abs(size_bytes - other_bytes) <= _ALIKE_SIZE_SHARE * size_bytes
 
 
 def _by_answers(sent: Sent, holder: Sent | None) -> Sent | None:
@@ -161,4 +184,5 @@ def _pair_key(parts: list[Fingerprint], last: int) -> int:
 def _dialogue_key(sent: Sent, last: int) -> int:
     """The last two parts, with the first question and the length, which tell talks apart."""
     first = sent.parts[min(sent.opening_parts, last)]
-    return hash((first.digests, last - sent.opening_parts, _pair_key(sent.parts, last)))
+    ending = _pair_key(sent.parts, last) if last > sent.opening_parts else 0
+    return hash((first.digests, last - sent.opening_parts, ending))

@@ -12,7 +12,7 @@ from ttft.diagnose.places import describe_place, name_place
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault, Replay
 from ttft.diagnose.traffic.books import Affected, Traffic
-from ttft.record.fingerprints import Edit
+from ttft.record.edits import Edit
 from ttft.record.table import Table
 from ttft.servers.clients import client_named
 from ttft.servers.remedy import Advice, in_words

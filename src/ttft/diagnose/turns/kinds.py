@@ -6,11 +6,11 @@ from collections import defaultdict
 
 from ttft.diagnose.turns.requests import ListedRequest
 from ttft.diagnose.turns.turn import RequestKind
+from ttft.record.lineage import is_alike_in_size
 from ttft.servers.clients import client_named
 
 _BESIDE_S = 120  # A client makes its side requests this near to a turn.
 _LOOKED_AT_TURNS = 4  # On each side of it.
-_ALIKE_OPENING_SHARE = 0.1  # Instructions this near in size are taken for the same, edited.
 _SMALL_SHARE = 0.5
 _HANDOVER_S = 5  # An agent starts a delegated task, and takes up its result, this soon.
 
@@ -106,8 +106,7 @@ def _mark_side_talks(talks: list[Talk]) -> None:
 def _is_apart(first: ListedRequest, main: ListedRequest) -> bool:
     """It may be of the same client, but has instructions of its own."""
     clients = {first.turn.client, main.turn.client} - {None}
-    size_bytes = max(first.opening_bytes, main.opening_bytes)
-    is_alike = abs(first.opening_bytes - main.opening_bytes) <= _ALIKE_OPENING_SHARE * size_bytes
+    is_alike = is_alike_in_size(first.opening_bytes, main.opening_bytes)
     is_asked_alike = first.is_buffered == main.is_buffered and first.has_tools == main.has_tools
     return len(clients) <= 1 and not (is_alike and is_asked_alike)
 

@@ -18,7 +18,8 @@ from ttft.diagnose.turns.booked import Booked
 from ttft.diagnose.turns.reason import Reason, described
 from ttft.diagnose.turns.requests import ListedRequest
 from ttft.diagnose.turns.tokens import EDIT_BYTES
-from ttft.record.fingerprints import CACHE_KEY, Edit
+from ttft.record.edits import Edit
+from ttft.record.fingerprints import CACHE_KEY
 from ttft.record.tool_digests import UNNAMED, ToolEdit, edits_of
 from ttft.units import counted, duration
 
