@@ -9,7 +9,7 @@ from typing import Any
 from ttft.errors import InputError
 from ttft.inputs.batches import Batch, batched, lines_in, summary_rows
 from ttft.inputs.names import plain_name
-from ttft.record.file import MAX_LINE_CHARS
+from ttft.record.record import MAX_LINE_CHARS
 
 _DELIMITERS = ",;\t|"
 _MOST_STRAY_BLANK_LINES = 4

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ttft.errors import InputError
-from ttft.record.file import MAX_LINE_CHARS
+from ttft.record.record import MAX_LINE_CHARS
 
 MAX_NESTING = 64
 # With comment lines, and the fences of a block copied from Markdown.

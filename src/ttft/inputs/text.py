@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ttft.errors import InputError
-from ttft.record.file import MAX_LINE_CHARS
+from ttft.record.record import MAX_LINE_CHARS
 
 MAX_FILE_CHARS = 1 << 28
 WHOLE_FILE = range(sys.maxsize)

@@ -67,11 +67,8 @@ def _owners(theirs: list[Fingerprint], ours: list[Fingerprint]) -> dict[str, Fin
 
 
 def bytes_kept(part: Fingerprint, other: Fingerprint, skipped: int, is_conversation: bool) -> float:
-    pieces, known, piece_bytes = (
-        pieces_of(part)[skipped:],
-        set(pieces_of(other)),
-        bytes_a_piece(part),
-    )
+    pieces, known = pieces_of(part)[skipped:], set(pieces_of(other))
+    piece_bytes = bytes_a_piece(part)
     kept = longest = run = 0
     for piece in pieces:
         run = run + 1 if piece in known else 0

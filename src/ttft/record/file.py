@@ -10,8 +10,6 @@ import msgspec
 from ttft.errors import InputError
 from ttft.record.record import Line
 
-MAX_LINE_CHARS = 1 << 24
-
 _encoder = msgspec.json.Encoder()
 
 

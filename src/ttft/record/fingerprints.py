@@ -15,7 +15,7 @@ from ttft.record.edits import (
     edit_of,
     pieces_of,
 )
-from ttft.record.lineage import Latest, Lineage, Sent, count_opening_parts, is_alike_in_size
+from ttft.record.lineage import Latest, Lineage, SentPrompt, count_opening_parts, is_alike_in_size
 from ttft.record.record import DIGEST_CHARS, Fingerprint, Record
 from ttft.record.tool_digests import edits_label, tool_edits
 
@@ -64,9 +64,9 @@ class ReuseFinder:
     def __init__(self) -> None:
         self._prefixes, self._texts, self._lineage = Latest(), Latest(), Lineage()
         self._keys = 0
-        self._last: Sent | None = None
+        self._last: SentPrompt | None = None
         self._conversations, self._arrivals = count(1), count()
-        self._prefilling: list[tuple[float, int, Sent]] = []
+        self._prefilling: list[tuple[float, int, SentPrompt]] = []
 
     def add(self, record: Record, row: int) -> Reuse:
         """`row` is its place among all the records."""
@@ -81,7 +81,7 @@ class ReuseFinder:
         chains = [hash((record.model, record.traits and record.traits.cache_scope))]
         for part in parts:
             chains.append(hash((chains[-1], part.digests)))
-        sent = Sent(
+        sent = SentPrompt(
             row=row,
             at=record.due_at,
             host=record.host,
@@ -97,7 +97,7 @@ class ReuseFinder:
             heapq.heappush(self._prefilling, (cached_at, next(self._arrivals), sent))
         return reuse
 
-    def _reuse_of(self, sent: Sent, is_answered: bool) -> Reuse:
+    def _reuse_of(self, sent: SentPrompt, is_answered: bool) -> Reuse:
         parts = sent.parts
         sent.known_parts, pieces, holder = self._longest_prefix(sent)
         first = sent.known_parts
@@ -173,7 +173,11 @@ class ReuseFinder:
         return reuse
 
     def _place(
-        self, sent: Sent, repeated: Sent | None, previous: Sent | None, is_answered: bool
+        self,
+        sent: SentPrompt,
+        repeated: SentPrompt | None,
+        previous: SentPrompt | None,
+        is_answered: bool,
     ) -> None:
         if repeated:
             sent.conversation, sent.turn = repeated.conversation, repeated.turn
@@ -188,7 +192,7 @@ class ReuseFinder:
         else:
             sent.conversation = next(self._conversations)
 
-    def _longest_prefix(self, sent: Sent) -> tuple[int, int, Sent | None]:
+    def _longest_prefix(self, sent: SentPrompt) -> tuple[int, int, SentPrompt | None]:
         """In whole parts and then pieces, with the last prompt that began so."""
         whole, holder = len(sent.parts), None
         while whole and not (holder := self._prefixes.get(sent.chains[whole])):
@@ -201,14 +205,14 @@ class ReuseFinder:
             pieces, holder = pieces + 1, longer
         return whole, pieces, holder
 
-    def _look_alike(self, parts: list[Fingerprint]) -> Sent | None:
+    def _look_alike(self, parts: list[Fingerprint]) -> SentPrompt | None:
         """The prompt that had the most of a sample of the largest part."""
         pieces = pieces_of(max(parts, key=lambda part: part.size_bytes))
         sample = pieces[:: -(len(pieces) // _PROBED_PIECES + 1)]
         votes = Counter(filter(None, (self._texts.get(hash(piece)) for piece in sample)))
         return max(votes, key=lambda sent: (votes[sent], sent.at), default=None)
 
-    def _remember(self, sent: Sent) -> None:
+    def _remember(self, sent: SentPrompt) -> None:
         parts, self._last = sent.parts, sent
         self._lineage.remember(sent)
         self._prefixes.new.update(dict.fromkeys(sent.chains[1:], sent))
@@ -230,20 +234,20 @@ def _ending_key(part: Fingerprint) -> float:
     return hash(part.digests) % _KEY_VALUES if is_instruction else math.nan
 
 
-def _tools_changed(sent: Sent, earlier: Sent) -> str | None:
+def _tools_changed(sent: SentPrompt, earlier: SentPrompt) -> str | None:
     if sent.tools is None or earlier.tools is None or sent.tools == earlier.tools:
         return None
     return edits_label(tool_edits(earlier.tools, sent.tools))
 
 
-def _common_parts(sent: Sent, earlier: Sent) -> int:
+def _common_parts(sent: SentPrompt, earlier: SentPrompt) -> int:
     common = min(len(sent.parts), len(earlier.parts))
     while common and sent.chains[common] != earlier.chains[common]:
         common -= 1
     return common
 
 
-def _has_broken(sent: Sent, earlier: Sent, common: int) -> bool:
+def _has_broken(sent: SentPrompt, earlier: SentPrompt, common: int) -> bool:
     """A conversation that grows has not, whatever it reads again, or if only its end was edited."""
     if sent.model != earlier.model:  # Another model's cache would be of no use anyway.
         return False
@@ -254,14 +258,14 @@ def _has_broken(sent: Sent, earlier: Sent, common: int) -> bool:
     return common < len(sent.parts)
 
 
-def _takes_text_along(sent: Sent, earlier: Sent) -> bool:
+def _takes_text_along(sent: SentPrompt, earlier: SentPrompt) -> bool:
     """One answer and one question longer, and the new question has the last one's passages."""
     if len(sent.parts) != len(earlier.parts) + 2 or sent.chains[0] != earlier.chains[0]:
         return False
     return _moved_bytes(sent, earlier, _common_parts(sent, earlier)) > 0
 
 
-def _moved_bytes(sent: Sent, previous: Sent, common: int) -> float:
+def _moved_bytes(sent: SentPrompt, previous: SentPrompt, common: int) -> float:
     """Text that the last turn's question had, and that was taken from there to this turn's."""
     if common != len(previous.parts) - 1 or len(sent.parts) <= len(previous.parts):
         return 0.0
@@ -279,7 +283,7 @@ def _tools_behind(parts: list[Fingerprint], changed: int) -> int:
     return parts[0].size_bytes if is_system else 0
 
 
-def _variation(sent: Sent, last: Sent, least_bytes: float) -> Fingerprint | None:
+def _variation(sent: SentPrompt, last: SentPrompt, least_bytes: float) -> Fingerprint | None:
     """The system prompt in which the two differ, if much of what follows is the same."""
     common = _common_parts(sent, last)
     ours, theirs = sent.parts[common:], last.parts[common:]

@@ -11,7 +11,7 @@ _MOST_UNANSWERED = 256
 
 
 @dataclass(slots=True, eq=False)
-class Sent:
+class SentPrompt:
     row: int
     at: float
     host: str | None
@@ -24,9 +24,9 @@ class Sent:
     conversation: int = 0
     turn: int = 1
     previous_row: int | None = None
-    sequel: "Sent | None" = None  # The latest answered turn that goes on from it.
+    sequel: "SentPrompt | None" = None  # The latest answered turn that goes on from it.
     # Other conversations that opened with this very prompt, and have not gone on yet.
-    twins: list["Sent"] | None = None
+    twins: list["SentPrompt"] | None = None
 
     @property
     def opening_bytes(self) -> int:
@@ -37,10 +37,10 @@ class Latest:
     """The last prompt to have each key. It holds at least the latest half of what fits."""
 
     def __init__(self) -> None:
-        self.new: dict[int, Sent] = {}
-        self._old: dict[int, Sent] = {}
+        self.new: dict[int, SentPrompt] = {}
+        self._old: dict[int, SentPrompt] = {}
 
-    def get(self, key: int) -> Sent | None:
+    def get(self, key: int) -> SentPrompt | None:
         return self.new.get(key) or self._old.get(key)
 
     def age(self) -> None:
@@ -52,13 +52,13 @@ class Lineage:
 
     def __init__(self) -> None:
         self._wholes, self._endings = Latest(), Latest()
-        self._unanswered: dict[int, Sent] = {}
+        self._unanswered: dict[int, SentPrompt] = {}
 
     def age(self) -> None:
         self._wholes.age()
         self._endings.age()
 
-    def earlier_try(self, sent: Sent, is_answered: bool) -> Sent | None:
+    def earlier_try(self, sent: SentPrompt, is_answered: bool) -> SentPrompt | None:
         """The same first turn, if that had no answer."""
         unanswered = self._unanswered
         earlier = unanswered.pop(sent.chains[-1], None)
@@ -68,7 +68,7 @@ class Lineage:
             unanswered[sent.chains[-1]] = sent
         return earlier
 
-    def remember(self, sent: Sent) -> None:
+    def remember(self, sent: SentPrompt) -> None:
         parts, last, endings = sent.parts, len(sent.parts) - 1, self._endings.new
         if sent.turn == 1 and (twin := self._wholes.get(sent.chains[-1])):
             sent.twins = [each for each in (*(twin.twins or ()), twin) if not each.sequel]
@@ -82,15 +82,15 @@ class Lineage:
         if last >= sent.opening_parts:
             endings[_dialogue_key(sent, last)] = sent
 
-    def repeated_turn(self, sent: Sent) -> Sent | None:
+    def repeated_turn(self, sent: SentPrompt) -> SentPrompt | None:
         """The same prompt, which is now answered anew. Any two conversations may open alike."""
         same = self._wholes.get(sent.chains[-1])
         return same if same and same.turn > 1 else None
 
-    def previous_turn(self, sent: Sent, holder: Sent | None) -> Sent | None:
+    def previous_turn(self, sent: SentPrompt, holder: SentPrompt | None) -> SentPrompt | None:
         """`holder` is the last prompt to have had the longest prefix of this one."""
         if holder and len(holder.parts) <= sent.known_parts < len(sent.parts):
-            found: Sent | None = holder
+            found: SentPrompt | None = holder
         else:
             found = self._by_ending(sent) or self._by_prefix(sent, holder)
             found = found or _by_answers(sent, holder)
@@ -99,7 +99,7 @@ class Lineage:
             return next(waiting, found)
         return found
 
-    def _by_ending(self, sent: Sent) -> Sent | None:
+    def _by_ending(self, sent: SentPrompt) -> SentPrompt | None:
         """The prompt that ended with messages which this one has, whatever changed before them."""
         parts = sent.parts
         for last in range(len(parts) - 2, max(sent.known_parts - 2, -1), -1):
@@ -123,7 +123,7 @@ class Lineage:
                 return found
         return None
 
-    def _by_prefix(self, sent: Sent, holder: Sent | None) -> Sent | None:
+    def _by_prefix(self, sent: SentPrompt, holder: SentPrompt | None) -> SentPrompt | None:
         """An older turn that this one extends: it was edited after that, or compacted."""
         for length in range(min(sent.known_parts, len(sent.parts) - 1), 0, -1):
             found = self._wholes.get(sent.chains[length])
@@ -150,7 +150,7 @@ def is_alike_in_size(size_bytes: float, other_bytes: float) -> bool:
     return abs(size_bytes - other_bytes) <= _ALIKE_SIZE_SHARE * size_bytes
 
 
-def _by_answers(sent: Sent, holder: Sent | None) -> Sent | None:
+def _by_answers(sent: SentPrompt, holder: SentPrompt | None) -> SentPrompt | None:
     """The latest prompt all of whose answers this one has, and more.
 
     aider puts its files and its question behind the history, so no turn's end is in the next.
@@ -164,11 +164,11 @@ def _by_answers(sent: Sent, holder: Sent | None) -> Sent | None:
     return found
 
 
-def _answers(sent: Sent) -> list[str]:
+def _answers(sent: SentPrompt) -> list[str]:
     return [part.digests for part in sent.parts if part.role == "assistant"]
 
 
-def _keeps_questions(sent: Sent, holder: Sent) -> bool:
+def _keeps_questions(sent: SentPrompt, holder: SentPrompt) -> bool:
     """Behind the place where they part, as a compaction does and an edit does not."""
     theirs = {part.digests for part in holder.parts[sent.known_parts :]}
     return any(
@@ -181,7 +181,7 @@ def _pair_key(parts: list[Fingerprint], last: int) -> int:
     return hash((parts[last - 1].digests if last else "", parts[last].digests))
 
 
-def _dialogue_key(sent: Sent, last: int) -> int:
+def _dialogue_key(sent: SentPrompt, last: int) -> int:
     """The last two parts, with the first question and the length, which tell talks apart."""
     first = sent.parts[min(sent.opening_parts, last)]
     ending = _pair_key(sent.parts, last) if last > sent.opening_parts else 0

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 FORMAT_VERSION = 1
+MAX_LINE_CHARS = 1 << 24
 DIGEST_CHARS = 8
 # Speculative decoding yields a few tokens a step. So many at once were held back.
 CLUMP_TOKENS = 8

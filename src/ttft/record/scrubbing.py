@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from ttft.record.file import MAX_LINE_CHARS
+from ttft.record.record import MAX_LINE_CHARS
 
 _WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z0-9])(?=[A-Z])")
 # These match a name whose words are joined by underscores.

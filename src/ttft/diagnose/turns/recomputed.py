@@ -110,7 +110,8 @@ def why_lost(request: ListedRequest, booked: Booked, between: list[ListedRequest
         return Reason(no_prefix_cache.CAUSE.name, _UNCACHED[miss])
     if miss is Miss.ELSEWHERE:
         why = "its prefix was cached on another host"
-        return Reason(cache_routing.CAUSE.name, why, where=request.earlier and request.earlier.host)
+        host = request.earlier.host if request.earlier else None
+        return Reason(cache_routing.CAUSE.name, why, where=host)
     if miss is Miss.EXPIRED:
         why = f"the cache expired, {duration(1000 * request.shared_age_s)} after its last use"
         return Reason(cache_eviction.CAUSE.name, why)

@@ -123,7 +123,8 @@ def _columns(table: Table) -> dict[str, list[Any]]:
 
 def _tokens(table: Table) -> Column:
     by_size = table["prompt_bytes"] / BYTES_PER_TOKEN
-    return np.round(np.where(np.isnan(table.prompt_tokens), by_size, table.prompt_tokens))
+    tokens: Column = np.where(np.isnan(table.prompt_tokens), by_size, table.prompt_tokens)
+    return tokens.round()
 
 
 def _bare_turns(table: Table) -> Iterator[ExplainedTurn]:
