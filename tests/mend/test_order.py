@@ -4,7 +4,7 @@ import random
 import pytest
 
 from tests.support.chats import CHAT_APIS, chat_body, tool
-from ttft.mend.order import Order, tool_names
+from ttft.mend.order import KnownOrder, tool_names
 
 
 def shuffled(value, rng):
@@ -21,7 +21,7 @@ def with_tools(names, api="openai-chat"):
 
 @pytest.mark.parametrize("api", CHAT_APIS)
 def test_tools_and_their_keys_keep_the_first_order(api):
-    order, rng, first = Order(), random.Random(0), with_tools("abcdefgh", api)
+    order, rng, first = KnownOrder(), random.Random(0), with_tools("abcdefgh", api)
     assert order.mended("", first) is None
     for _ in range(10):
         mended = order.mended("", first | {"tools": shuffled(first["tools"], rng)})
@@ -29,13 +29,13 @@ def test_tools_and_their_keys_keep_the_first_order(api):
 
 
 def test_a_new_tool_among_shuffled_ones_comes_last():
-    order = Order()
+    order = KnownOrder()
     order.mended("", with_tools("abcd"))
     assert tool_names(order.mended("", with_tools("dxcba"))) == list("abcdx")
 
 
 def test_an_agent_and_its_helper_each_keep_their_own_tools():
-    order = Order()
+    order = KnownOrder()
     assert not any(order.mended("", with_tools(names)) for names in ["abcdef", "acdf"] * 3)
 
 
@@ -43,7 +43,7 @@ def test_the_order_of_values_is_content():
     def with_choices(*choices):
         return {"tools": [{"name": "pick", "parameters": {"enum": choices, "default": choices[0]}}]}
 
-    order = Order()
+    order = KnownOrder()
     order.mended("", json.loads(json.dumps(with_choices(1, 0))))
     assert order.mended("", json.loads(json.dumps(with_choices(False, True)))) is None
 
@@ -52,7 +52,7 @@ def test_another_schema_or_another_caller_keeps_its_own_order():
     def with_schema(*keys):
         return {"format": {"type": "object", "properties": {key: {} for key in keys}}}
 
-    order = Order()
+    order = KnownOrder()
     order.mended("", with_schema("answer", "reason"))
     assert order.mended("", with_schema("reason", "answer", "doubt")) is None
     assert order.mended("another", with_schema("reason", "answer")) is None

@@ -13,8 +13,8 @@ from ttft.apis.request import Body
 from ttft.apis.segments import SYSTEM
 from ttft.mend import notes
 from ttft.mend.chat import EARLY_MESSAGES, BodyPath, Chat, ChatMessage
-from ttft.mend.differences import Difference, differences, withdraws
-from ttft.mend.stretches import MOST_MOVED_CHARS, Stretch, followed
+from ttft.mend.differences import Replacement, differences, withdraws
+from ttft.mend.stretches import MOST_MOVED_CHARS, ChangingStretch, followed
 from ttft.schedule.prefix_index import common_length
 
 _LEAST_SPARED_CHARS = 256
@@ -28,7 +28,7 @@ _MOST_NOTE_CHARS, _MOST_NOTE_SHARE = 8000, 0.25
 class EarlyText:
     index: int  # Of its message.
     text: str  # As the client last sent it.
-    stretches: tuple[Stretch, ...] = ()
+    stretches: tuple[ChangingStretch, ...] = ()
     kept: str | None = None  # The earlier version that is sent in its place.
 
 
@@ -199,7 +199,7 @@ def _version_to_keep(
 
 
 def _stable_chars_behind(
-    chat: Chat, previous: Moved, now: EarlyText, found: list[Difference]
+    chat: Chat, previous: Moved, now: EarlyText, found: list[Replacement]
 ) -> int:
     """What a server would compute again for this change, though it was sent before."""
     chars = len(now.text) - found[0].new_start - sum(map(_new_chars, found))
@@ -220,7 +220,7 @@ def _instruction_chars(chat: Chat, now: EarlyText) -> int:
     return sum(len(text) for index in system for _, text in chat.plain_texts(index))
 
 
-def _new_chars(difference: Difference) -> int:
+def _new_chars(difference: Replacement) -> int:
     return difference.new_end - difference.new_start
 
 

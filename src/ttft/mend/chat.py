@@ -42,7 +42,7 @@ class Chat:
         if earlier:
             known = dict(zip(map(id, earlier._items), earlier.messages[1:], strict=True))
         opening = _message_of(segments_of({**body, api.prompt_field: []}))
-        self.messages = [opening._replace(role=SYSTEM)]
+        self.messages: list[ChatMessage] = [opening._replace(role=SYSTEM)]
         self.messages += [
             known.get(id(item)) or _message_of(message_segments(item, "")) for item in items
         ]

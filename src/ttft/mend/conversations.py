@@ -30,7 +30,7 @@ class _Seen:
     held_chars: int
 
 
-class Conversations:
+class SeenConversations:
     def __init__(self) -> None:
         self._seen: deque[_Seen] = deque()
         self._held_chars = 0

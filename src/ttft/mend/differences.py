@@ -16,7 +16,7 @@ _FARTHEST_UNITS = 2000
 _MOST_DIFFERENCES = 200
 
 
-class Difference(NamedTuple):
+class Replacement(NamedTuple):
     """A stretch of the old text, and what stands in its place in the new."""
 
     old_start: int
@@ -33,10 +33,10 @@ class Difference(NamedTuple):
         return self.old_end > self.old_start and self.new_end > self.new_start
 
 
-def differences(old: str, new: str, by_paragraph: bool = False) -> list[Difference]:
+def differences(old: str, new: str, by_paragraph: bool = False) -> list[Replacement]:
     """In order. All that lies between them is the same in both."""
     separators = (PARAGRAPH_BREAK,) if by_paragraph else _SEPARATORS
-    return list(_within(old, new, Difference(0, len(old), 0, len(new)), separators))
+    return list(_within(old, new, Replacement(0, len(old), 0, len(new)), separators))
 
 
 def is_edit(old_line: str, new_line: str) -> bool:
@@ -57,8 +57,8 @@ def withdraws(old: str, new: str) -> bool:
 
 
 def _within(
-    old: str, new: str, window: Difference, separators: tuple[str, ...]
-) -> Iterator[Difference]:
+    old: str, new: str, window: Replacement, separators: tuple[str, ...]
+) -> Iterator[Replacement]:
     separator, *finer = separators
     window = _trimmed(old, new, window, separator)
     old_units = _units(old[window.old_start : window.old_end], separator)
@@ -66,7 +66,7 @@ def _within(
     old_ends = list(accumulate(map(len, old_units), initial=window.old_start))
     new_ends = list(accumulate(map(len, new_units), initial=window.new_start))
     for run in _unequal_runs(old_units, new_units):
-        found = Difference(
+        found = Replacement(
             old_start=old_ends[run.old_start],
             old_end=old_ends[run.old_end],
             new_start=new_ends[run.new_start],
@@ -79,7 +79,7 @@ def _within(
             yield found
 
 
-def _trimmed(old: str, new: str, window: Difference, separator: str) -> Difference:
+def _trimmed(old: str, new: str, window: Replacement, separator: str) -> Replacement:
     """Without the whole units that both have at either end, so that few are left to split."""
     ours, theirs = old[window.old_start : window.old_end], new[window.new_start : window.new_end]
     last = ours.rfind(separator, 0, common_length(ours, theirs))
@@ -87,7 +87,7 @@ def _trimmed(old: str, new: str, window: Difference, separator: str) -> Differen
     same_end_chars = common_length(ours[head:][::-1], theirs[head:][::-1])
     first = ours.find(separator, len(ours) - same_end_chars)
     tail = 0 if first < 0 else len(ours) - first - len(separator)
-    return Difference(
+    return Replacement(
         old_start=window.old_start + head,
         old_end=window.old_end - tail,
         new_start=window.new_start + head,
@@ -101,7 +101,7 @@ def _units(text: str, separator: str) -> list[str]:
     return [*units, last] if last else units
 
 
-def _unequal_runs(old: list[str], new: list[str]) -> Iterator[Difference]:
+def _unequal_runs(old: list[str], new: list[str]) -> Iterator[Replacement]:
     """Counted in units. difflib would take seconds over a long list that was shuffled."""
     old_at = new_at = 0
     for _ in range(_MOST_DIFFERENCES):
@@ -110,10 +110,10 @@ def _unequal_runs(old: list[str], new: list[str]) -> Iterator[Difference]:
             new_at += 1
         if not (agreement := _next_agreement(old, new, old_at, new_at)):
             break
-        yield Difference(old_at, agreement[0], new_at, agreement[1])
+        yield Replacement(old_at, agreement[0], new_at, agreement[1])
         old_at, new_at = agreement
     if old[old_at:] != new[new_at:]:
-        yield Difference(old_at, len(old), new_at, len(new))
+        yield Replacement(old_at, len(old), new_at, len(new))
 
 
 def _next_agreement(

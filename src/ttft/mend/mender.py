@@ -18,9 +18,9 @@ from ttft.apis.traits import has_stored_history
 from ttft.mend.breakpoints import CACHE_KEY_FIELD, with_cache_control
 from ttft.mend.changing_text import move_changing_text
 from ttft.mend.chat import Chat
-from ttft.mend.conversations import Conversations
+from ttft.mend.conversations import SeenConversations
 from ttft.mend.names import Mend
-from ttft.mend.order import Order
+from ttft.mend.order import KnownOrder
 from ttft.mend.steady_options import SteadyContext
 from ttft.record.record import Mending
 from ttft.schedule.prefix_index import PrefixIndex
@@ -90,8 +90,8 @@ class Mender:
     def __init__(self, chosen: Collection[Mend]) -> None:
         self._chosen = frozenset(chosen)
         self._scopes: dict[str, _Scope] = {}
-        self._conversations = Conversations()
-        self._order = Order()
+        self._conversations = SeenConversations()
+        self._order = KnownOrder()
         self._context = SteadyContext()
         self._key = new_key()
         self._unmended = _SentBefore()

@@ -25,7 +25,7 @@ class _Ordered:
     encoded: bytes
 
 
-class Order:
+class KnownOrder:
     """Earlier requests of the same scope give the order, and never a value."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ttft.mend.differences import PARAGRAPH_BREAK, Difference, is_edit
+from ttft.mend.differences import PARAGRAPH_BREAK, Replacement, is_edit
 
 MOST_MOVED_CHARS = 16_000
 _REMEMBERED_TURNS = 8  # After so many, a stretch that changed once is taken to have been an edit.
@@ -11,7 +11,7 @@ _NEAR_CHARS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class ChangingStretch:
     """Of the latest version. One that is not moved has changed once, and may again."""
 
     start: int
@@ -32,19 +32,19 @@ class _Overlap:
 
     start: int
     end: int
-    stretches: list[Stretch]
-    differences: list[Difference]
+    stretches: list[ChangingStretch]
+    differences: list[Replacement]
 
 
 def followed(
-    stretches: Sequence[Stretch],
+    stretches: Sequence[ChangingStretch],
     old: str,
     new: str,
-    found: Sequence[Difference],
+    found: Sequence[Replacement],
     is_first_chance: bool,
-) -> list[Stretch]:
+) -> list[ChangingStretch]:
     """A stretch is moved at its second change, or at its first if that came as soon as it could."""
-    result: list[Stretch] = []
+    result: list[ChangingStretch] = []
     fresh = []
     growth = 0
     for overlap in _overlaps(stretches, found):
@@ -61,7 +61,7 @@ def followed(
     return [each for each in result if each.chars <= MOST_MOVED_CHARS]
 
 
-def _overlaps(stretches: Sequence[Stretch], found: Sequence[Difference]) -> list[_Overlap]:
+def _overlaps(stretches: Sequence[ChangingStretch], found: Sequence[Replacement]) -> list[_Overlap]:
     singles = [_Overlap(each.start, each.end, [each], []) for each in stretches]
     singles += (_Overlap(each.old_start, each.old_end, [], [each]) for each in found)
     joined: list[_Overlap] = []
@@ -77,13 +77,13 @@ def _overlaps(stretches: Sequence[Stretch], found: Sequence[Difference]) -> list
 
 def _after(
     overlap: _Overlap, start: int, end: int, old: str, new: str, is_first_chance: bool
-) -> Stretch:
+) -> ChangingStretch:
     known = overlap.stretches
     if not overlap.differences and len(known) == 1:
         return replace(known[0], start=start, end=end, quiet_turns=known[0].quiet_turns + 1)
     is_replaced = all(each.is_replacement for each in overlap.differences)
     only_values = all(_only_edits(each, old, new) for each in overlap.differences)
-    return Stretch(
+    return ChangingStretch(
         start=start,
         end=end,
         is_moved=bool(known) or (is_first_chance and is_replaced),
@@ -92,7 +92,7 @@ def _after(
     )
 
 
-def _only_edits(difference: Difference, old: str, new: str) -> bool:
+def _only_edits(difference: Replacement, old: str, new: str) -> bool:
     old_lines = old[difference.old_start : difference.old_end].splitlines()
     new_lines = new[difference.new_start : difference.new_end].splitlines()
     return len(old_lines) == len(new_lines) and all(map(is_edit, old_lines, new_lines))
@@ -102,7 +102,9 @@ def _ending(text: str) -> str:
     return text[len(text.rstrip()) :] if text.strip() else "\n"
 
 
-def _widened(fresh: Stretch, stretches: list[Stretch], text: str) -> tuple[int, int] | None:
+def _widened(
+    fresh: ChangingStretch, stretches: list[ChangingStretch], text: str
+) -> tuple[int, int] | None:
     """A block changes in another place each time, and every new place would cost a miss."""
     start, end = _in_paragraphs(fresh.start, fresh.end, text)
     others = [each for each in stretches if each is not fresh]
@@ -130,10 +132,14 @@ def _in_paragraphs(start: int, end: int, text: str) -> tuple[int, int]:
     return (wide_start, wide_end) if is_block else (start, end)
 
 
-def _with(wider: tuple[int, int], stretches: list[Stretch], text: str) -> list[Stretch]:
+def _with(
+    wider: tuple[int, int], stretches: list[ChangingStretch], text: str
+) -> list[ChangingStretch]:
     start, end = wider
     inside = [each for each in stretches if each.start <= end and each.end >= start]
     start, end = min(start, inside[0].start), max(end, inside[-1].end)
-    block = Stretch(start, end, is_moved=True, is_listing=True, ending=_ending(text[start:end]))
+    block = ChangingStretch(
+        start, end, is_moved=True, is_listing=True, ending=_ending(text[start:end])
+    )
     outside = [each for each in stretches if each not in inside]
     return sorted([*outside, block], key=lambda each: each.start)
