@@ -139,6 +139,9 @@ class Paint(Line, tag="paint", kw_only=True):
     ms: float  # From sending the request to showing its first token, by the front end's clock.
 
 
+WARMING = "warming"  # The kind of side call that a mend sends.
+
+
 class SideCall(Line, tag="side", kw_only=True):
     """A call that has no first token, such as for embeddings, but that occupies the server."""
 
@@ -147,6 +150,10 @@ class SideCall(Line, tag="side", kw_only=True):
     kind: str
     host: str | None = None
     model: str | None = None
+    # Of the proxy's own warming requests, as far as the server told.
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+    was_cancelled: bool = False
 
 
 class Record(Line, tag="request", kw_only=True, gc=False):
