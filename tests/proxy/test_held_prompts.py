@@ -12,7 +12,7 @@ def test_what_turns_share_is_held_once():
     held = HeldPrompts(max_bytes=200_000)
     for serial in range(50):
         held.hold(serial, prompt("x" * 100_000, str(serial)), {"x-api-key": "dummy", "accept": "*"})
-    assert held.get(0) == (prompt("x" * 100_000, "0"), ["dummy"])
+    assert held.get(0) == (prompt("x" * 100_000, "0"), ["dummy"], None)
     held.drop_before(50)
     assert held.size_bytes == 0 and held.get(49) is None
 

@@ -41,6 +41,7 @@ def every_block(text):
         waterfall,
         blocks.RankedFinding(1, f"RankedFinding{text}", text, [text], text, text),
         blocks.Commands([f"Commands{text}"]),
+        blocks.ChangedLines([f"ChangedLines{text}"]),
         blocks.Expandable(text, "1 s", f"Expandable{text}", text, [waterfall]),
         blocks.Charts(lambda: [Chart(f"Charts{text}", text, text, [plot])]),
         blocks.Section(f"Section{text}", []),

@@ -28,6 +28,7 @@ def export(
     """Write requests as a table, one row each."""
     from ttft.diagnose.calls import mark_abandoned
     from ttft.diagnose.cold import mark_cold
+    from ttft.diagnose.mended import mark_warming
     from ttft.record.export import to_csv, to_jsonl, to_parquet
 
     refuse_to_overwrite(files, out)
@@ -38,6 +39,7 @@ def export(
         say(f"Warning: {warning}")
     mark_abandoned(loaded)
     mark_cold(loaded)
+    mark_warming(loaded)
     write = {TableFormat.JSONL: to_jsonl, TableFormat.CSV: to_csv, TableFormat.PARQUET: to_parquet}[
         to
     ]

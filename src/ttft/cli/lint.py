@@ -1,3 +1,4 @@
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -5,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ttft.cli import options
-from ttft.cli.mend_flags import AllMends, SomeMends, chosen_mends
+from ttft.cli.mend_flags import SomeMends, chosen_mends
 from ttft.cli.options import count_option
 from ttft.cli.output import emit, say
 
@@ -55,7 +56,9 @@ def lint(
         float | None,
         options.number_option("MS", "Exit 1 if a finding is worth this much; 0 for any.", True),
     ] = None,
-    mend: AllMends = False,
+    mend: Annotated[
+        bool, typer.Option("--mend", help="Show what the proxy's mends would rewrite and save.")
+    ] = False,
     mend_only: SomeMends = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -74,7 +77,15 @@ def lint(
         count_tokens=_token_counter(tokenizer) if tokenizer else None,
     )
     result = lint_file(file, terms, profile, chosen_mends(mend, mend_only))
-    emit(lint_report(result), result, as_json=as_json)
+    given = {
+        "--provider": provider,
+        "--min-prefix": min_prefix,
+        "--profile": profile,
+        "--tokenizer": tokenizer,
+    }
+    flags = [str(word) for pair in given.items() if pair[1] is not None for word in pair]
+    trial_command = shlex.join(["ttft", "lint", str(file), *flags, "--mend"])
+    emit(lint_report(result, trial_command), result, as_json=as_json)
     if fail_over is not None and any((f.gain_ms or 0) >= fail_over for f in result.findings):
         say(f"Failed: a finding is worth {fail_over:g} ms or more.")
         raise typer.Exit(1)

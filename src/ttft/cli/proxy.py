@@ -19,6 +19,7 @@ def proxy(
     """Record and route real traffic, with no change to the client."""
     from ttft.net.loop import run
     from ttft.proxy.assembly import open_proxy
+    from ttft.render.mend_words import closing_lines
     from ttft.units import counted
 
     settings = flags.settings(urls, port, usually_asks_usage=False)
@@ -38,6 +39,9 @@ def proxy(
     if done.second_tries:
         twice = f"{done.duplicated_tokens:,} prompt tokens paid twice"
         say(f"{done.second_tries:,} sent more than once, for {twice}.")
+    if settings.mends and done.requests:
+        for line in closing_lines(done.mend_totals):
+            say(line)
     if done.requests:
         say(f"Next: ttft diagnose {out}*")
 

@@ -3,7 +3,7 @@
 from ttft.apis.known import output_limit
 from ttft.apis.request import Body
 
-_OPTION = "num_ctx"
+STEADIED_OPTION = "num_ctx"
 _MOST_MODELS = 64
 _LONGEST_STEP_TOKENS = 32_768  # Doubling a longer context could take more memory than there is.
 _USUAL_ANSWER_TOKENS = 1024
@@ -20,7 +20,7 @@ class SteadyContext:
     def mended(self, body: Body, model: str, prompt_tokens: float) -> tuple[Body | None, bool]:
         """Also whether the client's own value would have reloaded the model, and ours does not."""
         options = body.get("options") or {}
-        asked = options.get(_OPTION) if isinstance(options, dict) else False
+        asked = options.get(STEADIED_OPTION) if isinstance(options, dict) else False
         model = model.removesuffix(":latest")
         held = self._held_tokens.get(model)
         if not (asked is None or (type(asked) is int and asked > 0)):
@@ -39,7 +39,7 @@ class SteadyContext:
         spares_reload = has_changed and sent is not None and sent == held
         if sent == asked:
             return None, spares_reload
-        return {**body, "options": {**options, _OPTION: sent}}, spares_reload
+        return {**body, "options": {**options, STEADIED_OPTION: sent}}, spares_reload
 
 
 def _grown(held_tokens: int | None, asked_tokens: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ttft.apis.segments import Segment
+from ttft.mend.showing import BeforeAndAfter
 from ttft.record.scrubbing import is_secret
 
 MAX_HELD_BYTES = 64 << 20
@@ -18,14 +19,19 @@ _BYTES_A_PROMPT = 500
 class HeldPrompt(NamedTuple):
     segments: list[Segment]
     secrets: list[str]  # The request's own credentials, to be hidden if the text repeats them.
+    mended: BeforeAndAfter | None = None
 
 
-class _Entry(NamedTuple):
+class _HeldParts(NamedTuple):
     """Columns, as they take a quarter of the room that a tuple for each part would."""
 
     places: tuple[str, ...]
     roles: tuple[str, ...]
     texts: tuple[str, ...]
+
+
+class _Entry(NamedTuple):
+    versions: tuple[_HeldParts, ...]  # As it was sent. If it was mended, then before and after.
     secrets: tuple[str, ...]
 
 
@@ -47,29 +53,42 @@ class HeldPrompts:
         self._entries: OrderedDict[int, _Entry] = OrderedDict()
         self._shared: dict[str, _Shared] = {}
 
-    def hold(self, serial: int, segments: Sequence[Segment], headers: Mapping[str, str]) -> None:
-        if sum(sys.getsizeof(each.text) for each in segments) > self._max_bytes:
+    def hold(
+        self,
+        serial: int,
+        segments: Sequence[Segment],
+        headers: Mapping[str, str],
+        mended: BeforeAndAfter | None = None,
+    ) -> None:
+        versions = (segments, *(mended or ()))
+        texts = {each.text for version in versions for each in version}
+        if sum(map(sys.getsizeof, texts)) > self._max_bytes:
             return
         secrets = (value for name, value in headers.items() if is_secret(name, value))
         self._entries[serial] = _Entry(
-            places=tuple(self._share(each.where) for each in segments),
-            roles=tuple(each.role for each in segments),
-            texts=tuple(self._share(each.text) for each in segments),
+            versions=tuple(map(self._parts_of, versions)),
             secrets=tuple(self._share(value.rpartition(" ")[2]) for value in secrets),
         )
-        self.size_bytes += _BYTES_A_PROMPT + _BYTES_A_PART * len(segments)
         while self.size_bytes > self._max_bytes:
             self._drop_oldest()
 
     def get(self, serial: int) -> HeldPrompt | None:
         if (entry := self._entries.get(serial)) is None:
             return None
-        segments = list(map(Segment, entry.places, entry.roles, entry.texts))
-        return HeldPrompt(segments, list(entry.secrets))
+        sent, *sides = (list(map(Segment, *parts)) for parts in entry.versions)
+        return HeldPrompt(sent, list(entry.secrets), BeforeAndAfter(*sides) if sides else None)
 
     def drop_before(self, serial: int) -> None:
         while self._entries and next(iter(self._entries)) < serial:
             self._drop_oldest()
+
+    def _parts_of(self, segments: Sequence[Segment]) -> _HeldParts:
+        self.size_bytes += _BYTES_A_PROMPT + _BYTES_A_PART * len(segments)
+        return _HeldParts(
+            places=tuple(self._share(each.where) for each in segments),
+            roles=tuple(each.role for each in segments),
+            texts=tuple(self._share(each.text) for each in segments),
+        )
 
     def _share(self, text: str) -> str:
         if (shared := self._shared.get(text)) is None:
@@ -80,8 +99,13 @@ class HeldPrompts:
 
     def _drop_oldest(self) -> None:
         _, entry = self._entries.popitem(last=False)
-        self.size_bytes -= _BYTES_A_PROMPT + _BYTES_A_PART * len(entry.texts)
-        for text in (*entry.places, *entry.texts, *entry.secrets):
+        for parts in entry.versions:
+            self.size_bytes -= _BYTES_A_PROMPT + _BYTES_A_PART * len(parts.texts)
+            self._release((*parts.places, *parts.texts))
+        self._release(entry.secrets)
+
+    def _release(self, texts: Sequence[str]) -> None:
+        for text in texts:
             shared = self._shared[text]
             shared.uses -= 1
             if not shared.uses:

@@ -1,6 +1,5 @@
 """Mending the requests that pass through the proxy."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -38,8 +37,7 @@ class Rewrite(NamedTuple):
 
 class Mends:
     def __init__(self, dispatch: Dispatch, say: Callable[[str], None]) -> None:
-        self.requests = Counter[str]()  # By mend.
-        self.spared_tokens = Counter[str]()
+        self.names = ",".join(each for each in Mend if each in dispatch.settings.mends)
         self._dispatch, self._say = dispatch, say
         self._mender = Mender(dispatch.settings.mends)
 
@@ -71,11 +69,6 @@ class Mends:
         )
         self._tell(stopped, "it spares the upstream nothing")
         record.mends = [*record.mends, *mendings]
-
-    def count(self, record: Record) -> None:
-        for mending in record.mends:
-            self.requests[mending.name] += 1
-            self.spared_tokens[mending.name] += mending.spared_tokens
 
     def _server(self) -> Server:
         upstream = self._dispatch.replicas[0]

@@ -6,7 +6,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ttft.proxy.dispatch import Dispatch
-from ttft.record.record import LATENCY_BUCKETS_S, Record
+from ttft.record.record import LATENCY_BUCKETS_S, WARMING, Record, SideCall
 
 
 class Metrics:
@@ -30,6 +30,14 @@ class Metrics:
         self._hedges = counter("hedges", "Requests sent to two upstreams at once.")
         self._duplicated = counter("duplicated_tokens", "Prompt tokens of answers not used.")
         self._dropped = counter("dropped_records", "Records that could not be written.")
+        self._mended = counter("mended_requests", "Requests that a mend acted on.", ["mend"])
+        self._spared = counter("spared_tokens", "Prompt tokens that a mend spared.", ["mend"])
+        self._warmings = counter("warming_requests", "The proxy's own.", [*by_upstream, "outcome"])
+        self._warmed = counter("warming_tokens", "Prompt tokens computed for them.", by_upstream)
+        self._warming_s = counter("warming_seconds", "The time that they took.", by_upstream)
+        for mend in sorted(dispatch.settings.mends):  # A rate needs a series that starts at 0.
+            self._mended.labels(mend)
+            self._spared.labels(mend)
         self._count_dropped = count_dropped
         self._dropped_before = 0
         self._ttft = histogram("time_to_first_token_seconds", "From arrival.", by_upstream)
@@ -51,6 +59,16 @@ class Metrics:
             self._ttft.labels(upstream).observe(record.least_ttft_ms / 1000)
         if record.admission_ms is not None:
             self._queue.observe(record.admission_ms / 1000)
+        for mending in record.mends:
+            self._mended.labels(mending.name).inc()
+            self._spared.labels(mending.name).inc(mending.spared_tokens)
+
+    def count_side_call(self, call: SideCall) -> None:
+        if call.kind == WARMING:
+            upstream = call.host or ""
+            self._warmings.labels(upstream, "cancelled" if call.was_cancelled else "ok").inc()
+            self._warmed.labels(upstream).inc(call.computed_tokens)
+            self._warming_s.labels(upstream).inc(call.e2e_ms / 1000)
 
     def page(self) -> bytes:
         dropped = self._count_dropped()

@@ -34,9 +34,7 @@ _HTML_HEADERS = (
 )
 _FROM_OUR_PAGE_OR_NONE = (b"same-origin", b"none")  # Values of Sec-Fetch-Site.
 _SIGNS_OF_A_HOP = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
-_NOT_HELD = (
-    f"The proxy no longer holds both prompts: it keeps the latest {MAX_HELD_BYTES >> 20} MiB."
-)
+_NOT_HELD = f"The proxy no longer holds the text: it keeps the latest {MAX_HELD_BYTES >> 20} MiB."
 _NEEDS_KEY = "Through another proxy, the text of prompts is shown only with a `--page-key`."
 
 

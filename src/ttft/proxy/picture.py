@@ -11,7 +11,7 @@ from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.proxy.recent import RECENT_RECORDS, Backlog, Remembered
 from ttft.record.record import Fingerprint, Record, SideCall
 from ttft.render.blocks import Report
-from ttft.render.conversations import KnownPrompt, chosen_blocks
+from ttft.render.conversations import KnownPrompt, chosen_blocks, mended_blocks
 from ttft.render.html import fragment_of, page_of, plotly_script, update_of
 from ttft.render.proxy import Examined, examined, proxy_report
 from ttft.render.proxy_state import ProxyState
@@ -72,6 +72,8 @@ class Picture:
         known = list(map(_known_prompt, compared))
         prompts = (known[0], known[1]) if known[1:] else None
         blocks = chosen_blocks(turn, self._turn(turn.compared_with), prompts, why_no_text)
+        if turn.mends and compared:
+            blocks[1:1] = mended_blocks(known[-1], why_no_text)
         return _encoded(fragment_of(blocks))
 
     def _shared(self, parts: list[Fingerprint]) -> list[Fingerprint]:
@@ -108,7 +110,7 @@ def _without_gaps(record: Record) -> Record:
 def _known_prompt(remembered: Remembered) -> KnownPrompt:
     fingerprints = msgspec.json.decode(remembered.line, type=Record).fingerprints
     if held := remembered.prompt:
-        return KnownPrompt(fingerprints, held.segments, held.secrets)
+        return KnownPrompt(fingerprints, held.segments, held.secrets, held.mended)
     return KnownPrompt(fingerprints)
 
 

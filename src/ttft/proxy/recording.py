@@ -9,6 +9,8 @@ import msgspec
 
 from ttft.apis.fingerprinting import Fingerprinter
 from ttft.apis.request import Body
+from ttft.mend.showing import BeforeAndAfter, before_and_after
+from ttft.mend.totals import MendTotals
 from ttft.proxy.asked import Asked, storable
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.held_prompts import HeldPrompts
@@ -58,6 +60,7 @@ class Recorder:
         self.recent = RecentLines()
         self.held_prompts = held_prompts
         self.mends = mends
+        self.mend_totals = MendTotals.empty()
         self.under_way: dict[Passage, None] = {}  # Model calls, the oldest first.
         self.on_request: Callable[[int], None] = lambda serial: None
         self.requests = self.failed = self.second_tries = self.duplicated_tokens = 0
@@ -71,13 +74,18 @@ class Recorder:
         if passage.asked:
             self.under_way[passage] = None
 
+    def keep_side_call(self, call: SideCall) -> None:
+        self._write(call)
+        self.recent.add(msgspec.json.encode(call))
+        self._metrics.count_side_call(call)
+        self.mend_totals.warming.add(call)
+
     def keep(self, passage: Passage) -> None:
         self.under_way.pop(passage, None)
         request, asked = passage.request, passage.asked
         if not (asked and request.api):
             if side_call := _side_call_of(passage):
-                self._write(side_call)
-                self.recent.add(msgspec.json.encode(side_call))
+                self.keep_side_call(side_call)
             if request.method == b"POST" and not is_known_side_path(request.path):
                 self.unread.add(request.path)
             return
@@ -90,7 +98,8 @@ class Recorder:
             if passage.rewrite:
                 was_refused = asked is not passage.rewrite.asked
                 self.mends.settle(passage.rewrite, record, was_refused)
-            self.mends.count(record)
+            record.mends_on = self.mends.names
+            self.mend_totals.add(record)
         self.requests += 1
         self.failed += not record.ok or record.is_abandoned
         self.second_tries += len(passage.attempts) > 1
@@ -99,7 +108,7 @@ class Recorder:
         self._metrics.count(record, upstreams_tried, passage.is_hedged)
         serial = self.recent.add(msgspec.json.encode(record))
         if self.held_prompts:
-            self.held_prompts.hold(serial, asked.segments, headers)
+            self.held_prompts.hold(serial, asked.segments, headers, _mended_sides(passage))
             self.held_prompts.drop_before(self.recent.oldest_serial)
         self.on_request(serial)
         if self._keeps_prompts:
@@ -108,6 +117,13 @@ class Recorder:
         if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
             options = asked.body.get("options")
             self.runner_options = options if isinstance(options, dict) else {}
+
+
+def _mended_sides(passage: Passage) -> BeforeAndAfter | None:
+    rewrite, own = passage.rewrite, passage.client_asked
+    if not (rewrite and own and rewrite.mended.is_rewritten and passage.asked is rewrite.asked):
+        return None
+    return before_and_after(own.body, rewrite.mended.body)
 
 
 def _side_call_of(passage: Passage) -> SideCall | None:

@@ -1,5 +1,6 @@
 """What the proxy is doing at this moment, as plain values that another process can draw."""
 
+import copy
 import time
 
 from ttft.proxy.dispatch import Dispatch
@@ -24,6 +25,8 @@ def state_of(dispatch: Dispatch, recorder: Recorder, url: str) -> ProxyState:
         second_tries=recorder.second_tries,
         duplicated_tokens=recorder.duplicated_tokens,
         unread_notice=recorder.unread.notice(),
+        # Another thread sends the state on, while requests are still being counted.
+        mend_totals=copy.deepcopy(recorder.mend_totals) if recorder.mends else None,
     )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ttft.record.record import MARKS, ServerTimings
-from ttft.record.table import STAGE, TAG, Table
+from ttft.record.table import SPARED, STAGE, TAG, Table
 
 _ALWAYS = {
     "id": "VARCHAR",
@@ -39,6 +39,8 @@ _IF_KNOWN = {
     **dict.fromkeys(["api", "client", "gateway", "features", "options"], "VARCHAR"),
     "simulated": "BOOLEAN",
     **dict.fromkeys(["host", "server_kind", "region", "request_type", "tools"], "VARCHAR"),
+    "mends": "VARCHAR",
+    **dict.fromkeys(["spared_tokens", "warming_tokens"], "BIGINT"),
 }
 _BATCH_ROWS = 4096
 
@@ -48,6 +50,7 @@ def _column_types(table: Table) -> dict[str, str]:
     return {
         **_ALWAYS,
         **{name: kind for name, kind in _IF_KNOWN.items() if name in known},
+        **{SPARED + name: "BIGINT" for name in table.names_after(SPARED)},
         **{STAGE + name: "DOUBLE" for name in table.names_after(STAGE)},
         **{TAG + name: "VARCHAR" for name in table.names_after(TAG)},
     }

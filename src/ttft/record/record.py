@@ -155,6 +155,10 @@ class SideCall(Line, tag="side", kw_only=True):
     cached_tokens: int | None = None
     was_cancelled: bool = False
 
+    @property
+    def computed_tokens(self) -> int:
+        return max((self.input_tokens or 0) - (self.cached_tokens or 0), 0)
+
 
 class Record(Line, tag="request", kw_only=True, gc=False):
     """Unknown is None, never 0. `docs/records.md` defines each field."""
@@ -211,6 +215,7 @@ class Record(Line, tag="request", kw_only=True, gc=False):
     admission_ms: float | None = None  # In its queue.
     duplicated_tokens: int | None = None  # Also sent to upstreams whose answers were not used.
     mends: list[Mending] = []
+    mends_on: str | None = None  # All that were chosen, with commas between them.
 
     traits: Traits | None = None
     fingerprints: list[Fingerprint] = []

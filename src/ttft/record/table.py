@@ -14,6 +14,7 @@ Column = NDArray[np.float32]
 
 # Prefixes of the columns that an application names.
 STAGE, SHADOWED, TAG = "stage:", "shadowed:", "tag:"
+SPARED = "spared:"  # And of the tokens that each mend spared.
 TEXT = np.dtypes.StringDType()
 
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from ttft.record.fingerprints import UNKNOWN_REUSE, Reuse, ReuseFinder
-from ttft.record.record import MARKS, Marks, Record, ServerTimings, Stage, Traits
-from ttft.record.table import SHADOWED, STAGE, TAG, TEXT, Columns, Labels, joined
+from ttft.record.record import MARKS, Marks, Mending, Record, ServerTimings, Stage, Traits
+from ttft.record.table import SHADOWED, SPARED, STAGE, TAG, TEXT, Columns, Labels, joined
 
 Fields = dict[str, Sequence[Any]]
 
@@ -31,14 +31,14 @@ _NUMBERS = [
 COUNTS = ("retries", "reasoning_events")  # Absent is 0.
 # Absent is false.
 FLAGS = ("warmup", "cold", "buffered", "ttft_is_upper_bound", "hung_up", "simulated")
-_LABELS = ("model", "step", "host", "server_kind", "region", "request_type")
+_LABELS = ("model", "step", "host", "server_kind", "region", "request_type", "mends_on")
 
 
 def tabulate(records: Iterable[Record], is_wide: bool = False) -> Columns:
     """A wide table keeps the marks and every digit."""
     parts: list[Columns] = []
     stride, records = 1, iter(records)
-    own_names: dict[str, set[str]] = {STAGE: set(), TAG: set()}
+    own_names: dict[str, set[str]] = {STAGE: set(), TAG: set(), SPARED: set()}
     kept_gaps, finder = 0, ReuseFinder()
     while batch := list(islice(records, _BATCH_RECORDS)):
         fields = _by_field(batch)
@@ -83,6 +83,8 @@ def _columns(fields: Fields, own_names: dict[str, set[str]], is_wide: bool) -> C
             texts[TAG + name] = [tags.get(name) for tags in fields["tags"]]
     _add_labels(columns, texts)
     _add_stages(columns, fields["stages"], own_names[STAGE])
+    if any(fields["mends"]):
+        _add_mends(columns, fields["mends"], own_names[SPARED])
     return columns
 
 
@@ -114,6 +116,16 @@ def _add_stages(columns: Columns, by_record: Sequence[list[Stage]], names: set[s
             name = prefix + (own if _has_room(names, own := seen[code] or "") else "others")
             sums_ms = np.bincount(rows, values_ms * (codes == code), len(by_record))
             columns.numbers[name] = sums_ms + columns.numbers.get(name, 0.0)
+
+
+def _add_mends(columns: Columns, by_record: Sequence[list[Mending]], names: set[str]) -> None:
+    spared = [{each.name: each.spared_tokens for each in mendings} for mendings in by_record]
+    counts: Fields = {"spared_tokens": [sum(own.values()) if own else None for own in spared]}
+    for name in dict.fromkeys(chain.from_iterable(spared)):
+        if _has_room(names, name):
+            counts[SPARED + name] = [own.get(name) for own in spared]
+    _add_numbers(columns, counts, counts)
+    _add_labels(columns, {"mends": [",".join(own) or None for own in spared]})
 
 
 def _add_traits(columns: Columns, traits: Sequence[Traits | None]) -> None:

@@ -73,6 +73,8 @@ class RankedFinding:
     notes: Sequence[str]
     evidence: str
     fix: str
+    offer: str = ""  # What a mend would do in place of the fix.
+    command: str = ""  # That does it. Never wrapped.
 
 
 @dataclass
@@ -80,6 +82,13 @@ class Commands:
     """Never wrapped, so that they can be pasted."""
 
     lines: list[str]
+
+
+@dataclass
+class ChangedLines:
+    """Each starts with "-" or "+", or else names a place."""
+
+    lines: Sequence[str]
 
 
 @dataclass
@@ -185,6 +194,7 @@ Block = (
     | Waterfall
     | RankedFinding
     | Commands
+    | ChangedLines
     | Expandable
     | Charts
     | Difference

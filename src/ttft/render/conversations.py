@@ -11,6 +11,7 @@ from ttft.apis.segments import Segment
 from ttft.diagnose.prompts.difference import fingerprint_difference, text_difference
 from ttft.diagnose.turns.settings import client_settings
 from ttft.diagnose.turns.turn import ExplainedTurn, RequestKind
+from ttft.mend.showing import BeforeAndAfter
 from ttft.record.record import Fingerprint
 from ttft.render.blocks import (
     Block,
@@ -43,6 +44,7 @@ class KnownPrompt(NamedTuple):
     fingerprints: Sequence[Fingerprint]
     segments: Sequence[Segment] | None = None
     secrets: Sequence[str] = ()
+    mended: BeforeAndAfter | None = None
 
 
 def conversations_section(
@@ -146,6 +148,8 @@ def _note(turns: Sequence[ExplainedTurn]) -> str:
         facts.append(counted(sides, "side request"))
     if recomputed := sum(turn.recomputed_tokens or 0 for turn in turns):
         facts.append(f"{counted(recomputed, 'token')} recomputed")
+    if spared := sum(each.spared_tokens for turn in turns for each in turn.mends):
+        facts.append(f"{counted(spared, 'token')} spared by mends")
     return " · ".join(facts)
 
 
@@ -186,6 +190,8 @@ def chosen_blocks(
         return [*blocks, Text("The prompt that it is compared with is not at hand.")]
     old, new = prompts
     heading = f"Compared with {compared.name if compared else 'an earlier request'}"
+    if turn.mends and old.segments is not None and new.mended:
+        heading += ", as the server got both"
     if old.segments is not None and new.segments is not None:
         stretches = text_difference(old.segments, new.segments, [*old.secrets, *new.secrets])
         blocks.append(Text(f"{heading}:"))
@@ -193,6 +199,17 @@ def chosen_blocks(
         stretches = fingerprint_difference(old.fingerprints, new.fingerprints)
         blocks.append(Text(f"{heading}, by fingerprints alone. {why_no_text}"))
     return [*blocks, difference_block(stretches)]
+
+
+def mended_blocks(prompt: KnownPrompt, why_no_text: str) -> list[Block]:
+    """Nothing for a request that a mend helped without rewriting it."""
+    if prompt.segments is None:
+        return [Text(f"What the mends changed can't be shown. {why_no_text}")]
+    if prompt.mended is None:
+        return []
+    stretches = text_difference(*prompt.mended, prompt.secrets)
+    heading = "Before (-) and after (+) the mends:"
+    return [Text(heading), difference_block(stretches, is_between_turns=False)]
 
 
 def _facts(turn: ExplainedTurn) -> str:

@@ -1,23 +1,51 @@
-"""What the mends would do to a log's requests."""
+"""What the mends spared and what warming cost, or what they would do to a log's requests."""
 
 from collections.abc import Sequence
 
 from ttft.diagnose.prompts.mending import MendGain
-from ttft.render.blocks import Block, Commands, Section, Text, Tone
+from ttft.mend.totals import MendTotals
+from ttft.render.blocks import Block, ChangedLines, Commands, Grid, Section, Text, Tone
+from ttft.render.mend_words import NOTHING_MENDED, warming_sentence
 from ttft.units import counted, duration
 
 
-def trial_section(gains: Sequence[MendGain], requests: int) -> Section:
+def mends_section(totals: MendTotals, were_on: bool) -> list[Block]:
+    """Nothing for traffic that went through no mend."""
+    blocks: list[Block] = []
+    if totals.mends:
+        rows = [
+            [each.name, f"{each.requests:,}", f"{each.spared_tokens:,}"]
+            for each in sorted(totals.mends, key=lambda each: -each.spared_tokens)
+        ]
+        blocks.append(Grid(("mend", "requests", "tokens spared"), rows, "mends"))
+    elif were_on:
+        blocks.append(Text(NOTHING_MENDED))
+    if totals.warming.requests:
+        blocks.append(Text(warming_sentence(totals.warming)))
+    return [Section("Mends", blocks)] if blocks else []
+
+
+def trial_section(gains: Sequence[MendGain], requests: int, command: str | None) -> Section:
     blocks: list[Block] = []
     for gain in gains:
-        text = (
-            f"{gain.name} would spare {counted(gain.spared_tokens, 'token')} in {gain.requests:,} "
-            f"of {counted(requests, 'request')}, which saves {duration(gain.gain_ms)} a request."
-        )
-        blocks.append(Text(text, Tone.STRONG))
+        share = f"{gain.requests:,} of {counted(requests, 'request')}"
+        if gain.spared_tokens:
+            text = (
+                f"{gain.name} would spare {counted(gain.spared_tokens, 'token')} in {share}, and "
+                f"save {duration(gain.gain_ms)} a request."
+            )
+            blocks.append(Text(text, Tone.STRONG))
+        else:
+            blocks.append(Text(f"{gain.name} would act on {share}, and spare no token."))
         if gain.changes:
-            blocks += [Text(f"It would first rewrite line {gain.line}:"), Commands(gain.changes)]
+            blocks.append(Text(f"Its first rewrite is of line {gain.line}:", Tone.MUTED))
+            blocks.append(ChangedLines(gain.changes))
     if not gains:
         blocks.append(Text("No mend would rewrite any of these requests."))
+    if command:
+        blocks += [
+            Text("To apply that, send the requests through:"),
+            Commands([command]),
+        ]
     note = "side-requests and warm-ahead rewrite nothing, and only a real server shows their gain."
     return Section("With --mend", [*blocks, Text(note, Tone.MUTED)])

@@ -12,6 +12,7 @@ from ttft.record.stats import Floats
 from ttft.record.table import Table
 from ttft.render.blocks import PhaseBar, RankedFinding, Section, Waterfall
 from ttft.render.charts import BLUE, ORANGE, RED, Mark, Plot, dots
+from ttft.servers.remedy import ThroughProxy, in_words
 from ttft.units import duration
 
 AnyFinding = TypeVar("AnyFinding", bound=Finding)
@@ -47,10 +48,20 @@ def findings_section(
         gain = "gain unknown"
         if each.gain_ms is not None:
             gain = f"saves {duration(each.gain_ms)}{gain_suffix}"
-        ranked.append(
-            RankedFinding(rank, each.cause, gain, notes_of(each), each.evidence, each.fix)
-        )
+        shown = RankedFinding(rank, each.cause, gain, notes_of(each), each.evidence, each.fix)
+        if offer := next((r for r in each.remedies if isinstance(r, ThroughProxy)), None):
+            shown.fix = in_words(other for other in each.remedies if other is not offer)
+            shown.offer, shown.command = _offer_and_command(offer)
+        ranked.append(shown)
     return Section("Findings" if findings else "No findings.", ranked)
+
+
+def _offer_and_command(offer: ThroughProxy) -> tuple[str, str]:
+    """The command has a line of its own, as a sentence that wraps can't be pasted."""
+    if not (command := offer.command()):
+        return in_words([offer]), ""
+    sentences = (offer.promise(), offer.note, "Send the requests through:")
+    return " ".join(filter(None, sentences)), command
 
 
 def failure_dots(table: Table, seconds: Floats) -> Plot:

@@ -58,10 +58,14 @@ def figure_of(chart: Chart) -> dict[str, Any]:
     if chart.target_ms is not None:
         line = {"color": RED, "dash": "dash", "width": 1.5}
         across = {"xref": "paper", "x0": 0, "x1": 1, "y0": chart.target_ms, "y1": chart.target_ms}
+        layout["showlegend"] = True  # The line has no other label.
         layout["shapes"] = [
             {"type": "line", **across, "line": line, "name": "target", "showlegend": True}
         ]
-    return {"data": [_trace(plot) for plot in chart.plots if plot.xs], "layout": layout}
+    traces = [_trace(plot) for plot in chart.plots if plot.xs]
+    if len(traces) == 1:  # The title and the caption say what it is.
+        traces[0]["showlegend"] = False
+    return {"data": traces, "layout": layout}
 
 
 def _axis(title: str, axis: Axis) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from ttft.render.blocks import (
 )
 from ttft.render.charts import GREEN, GREY, Axis, Chart, Mark, Plot
 from ttft.render.conversations import conversations_section
+from ttft.render.mends import mends_section
 from ttft.render.proxy_health import health_of, outage_of
 from ttft.render.proxy_state import ProxyState, UpstreamState, WaitingRequest
 from ttft.render.traffic import MAX_TIME_BANDS, traffic_blocks, traffic_charts
@@ -61,7 +62,7 @@ def examined(recent: RecentTurns) -> Examined:
         messages = filter(None, reversed(requests.labels("failure_message").tolist()))
         text = f"No request has had a first token yet. {next(messages, '')}"
         return Examined(requests, turns, Headline(text), conversations, [], [])
-    charts = [*traffic_charts(diagnosis), _cache_hits(requests)]
+    charts = [*traffic_charts(diagnosis), *_cache_hits(requests)]
     headline, *blocks = traffic_blocks(diagnosis, Charts(lambda: charts))
     assert isinstance(headline, Headline)
     return Examined(requests, turns, headline, conversations, blocks, diagnosis.warnings)
@@ -85,6 +86,8 @@ def proxy_report(state: ProxyState, seen: Examined) -> Report:
         blocks.append(_waiting(state))
     else:
         blocks.append(_how_to_connect(state.url))
+    if state.mend_totals and state.requests:
+        blocks += mends_section(state.mend_totals, were_on=True)
     blocks += [*seen.conversations, _upstreams(state, seen.requests), *seen.diagnosis]
     # Doubts about the diagnosis go with it, and not between the headline and the turns.
     if seen.warnings:
@@ -158,12 +161,15 @@ def _hit_share(requests: Table) -> float | None:
     return float(requests.known("cached_tokens").sum() / tokens) if tokens else None
 
 
-def _cache_hits(requests: Table) -> Chart:
-    count = min(max(len(requests) // _LEAST_REQUESTS_A_BAND, 1), MAX_TIME_BANDS)
+def _cache_hits(requests: Table) -> list[Chart]:
+    """Nothing until there are two points: the table of upstreams gives a single figure."""
+    count = min(len(requests) // _LEAST_REQUESTS_A_BAND, MAX_TIME_BANDS)
+    if count < 2:
+        return []
     bands = [Table(requests.columns, rows) for rows in np.array_split(requests.rows, count)]
     seconds = [float(np.median(band.due_at) - requests.due_at[0]) for band in bands]
     repeated = [float(band.known("shared_share").mean()) for band in bands]
-    return Chart(
+    chart = Chart(
         title="Cache hits",
         caption="The start of each prompt that was sent before, and what the upstream had cached.",
         x_title="seconds from the first",
@@ -174,3 +180,4 @@ def _cache_hits(requests: Table) -> Chart:
             Plot("cached", Mark.JOINED_DOTS, GREEN, seconds, [_hit_share(each) for each in bands]),
         ],
     )
+    return [chart]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ttft.mend.totals import MendTotals
+
 
 class UpstreamState(NamedTuple):
     name: str
@@ -36,3 +38,4 @@ class ProxyState(NamedTuple):
     second_tries: int = 0
     duplicated_tokens: int = 0
     unread_notice: str | None = None
+    mend_totals: MendTotals | None = None  # Since it started, if any mend is on.

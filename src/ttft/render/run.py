@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from ttft.diagnose.mended import mends_that_were_on, totals_of
 from ttft.diagnose.traffic.keeping import Assumptions
 from ttft.diagnose.turns.recent import RecentTurns
 from ttft.diagnose.turns.turn import ExplainedTurn
@@ -12,6 +13,7 @@ from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.errors import TtftError
 from ttft.record.record import Record, SideCall
 from ttft.render.blocks import Block, Charts, Headline, RankedFinding, Report, Section, Text, Tone
+from ttft.render.mends import mends_section
 from ttft.render.traffic import traffic_blocks
 from ttft.render.turns import turns_section
 from ttft.units import counted
@@ -38,8 +40,10 @@ def run_report(lines: Sequence[bytes], is_partial: bool) -> Report:
     if len(shown) < len(turns):
         note = f"Those are the last {_LATEST_ROWS} and the slowest others, of {len(turns):,}."
         blocks.append(Text(note, Tone.MUTED))
+    loaded = recent.loaded()
+    blocks += mends_section(totals_of(loaded), were_on=bool(mends_that_were_on(loaded.table)))
     try:
-        diagnosis = diagnose_traffic(recent.loaded(), Assumptions(), turns=turns)
+        diagnosis = diagnose_traffic(loaded, Assumptions(), turns=turns)
         headline, *details = traffic_blocks(diagnosis, Charts(list))
         findings = [each for each in details if _has_findings(each)]
         warnings = diagnosis.warnings

@@ -21,6 +21,7 @@ _NARROW_BAR_CELLS = 12
 _WIDE_BAR_CELLS = 40  # For a bar that ends its row.
 _CODE = "cyan"
 _ROWS_A_HEADER = 40  # About a screenful.
+_SIGN_STYLES = {"- ": "red", "+ ": "green"}
 _STYLES = {
     Tone.PLAIN: "",
     Tone.MUTED: "dim",
@@ -80,6 +81,16 @@ def _print_blocks(console: Console, shown: Sequence[blocks.Block], indent: str =
                     _wrap(console, "     ", note, "dim")
                 _wrap(console, "     ", block.evidence)
                 _wrap(console, "     Fix: ", block.fix, label_style="green")
+                if block.offer:
+                    _wrap(console, "     Or:  ", block.offer, label_style="green")
+                if block.command:
+                    console.print(_plain(" " * 10 + block.command, "green"), soft_wrap=True)
+            case blocks.ChangedLines():
+                for line in block.lines:
+                    if style := _SIGN_STYLES.get(line[:2]):
+                        _print_quoted(console, f"{indent}  {line[:2]}", line[2:], style)
+                    else:
+                        _print_quoted(console, f"{indent}  ", line, "dim")
             case blocks.Commands():
                 for line in block.lines:
                     console.print(_plain(indent + line, "green"), soft_wrap=True)
@@ -112,8 +123,17 @@ def _prose(console: Console, sentence: str, style: str) -> rich.text.Text:
 
 def _wrap(console: Console, label: str, text: str, style: str = "", label_style: str = "") -> None:
     """Print wrapped text, indented past its label."""
+    _print_wrapped(console, label, _prose(console, text, style), label_style)
+
+
+def _print_quoted(console: Console, label: str, text: str, style: str) -> None:
+    """A prompt's own backticks mark no command."""
+    _print_wrapped(console, label, _plain(text, style), style)
+
+
+def _print_wrapped(console: Console, label: str, text: rich.text.Text, label_style: str) -> None:
     cells = max(console.width - len(label), _LEAST_TEXT_CELLS)
-    for line in _prose(console, text, style).wrap(console, cells, overflow="fold"):
+    for line in text.wrap(console, cells, overflow="fold"):
         line.rstrip()
         console.print(rich.text.Text.assemble(_plain(label, label_style), line), soft_wrap=True)
         label = " " * len(label)

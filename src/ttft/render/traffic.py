@@ -26,6 +26,7 @@ from ttft.render.blocks import (
     Tone,
 )
 from ttft.render.charts import BLUE, PALE_BLUE, Axis, Chart, Mark, dots
+from ttft.render.mends import mends_section
 from ttft.render.parts import failure_dots, findings_section, percentile_plots, waterfall_of
 from ttft.units import counted, duration
 
@@ -40,6 +41,7 @@ _WAIT = "first visible token"
 def traffic_report(diagnosis: TrafficDiagnosis, source: str) -> Report:
     """`source` names the files that were read."""
     blocks = traffic_blocks(diagnosis, Charts(lambda: traffic_charts(diagnosis)))
+    blocks[1:1] = mends_section(diagnosis.mend_totals, diagnosis.was_mended)
     subject = _subject(diagnosis.groups[_slowest_first(diagnosis)[0]])
     return Report(f"ttft diagnose {source}", subject, blocks, diagnosis.warnings)
 

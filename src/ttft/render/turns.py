@@ -6,6 +6,7 @@ from ttft.diagnose.turns.settings import client_settings
 from ttft.diagnose.turns.turn import ExplainedTurn, RequestKind
 from ttft.diagnose.verdicts.turns import TurnsDiagnosis
 from ttft.render.blocks import Block, Grid, Report, Section, Text, Tone
+from ttft.render.mend_words import turn_words
 from ttft.render.traffic import traffic_report
 from ttft.servers.remedy import in_words
 from ttft.units import counted, duration
@@ -44,7 +45,7 @@ def turn_cells(turn: ExplainedTurn) -> list[str]:
         "-" if turn.input_tokens is None else f"{turn.input_tokens:,}",
         split(turn.new_tokens),
         split(turn.recomputed_tokens),
-        turn.why or "",
+        "; ".join(filter(None, [turn.why, *turn_words(turn.mends, turn.warming_tokens)])),
     ]
 
 

@@ -2,10 +2,12 @@
 
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
+
+from ttft.units import duration
 
 
 class Lever(Enum):
@@ -79,7 +81,35 @@ class Advice(_Remedy, frozen=True, tag="advice"):
         return self.text
 
 
-Remedy = Flags | Variable | RequestField | Advice
+class ThroughProxy(_Remedy, frozen=True, tag="mend"):
+    """One of the proxy's mends, which changes neither the client nor the server."""
+
+    mend: str
+    gain_ms: float  # For a typical request that it cures.
+    upstreams: tuple[str, ...] = ()  # Empty if the evidence names no server.
+    other_mends: tuple[str, ...] = ()  # They were on already, and stay on.
+
+    def command(self) -> str | None:
+        return proxy_command(self.upstreams, (*self.other_mends, self.mend))
+
+    def promise(self) -> str:
+        return (
+            f"The proxy's mend `{self.mend}` would save about {duration(self.gain_ms)} on each "
+            "such request, with no change to the client or the server."
+        )
+
+    def instruction(self) -> str:
+        if command := self.command():
+            return f"{self.promise()} Send the requests through `{command}`."
+        return f"{self.promise()} Give `ttft proxy` or `ttft run` `--mend-only {self.mend}`."
+
+
+Remedy = Flags | Variable | RequestField | Advice | ThroughProxy
+
+
+def proxy_command(upstreams: Sequence[str], mends: Iterable[str]) -> str | None:
+    flags = (word for mend in mends for word in ("--mend-only", mend))
+    return shlex.join(["ttft", "proxy", *upstreams, *flags]) if upstreams else None
 
 
 def in_words(remedies: Iterable[Remedy]) -> str:

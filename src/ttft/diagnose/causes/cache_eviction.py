@@ -6,6 +6,7 @@ from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault
+from ttft.diagnose.traffic import mend_offers
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.misses import Miss
 from ttft.servers.remedy import Advice, Lever
@@ -42,7 +43,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             remedies = [*remedies, *traffic.client.side_request_remedies]
         yield met.claim(
             text,
-            remedies,
+            [*remedies, *mend_offers.for_eviction(traffic, met)],
             why="evicted",
             summary="Other requests push conversations out of the cache",
         )

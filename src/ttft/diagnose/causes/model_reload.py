@@ -8,11 +8,14 @@ from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.probes.pricing import Price
+from ttft.diagnose.traffic import mend_offers
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.effects import Distinction
 from ttft.diagnose.traffic.misses import Miss
+from ttft.mend.names import Mend
+from ttft.mend.steady_options import STEADIED_OPTION
 from ttft.record.table import Column, Mask
-from ttft.servers.remedy import Advice, Lever
+from ttft.servers.remedy import Advice, Lever, Remedy, ThroughProxy
 from ttft.units import duration
 
 
@@ -34,7 +37,11 @@ def _in_probes(price: Price) -> Iterator[Claim]:
             f"Your requests differ in {name}. Each change made the server load the model again, "
             f"for {duration(own.reload_ms)} by its own report."
         )
-        yield Claim(text, [_hold_steady(name)], gain_ms=own.reload_ms, why="option", where=name)
+        remedies: list[Remedy] = [_hold_steady(name)]
+        if name == STEADIED_OPTION:
+            upstreams = (price.seen.info.url,)
+            remedies.append(ThroughProxy(Mend.STEADY_OPTIONS.value, own.reload_ms, upstreams))
+        yield Claim(text, remedies, gain_ms=own.reload_ms, why="option", where=name)
 
 
 def _hold_steady(option: str | None) -> Advice:
@@ -56,7 +63,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             f"the model again and lose its cache. That typically takes {met.usual}."
         )
         summary = f"The server loads the model again each time {name} changes"
-        yield met.claim(text, [_hold_steady(name)], why="option", where=name, summary=summary)
+        remedies = [_hold_steady(name), *mend_offers.for_changed_option(traffic, met)]
+        yield met.claim(text, remedies, why="option", where=name, summary=summary)
 
     costs_ms = traffic.gathered(lambda at: at.effect_ms(Distinction.AFTER_MODEL))
     is_swapped = is_provoked(traffic) & ~has_changed

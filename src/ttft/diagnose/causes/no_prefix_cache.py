@@ -10,6 +10,7 @@ from ttft.diagnose.fleet import Differs, Fleet
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault, Replay
+from ttft.diagnose.traffic import mend_offers
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.effects import Distinction
 from ttft.diagnose.traffic.misses import Miss
@@ -25,6 +26,10 @@ _RULE_OUT_OFF = Advice("To rule out a cache that is simply off, run `ttft doctor
 _WARM_IT = Advice(
     "The cache works, so send a prefix once before users need it, and keep it cached."
 )
+_OFFERS = {
+    Miss.THINKING_DROPPED: mend_offers.for_dropped_thinking,
+    Miss.NO_BREAKPOINT: mend_offers.for_no_breakpoint,
+}
 _FAULTS = {
     Why.TOO_SHORT: Fault(
         "The shared prefix is under the provider's minimum of {minimum:,} tokens",
@@ -140,7 +145,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     }
     for kind, (why, reason, own_remedies) in kinds.items():
         if met := traffic.misses(kind):
-            yield met.claim(f"{met.sentence} {reason}", own_remedies, why=why)
+            offers = _OFFERS[kind](traffic, met) if kind in _OFFERS else []
+            yield met.claim(f"{met.sentence} {reason}", [*own_remedies, *offers], why=why)
     if met_cold := traffic.affected_by(
         traffic.gathered(lambda at: at.effect_ms(Distinction.UNCACHED))
     ):

@@ -11,6 +11,7 @@ from ttft.diagnose.fleet import Fleet
 from ttft.diagnose.places import describe_place, name_place
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault, Replay
+from ttft.diagnose.traffic import mend_offers
 from ttft.diagnose.traffic.books import Affected, Traffic
 from ttft.record.edits import Edit
 from ttft.record.table import Table
@@ -157,7 +158,8 @@ def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
     if why is Why.VALUE:
         what = f"{_as_subject(name_place(place, role), place)} keeps changing"
     summary = f"{what}, so the cache misses"
-    return met.claim(text, [*switches, Advice(advice)], why=why, where=place, summary=summary)
+    remedies = [*switches, Advice(advice), *mend_offers.for_change(traffic, met)]
+    return met.claim(text, remedies, why=why, where=place, summary=summary)
 
 
 def _in_metrics(fleet: Fleet) -> Iterator[Claim]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ttft.apis.tokens import BYTES_PER_TOKEN
 from ttft.diagnose.calls import TRIED_AGAIN
+from ttft.diagnose.mended import mendings_of
 from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.record.table import Column, Mask, Table
 
@@ -131,12 +132,14 @@ def _bare_turns(table: Table) -> Iterator[ExplainedTurn]:
     waits_ms = np.fmax(table["ttfv_ms"], table["ttft_ms"])
     saw_nothing = ~table.ok & np.isnan(table["ttfv_ms"])
     waits_ms = np.where(saw_nothing, np.fmax(table["waited_ms"], waits_ms), waits_ms)
-    for id, due_at, wait_ms, failure, client in zip(
+    for id, due_at, wait_ms, failure, client, mendings, warming_tokens in zip(
         table.columns.ids[table.rows].tolist(),
         table.due_at.tolist(),
         waits_ms.tolist(),
         table.labels("failure").tolist(),
         table.labels("client").tolist(),
+        mendings_of(table),
+        table["warming_tokens"].tolist(),
         strict=True,
     ):
         yield ExplainedTurn(
@@ -145,4 +148,6 @@ def _bare_turns(table: Table) -> Iterator[ExplainedTurn]:
             wait_ms=round(wait_ms, 1) if math.isfinite(wait_ms) else None,
             failure=failure,
             client=client,
+            mends=mendings,
+            warming_tokens=None if math.isnan(warming_tokens) else round(warming_tokens),
         )

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from ttft.record.record import Mending
+
 
 class RequestKind(StrEnum):
     TURN = "turn"
@@ -35,6 +37,8 @@ class ExplainedTurn(Struct, kw_only=True):
     compared_with: str | None = None  # The id of a request.
     waited_for: str | None = None  # The id of a request.
     evicted_by: str | None = None  # The id of a request.
+    mends: list[Mending] = []
+    warming_tokens: int | None = None  # Computed for the proxy since the request before.
 
     @property
     def name(self) -> str:

@@ -15,15 +15,18 @@ from ttft.diagnose.prompts.content import PARTS
 from ttft.diagnose.prompts.mending import MendGain, MendTrial
 from ttft.diagnose.prompts.replay import DEFAULT_TOKENS_PER_S, Replay, Terms, steady_fit
 from ttft.diagnose.prompts.visit import replay
+from ttft.diagnose.verdicts.lint_offers import TRIED_MENDS, offer_mends
 from ttft.diagnose.verdicts.recorded import Cost, Recorded
 from ttft.errors import TtftError
 from ttft.inputs.logged import NoBodiesError, holds_records, read_logged
 from ttft.inputs.sources import load
 from ttft.mend.names import Mend
 from ttft.servers.known import UNKNOWN, server_of_model
+from ttft.servers.remedy import proxy_command
 from ttft.units import counted
 
 _LEAST_REQUESTS = 5
+_TRIED_UNASKED = 200  # Requests. Enough to tell whether a mend helps, in a second or two.
 _FIXED_PREFILL_MS = 100  # Even a prompt that is all cached may take this long.
 _LEAST_BETTER_SHARE = 0.005  # Less would round to the same percentage.
 
@@ -49,7 +52,9 @@ class LintDiagnosis(Diagnosis, kw_only=True):
     parts: dict[str, int]
     priced: str  # How tokens became time.
     warnings: list[str]
-    mends: list[MendGain] | None = None  # If they were tried.
+    mends: list[MendGain] | None = None  # If they were asked for.
+    mend_command: str | None = None  # That applies those which help, if the server is known.
+    has_bodies: bool = True
 
 
 def lint_file(
@@ -64,9 +69,9 @@ def lint_file(
         terms = replace(terms, fit=steady_fit(recorded.token_ms))
         bound = "" if recorded.is_priced else " or more"
         priced = f"at {1000 / recorded.token_ms:,.0f} tokens a second{bound}, as the records show"
-    trial, requests = MendTrial(mends, terms), read_logged(path)
+    trial = MendTrial(mends, terms) if mends else MendTrial(TRIED_MENDS, terms, _TRIED_UNASKED)
     try:
-        seen = replay(trial.watching(requests) if mends else requests, terms)
+        seen = replay(trial.watching(read_logged(path)), terms)
     except NoBodiesError as error:
         if mends or not (recorded and recorded.knows_prompts and recorded.tokens):
             raise
@@ -83,8 +88,22 @@ def lint_file(
     if seen.requests < _LEAST_REQUESTS:
         warnings.append(f"With only {counted(seen.requests, 'request')}, little can be told.")
     diagnosis = _conclude(seen, recorded, priced, warnings)
-    diagnosis.mends = trial.gains() if mends else None
+    diagnosis.has_bodies = trial.requests > 0
+    upstreams = _upstreams(recorded, terms)
+    if diagnosis.has_bodies:
+        findings = [(each, each.tokens) for each in diagnosis.findings]
+        offer_mends(findings, trial, upstreams, recorded.mends_on if recorded else ())
+    if mends:
+        diagnosis.mends = trial.gains()
+        if helpful := [each.name for each in diagnosis.mends if each.spared_tokens]:
+            diagnosis.mend_command = proxy_command(upstreams, helpful)
     return diagnosis
+
+
+def _upstreams(recorded: Recorded | None, terms: Terms) -> tuple[str, ...]:
+    if recorded and recorded.upstreams:
+        return recorded.upstreams
+    return tuple(f"https://{host}" for host in terms.provider.hosts[:1])
 
 
 def _read_records(path: Path) -> tuple[Recorded | None, list[str]]:

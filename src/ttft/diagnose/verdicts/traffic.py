@@ -14,6 +14,7 @@ from ttft.diagnose.doubts import describe_untimed, warm_cache_doubt
 from ttft.diagnose.figures import showed_nothing, visible_series, without_first_token
 from ttft.diagnose.finding import Claim, Finding
 from ttft.diagnose.ledger import Origin, Phase
+from ttft.diagnose.mended import mends_that_were_on, totals_of
 from ttft.diagnose.reading import caveats
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.groups import groups_of
@@ -32,6 +33,7 @@ from ttft.diagnose.turns.explain import explain_turns
 from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.errors import EndpointError, InputError
 from ttft.inputs.sources import Loaded
+from ttft.mend.totals import MendTotals
 from ttft.record.record import FailureKind
 from ttft.record.table import Table
 from ttft.units import counted, duration
@@ -71,6 +73,8 @@ class TrafficDiagnosis:
     groups: list[Group]  # The largest first.
     traffics: list[Traffic]  # One for each group.
     tables: list[Table]  # Each group's requests, with those that failed.
+    mend_totals: MendTotals
+    was_mended: bool  # Some mend was on, whether or not it acted.
 
     def to_json(self) -> dict[str, object]:
         """The top level describes the largest group, but holds the findings of all."""
@@ -83,6 +87,8 @@ class TrafficDiagnosis:
             "skipped": self.skipped,
             "findings": ranked(finding for group in self.groups for finding in group.findings),
             "groups": self.groups if is_grouped else [],
+            "mends": self.mend_totals.mends,
+            "warming": self.mend_totals.warming,
             "warnings": self.warnings,
         }
 
@@ -133,6 +139,8 @@ def diagnose_traffic(
         groups=groups,
         traffics=traffics,
         tables=tables,
+        mend_totals=totals_of(loaded),
+        was_mended=bool(mends_that_were_on(everything)),
     )
 
 

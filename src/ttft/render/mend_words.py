@@ -1,0 +1,54 @@
+"""The mends' figures as sentences. The relay's process can load this, as it needs no NumPy."""
+
+from collections.abc import Sequence
+
+from ttft.mend.totals import MendTotals, WarmingCost
+from ttft.record.record import Mending
+from ttft.units import counted, duration
+
+NOTHING_MENDED = "No request needed a mend that could be made."
+
+
+def closing_lines(totals: MendTotals) -> list[str]:
+    lines = [
+        f"The mend {each.name} spared {counted(each.spared_tokens, 'token')} in "
+        f"{counted(each.requests, 'request')}."
+        for each in sorted(totals.mends, key=lambda each: -each.spared_tokens)
+    ] or [NOTHING_MENDED]
+    if totals.warming.requests:
+        lines.append(warming_sentence(totals.warming))
+    return lines
+
+
+def warming_sentence(cost: WarmingCost) -> str:
+    text = f"Warming took {counted(cost.requests, 'request')}"
+    if cost.cancelled:
+        text += f" ({cost.cancelled:,} cancelled)"
+    text += f" and {duration(cost.server_ms)} of the server's time"
+    if cost.uncounted == cost.requests:
+        text += ". The server told no count of their tokens."
+    elif cost.uncounted:
+        text += (
+            f", and computed at least {counted(cost.computed_tokens, 'token')}: the server told no "
+            f"count for {cost.uncounted:,}."
+        )
+    else:
+        text += f", and computed {counted(cost.computed_tokens, 'token')}."
+    if cost.billed_requests:
+        text += (
+            f" A paid API bills for {counted(cost.billed_requests, 'request')}: "
+            f"{counted(cost.billed_tokens, 'input token')}, and {cost.billed_cached_tokens:,} "
+            "at its price for cached ones."
+        )
+    return text
+
+
+def turn_words(mendings: Sequence[Mending], warming_tokens: int | None) -> list[str]:
+    """Clauses for one request's line."""
+    words = []
+    if mendings:
+        each = (f"{mending.name} spared {mending.spared_tokens:,}" for mending in mendings)
+        words.append(f"mended: {', '.join(each)}")
+    if warming_tokens:
+        words.append(f"warming computed {warming_tokens:,}")
+    return words
