@@ -1,6 +1,7 @@
 import tracemalloc
 
 from ttft.apis.segments import Segment
+from ttft.mend.showing import BeforeAndAfter
 from ttft.proxy.held_prompts import HeldPrompts
 
 
@@ -15,6 +16,16 @@ def test_what_turns_share_is_held_once():
     assert held.get(0) == (prompt("x" * 100_000, "0"), ["dummy"], None)
     held.drop_before(50)
     assert held.size_bytes == 0 and held.get(49) is None
+
+
+def test_a_mended_prompts_other_version_counts_toward_the_cap_and_is_let_go():
+    held = HeldPrompts(max_bytes=100_000)
+    for serial in range(5):
+        sides = BeforeAndAfter(prompt(f"{serial}" * 40_000), prompt("sent"))
+        held.hold(serial, sides.after, {}, sides)
+    assert held.get(4).mended == sides and held.get(3) and not held.get(2)
+    held.drop_before(5)
+    assert held.size_bytes == 0
 
 
 def test_real_memory_stays_within_the_cap():

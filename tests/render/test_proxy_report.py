@@ -7,6 +7,9 @@ import pytest
 from tests.support.live_page import live_report
 from ttft.record.record import Failure, FailureKind, Record
 from ttft.render.blocks import Section, Tone
+from ttft.render.charts import BLUE, Chart, Mark, Plot
+from ttft.render.html import page_of
+from ttft.render.plotly_figure import figure_of
 from ttft.render.proxy_state import UpstreamState, WaitingRequest
 
 
@@ -71,3 +74,15 @@ def test_a_long_silence_leads_unless_others_are_answered(unanswered_s, is_outage
     now = {"longest_waiting": waiting, "without_token": 1, "unanswered_s": unanswered_s}
     headline = live_report(healthy(50), [upstream("a")], **now).blocks[0]
     assert (headline.text == "No first token has come for 45.0 s.") == is_outage
+
+
+@pytest.mark.parametrize(("requests", "is_drawn"), [(19, False), (20, True)])
+def test_cache_hits_are_drawn_only_as_a_line(requests, is_drawn):
+    page = page_of(live_report(healthy(requests), [upstream("a")]), is_live=True)
+    assert ("Cache hits" in page) == is_drawn
+
+
+@pytest.mark.parametrize(("others", "has_legend"), [([], False), ([1.0], True)])
+def test_one_series_has_no_legend(others, has_legend):
+    plots = [Plot("a", Mark.DOTS, BLUE, [1.0], [1.0]), Plot("b", Mark.DOTS, BLUE, others, others)]
+    assert figure_of(Chart("", "", "", plots))["data"][0]["showlegend"] == has_legend

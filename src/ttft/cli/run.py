@@ -80,7 +80,8 @@ def _print_summary(ended: "WrappedRun", wiring: "Wiring", out: Path) -> None:
     if ended.lines:
         from ttft.render.run import run_report
 
-        report = run_report(ended.lines, is_partial=ended.is_partial)
+        arguments = sys.argv[sys.argv.index("run") + 1 :]
+        report = run_report(ended.lines, ended.is_partial, arguments)
     else:
         from ttft.render.unconnected import unconnected_report
 

@@ -43,8 +43,11 @@ def lint_report(lint: LintDiagnosis, trial_command: str) -> Report:
         blocks.append(Section("Where the tokens go", [Grid([], rows)]))
     blocks.append(findings_section(lint.findings, " a request", _place))
     if lint.mends is not None:
-        blocks.append(trial_section(lint.mends, lint.requests, lint.mend_command))
-    elif lint.has_bodies and any(map(_offers_rewrite, lint.findings)):
+        blocks.append(trial_section(lint.mends, lint.requests))
+    if lint.mend_command:
+        text = Text("To apply those mends, send the requests through:")
+        blocks.append(Section("Next", [text, Commands([lint.mend_command])]))
+    elif lint.mends is None and lint.has_bodies and any(map(_offers_rewrite, lint.findings)):
         text = Text("To see what the mends would rewrite, and what that would save:")
         blocks.append(Section("Next", [text, Commands([trial_command])]))
     return Report("ttft lint", subject, blocks, lint.warnings)

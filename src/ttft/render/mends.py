@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from ttft.diagnose.prompts.mending import MendGain
+from ttft.mend.names import Mend
 from ttft.mend.totals import MendTotals
-from ttft.render.blocks import Block, ChangedLines, Commands, Grid, Section, Text, Tone
+from ttft.render.blocks import Block, ChangedLines, Grid, Section, Text, Tone
 from ttft.render.mend_words import NOTHING_MENDED, warming_sentence
 from ttft.units import counted, duration
 
@@ -25,7 +26,7 @@ def mends_section(totals: MendTotals, were_on: bool) -> list[Block]:
     return [Section("Mends", blocks)] if blocks else []
 
 
-def trial_section(gains: Sequence[MendGain], requests: int, command: str | None) -> Section:
+def trial_section(gains: Sequence[MendGain], requests: int) -> Section:
     blocks: list[Block] = []
     for gain in gains:
         share = f"{gain.requests:,} of {counted(requests, 'request')}"
@@ -34,18 +35,15 @@ def trial_section(gains: Sequence[MendGain], requests: int, command: str | None)
                 f"{gain.name} would spare {counted(gain.spared_tokens, 'token')} in {share}, and "
                 f"save {duration(gain.gain_ms)} a request."
             )
+            if gain.name == Mend.STEADY_OPTIONS:
+                text += " That is prefill alone, without the loads of the model that it spares."
             blocks.append(Text(text, Tone.STRONG))
         else:
             blocks.append(Text(f"{gain.name} would act on {share}, and spare no token."))
         if gain.changes:
-            blocks.append(Text(f"Its first rewrite is of line {gain.line}:", Tone.MUTED))
+            blocks.append(Text(f"It first rewrites the request on line {gain.line}:", Tone.MUTED))
             blocks.append(ChangedLines(gain.changes))
     if not gains:
         blocks.append(Text("No mend would rewrite any of these requests."))
-    if command:
-        blocks += [
-            Text("To apply that, send the requests through:"),
-            Commands([command]),
-        ]
     note = "side-requests and warm-ahead rewrite nothing, and only a real server shows their gain."
     return Section("With --mend", [*blocks, Text(note, Tone.MUTED)])

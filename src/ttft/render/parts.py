@@ -16,6 +16,7 @@ from ttft.servers.remedy import ThroughProxy, in_words
 from ttft.units import duration
 
 AnyFinding = TypeVar("AnyFinding", bound=Finding)
+CommandOf = Callable[[ThroughProxy], str | None]  # The command that turns a mend on.
 
 
 def describe_endpoint(info: RunInfo, gateway: str | None = None) -> str:
@@ -42,6 +43,7 @@ def findings_section(
     findings: Sequence[AnyFinding],
     gain_suffix: str = "",
     notes_of: Callable[[AnyFinding], Sequence[str]] = lambda finding: (),
+    command_of: CommandOf = ThroughProxy.command,
 ) -> Section:
     ranked = []
     for rank, each in enumerate(findings, 1):
@@ -51,14 +53,14 @@ def findings_section(
         shown = RankedFinding(rank, each.cause, gain, notes_of(each), each.evidence, each.fix)
         if offer := next((r for r in each.remedies if isinstance(r, ThroughProxy)), None):
             shown.fix = in_words(other for other in each.remedies if other is not offer)
-            shown.offer, shown.command = _offer_and_command(offer)
+            shown.offer, shown.command = _offer_and_command(offer, command_of(offer))
         ranked.append(shown)
     return Section("Findings" if findings else "No findings.", ranked)
 
 
-def _offer_and_command(offer: ThroughProxy) -> tuple[str, str]:
+def _offer_and_command(offer: ThroughProxy, command: str | None) -> tuple[str, str]:
     """The command has a line of its own, as a sentence that wraps can't be pasted."""
-    if not (command := offer.command()):
+    if command is None:
         return in_words([offer]), ""
     sentences = (offer.promise(), offer.note, "Send the requests through:")
     return " ".join(filter(None, sentences)), command

@@ -1,7 +1,9 @@
 """What `ttft run` says when its command has ended: the turns, and then the findings."""
 
 import math
+import shlex
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
@@ -12,18 +14,23 @@ from ttft.diagnose.turns.turn import ExplainedTurn
 from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.errors import TtftError
 from ttft.record.record import Record, SideCall
+from ttft.record.scrubbing import is_secret, without_credentials
 from ttft.render.blocks import Block, Charts, Headline, RankedFinding, Report, Section, Text, Tone
 from ttft.render.mends import mends_section
 from ttft.render.traffic import traffic_blocks
 from ttft.render.turns import turns_section
+from ttft.servers.remedy import ThroughProxy
 from ttft.units import counted
 
 _MOST_ROWS = 30
 _LATEST_ROWS = 10
 
 
-def run_report(lines: Sequence[bytes], is_partial: bool) -> Report:
-    """`lines` are records and side calls. If partial, there were earlier ones."""
+def run_report(lines: Sequence[bytes], is_partial: bool, arguments: Sequence[str]) -> Report:
+    """`lines` are records and side calls. If partial, there were earlier ones.
+
+    `arguments` are those that followed `ttft run`.
+    """
     recent = RecentTurns(limit=len(lines))
     decoder = msgspec.json.Decoder(Record | SideCall)
     for line in map(decoder.decode, lines):
@@ -44,7 +51,7 @@ def run_report(lines: Sequence[bytes], is_partial: bool) -> Report:
     blocks += mends_section(totals_of(loaded), were_on=bool(mends_that_were_on(loaded.table)))
     try:
         diagnosis = diagnose_traffic(loaded, Assumptions(), turns=turns)
-        headline, *details = traffic_blocks(diagnosis, Charts(list))
+        headline, *details = traffic_blocks(diagnosis, Charts(list), partial(_run_again, arguments))
         findings = [each for each in details if _has_findings(each)]
         warnings = diagnosis.warnings
     except TtftError as error:
@@ -54,6 +61,15 @@ def run_report(lines: Sequence[bytes], is_partial: bool) -> Report:
     if clients:
         subject += f" from {clients}"
     return Report("ttft run", subject, [*blocks, Section("", [headline]), *findings], warnings)
+
+
+def _run_again(arguments: Sequence[str], offer: ThroughProxy) -> str | None:
+    """A command line that holds a key is not repeated."""
+    command = shlex.join(["ttft", "run", "--mend-only", offer.mend, *arguments])
+    has_key = without_credentials(command, ()) != command or any(
+        word.startswith("-") and is_secret(word.partition("=")[0], "") for word in arguments
+    )
+    return offer.command() if has_key else command
 
 
 def _has_findings(block: Block) -> bool:

@@ -27,7 +27,14 @@ from ttft.render.blocks import (
 )
 from ttft.render.charts import BLUE, PALE_BLUE, Axis, Chart, Mark, dots
 from ttft.render.mends import mends_section
-from ttft.render.parts import failure_dots, findings_section, percentile_plots, waterfall_of
+from ttft.render.parts import (
+    CommandOf,
+    failure_dots,
+    findings_section,
+    percentile_plots,
+    waterfall_of,
+)
+from ttft.servers.remedy import ThroughProxy
 from ttft.units import counted, duration
 
 MAX_TIME_BANDS = 40
@@ -46,7 +53,9 @@ def traffic_report(diagnosis: TrafficDiagnosis, source: str) -> Report:
     return Report(f"ttft diagnose {source}", subject, blocks, diagnosis.warnings)
 
 
-def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
+def traffic_blocks(
+    diagnosis: TrafficDiagnosis, charts: Charts, command_of: CommandOf = ThroughProxy.command
+) -> list[Block]:
     """Each group in turn, from its headline on. `charts` are those of the first."""
     blocks: list[Block] = []
     for index in _slowest_first(diagnosis):
@@ -62,7 +71,7 @@ def traffic_blocks(diagnosis: TrafficDiagnosis, charts: Charts) -> list[Block]:
                 subject="" if is_first else _subject(group),
             ),
             SideBySide([typical, _band("The slowest 5%", group.tail_waterfall)]),
-            findings_section(group.findings, f" at {group.percentile}", gains),
+            findings_section(group.findings, f" at {group.percentile}", gains, command_of),
         ]
         if patterns := _patterns(group, start_s):
             blocks.append(Section("Who and when", patterns))

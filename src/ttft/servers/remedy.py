@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -86,11 +86,11 @@ class ThroughProxy(_Remedy, frozen=True, tag="mend"):
 
     mend: str
     gain_ms: float  # For a typical request that it cures.
-    upstreams: tuple[str, ...] = ()  # Empty if the evidence names no server.
+    upstream: str | None = None  # None if the evidence names no server.
     other_mends: tuple[str, ...] = ()  # They were on already, and stay on.
 
     def command(self) -> str | None:
-        return proxy_command(self.upstreams, (*self.other_mends, self.mend))
+        return proxy_command(self.upstream, (*self.other_mends, self.mend))
 
     def promise(self) -> str:
         return (
@@ -107,9 +107,9 @@ class ThroughProxy(_Remedy, frozen=True, tag="mend"):
 Remedy = Flags | Variable | RequestField | Advice | ThroughProxy
 
 
-def proxy_command(upstreams: Sequence[str], mends: Iterable[str]) -> str | None:
+def proxy_command(upstream: str | None, mends: Iterable[str]) -> str | None:
     flags = (word for mend in mends for word in ("--mend-only", mend))
-    return shlex.join(["ttft", "proxy", *upstreams, *flags]) if upstreams else None
+    return shlex.join(["ttft", "proxy", upstream, *flags]) if upstream else None
 
 
 def in_words(remedies: Iterable[Remedy]) -> str:

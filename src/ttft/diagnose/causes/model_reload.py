@@ -39,8 +39,8 @@ def _in_probes(price: Price) -> Iterator[Claim]:
         )
         remedies: list[Remedy] = [_hold_steady(name)]
         if name == STEADIED_OPTION:
-            upstreams = (price.seen.info.url,)
-            remedies.append(ThroughProxy(Mend.STEADY_OPTIONS.value, own.reload_ms, upstreams))
+            url = price.seen.info.url
+            remedies.append(ThroughProxy(Mend.STEADY_OPTIONS.value, own.reload_ms, url))
         yield Claim(text, remedies, gain_ms=own.reload_ms, why="option", where=name)
 
 

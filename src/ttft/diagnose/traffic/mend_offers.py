@@ -29,7 +29,7 @@ _SIDE_SIZE_SHARE = 0.5  # Of the prompt that it evicts. A larger lone request is
 _HOST = re.compile(r"[\w\[][\w.:\[\]-]*")  # A file's text goes into a command only if it is one.
 _MESSAGE_NUMBER = re.compile(r"(?:messages|input|contents)\[(\d{1,9})\]")
 _CHAT_APIS = [None, *(api.name for api in APIS if api.is_chat)]  # Older records name none.
-_MOVES_TEXT = "The model then reads that text late in the prompt, unless it is too large to move."
+MOVES_TEXT = "The model then reads the changing text late in the prompt."
 
 
 def for_change(traffic: Traffic, met: Affected) -> list[Remedy]:
@@ -37,7 +37,8 @@ def for_change(traffic: Traffic, met: Affected) -> list[Remedy]:
     table = met.table
     if _is_usual(is_shuffled := _is_only_shuffled(table)):
         return _offer(traffic, met, is_shuffled, Mend.ORDER)
-    return _offer(traffic, met, _can_be_moved(table), Mend.CHANGING_TEXT, note=_MOVES_TEXT)
+    note = f"{MOVES_TEXT} A change that is too large to move passes as it is."
+    return _offer(traffic, met, _can_be_moved(table), Mend.CHANGING_TEXT, note)
 
 
 def for_changed_option(traffic: Traffic, met: Affected) -> list[Remedy]:
@@ -69,20 +70,15 @@ def for_dropped_thinking(traffic: Traffic, met: Affected) -> list[Remedy]:
     return _offer_warming(traffic, met, met.table.flag("extends"), Mend.WARM_AHEAD)
 
 
-def upstreams_of(table: Table) -> tuple[str, ...]:
-    """As `ttft proxy` takes them. A record names its host without the scheme."""
-    hosts, urls = table.labels("host"), []
-    for host in dict.fromkeys(hosts.tolist()):
-        if not (host and _HOST.fullmatch(host)):
-            continue
-        own = table.where(hosts.among([host]))
-        if server_at(host) or own.flag("tls_ms").any():
-            urls.append(f"https://{host}")
-        elif own.flag("connect_ms").any():
-            urls.append(f"http://{host}")
-        else:
-            urls.append(host)
-    return tuple(urls)
+def upstream_of(table: Table) -> str | None:
+    """The busiest host alone: another may be a fallback, which gets no credentials."""
+    hosts = table.labels("host")
+    if not ((host := hosts.commonest()) and _HOST.fullmatch(host)):
+        return None
+    own = table.where(hosts.among([host]))
+    if server_at(host) or own.flag("tls_ms").any():
+        return f"https://{host}"
+    return f"http://{host}" if own.flag("connect_ms").any() else host
 
 
 def _is_usual(rows: Mask) -> bool:
@@ -155,7 +151,7 @@ def _offer(
         return []
     offer = ThroughProxy(
         mend=mend.value,
-        upstreams=upstreams_of(traffic.table),
+        upstream=upstream_of(traffic.table),
         other_mends=tuple(each.value for each in Mend if each in were_on),
         gain_ms=round(gain_ms, 1),
         note=note,

@@ -89,21 +89,21 @@ def lint_file(
         warnings.append(f"With only {counted(seen.requests, 'request')}, little can be told.")
     diagnosis = _conclude(seen, recorded, priced, warnings)
     diagnosis.has_bodies = trial.requests > 0
-    upstreams = _upstreams(recorded, terms)
+    upstream = _upstream(recorded, terms)
     if diagnosis.has_bodies:
         findings = [(each, each.tokens) for each in diagnosis.findings]
-        offer_mends(findings, trial, upstreams, recorded.mends_on if recorded else ())
+        offer_mends(findings, trial, upstream, recorded.mends_on if recorded else ())
     if mends:
         diagnosis.mends = trial.gains()
         if helpful := [each.name for each in diagnosis.mends if each.spared_tokens]:
-            diagnosis.mend_command = proxy_command(upstreams, helpful)
+            diagnosis.mend_command = proxy_command(upstream, helpful)
     return diagnosis
 
 
-def _upstreams(recorded: Recorded | None, terms: Terms) -> tuple[str, ...]:
-    if recorded and recorded.upstreams:
-        return recorded.upstreams
-    return tuple(f"https://{host}" for host in terms.provider.hosts[:1])
+def _upstream(recorded: Recorded | None, terms: Terms) -> str | None:
+    if recorded and recorded.upstream:
+        return recorded.upstream
+    return next((f"https://{host}" for host in terms.provider.hosts), None)
 
 
 def _read_records(path: Path) -> tuple[Recorded | None, list[str]]:

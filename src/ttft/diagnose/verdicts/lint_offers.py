@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.prompts.changes import OF_A_VALUE, Why
 from ttft.diagnose.prompts.mending import MendTrial
+from ttft.diagnose.traffic.mend_offers import MOVES_TEXT
 from ttft.mend.names import Mend
 from ttft.servers.remedy import Remedy, ThroughProxy, in_words
 
@@ -21,7 +22,7 @@ _LEAST_SPARED_SHARE = 0.25  # Of a finding's tokens.
 def offer_mends(
     findings: Sequence[tuple[Finding, int]],
     trial: MendTrial,
-    upstreams: tuple[str, ...],
+    upstream: str | None,
     were_on: Collection[str],
 ) -> None:
     """Each finding comes with its mean tokens. The trial overrules an offer from fingerprints."""
@@ -41,8 +42,9 @@ def offer_mends(
                 offer = ThroughProxy(
                     mend=mend.value,
                     gain_ms=round(token_ms * tokens_a_time, 1),
-                    upstreams=upstreams,
+                    upstream=upstream,
                     other_mends=tuple(each.value for each in Mend if each in were_on),
+                    note=MOVES_TEXT if mend is Mend.CHANGING_TEXT else "",
                 )
                 remedies.append(offer)
             finding.remedies, finding.fix = remedies, in_words(remedies)

@@ -16,7 +16,7 @@ from ttft.diagnose.finding import Finding
 from ttft.diagnose.mended import mends_that_were_on
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.keeping import Assumptions
-from ttft.diagnose.traffic.mend_offers import upstreams_of
+from ttft.diagnose.traffic.mend_offers import upstream_of
 from ttft.diagnose.verdicts.traffic import diagnose_traffic
 from ttft.inputs.sources import Loaded
 
@@ -57,7 +57,7 @@ class Recorded:
     is_priced: bool  # If not, `token_ms` is at most that.
     prefill_ms: float | None  # The mean by the server's own figures, if most requests have one.
     costs: list[Cost]
-    upstreams: tuple[str, ...]
+    upstream: str | None
     mends_on: set[str]
 
     @classmethod
@@ -84,7 +84,7 @@ class Recorded:
                 for finding in group.findings
                 if finding.cause in _PREFIX_CAUSES
             ],
-            upstreams=upstreams_of(loaded.table),
+            upstream=upstream_of(loaded.table),
             mends_on=mends_that_were_on(loaded.table),
         )
 
