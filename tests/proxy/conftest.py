@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -25,7 +26,7 @@ def truth(stack):
 
 class Running:
     def __init__(self, urls, fallback, settings):
-        self.said, self._records, self._written = [], [], threading.Condition()
+        self.said, self.lines, self._written = [], [], threading.Condition()
         listener = listen("127.0.0.1", 0)
         self.address, self.url = listener.getsockname(), url_of(listener.getsockname())
         settings = ProxySettings(urls, fallback_url=fallback, **settings)
@@ -34,14 +35,19 @@ class Running:
 
     def _write(self, record):
         with self._written:
-            self._records.append(record)
+            self.lines.append(record)
             self._written.notify_all()
 
-    def records(self, count):
+    def wait_for(self, is_so):
+        deadline_s = time.monotonic() + 10
         with self._written:
-            assert self._written.wait_for(lambda: len(self._records) >= count, 10), self._records
-        assert len(self._records) == count
-        return sorted(self._records, key=lambda record: record.due_at)
+            while not self._written.wait_for(is_so, 0.05):  # What is said wakes nobody.
+                assert time.monotonic() < deadline_s, (self.lines, self.said)
+
+    def records(self, count):
+        self.wait_for(lambda: len(self.lines) >= count)
+        assert len(self.lines) == count
+        return sorted(self.lines, key=lambda record: record.due_at)
 
 
 @pytest.fixture

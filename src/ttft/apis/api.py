@@ -41,6 +41,7 @@ class Api(ABC):
     effort_path: ClassVar[tuple[str, ...]] = ()  # To the field that says how hard to think.
     # In a copy of a user's request, these would write to what a provider stores, or undo the cap.
     never_resent_fields: ClassVar[tuple[str, ...]] = ()
+    is_stored_by_default: ClassVar[bool] = False  # Unless `store` is false.
 
     # How its answers come.
     is_json_lines: ClassVar[bool] = False  # Otherwise it sends server-sent events.
@@ -59,6 +60,9 @@ class Api(ABC):
 
     def user_message(self, text: str) -> Body:
         return {"role": "user", self.content_field: text}
+
+    def assistant_message(self, text: str) -> Body:
+        return {"role": "assistant", self.content_field: text}
 
     def streaming(self, body: Body, dialect: "Dialect") -> Body:
         """Aim a body at the model, and ask for a stream with usage."""

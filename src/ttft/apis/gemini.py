@@ -57,6 +57,9 @@ class GeminiApi(Api):
     def user_message(self, text: str) -> Body:
         return {"role": "user", "parts": [self.text_part(text)]}
 
+    def assistant_message(self, text: str) -> Body:
+        return {"role": "model", "parts": [self.text_part(text)]}
+
     def streaming(self, body: Body, dialect: Dialect) -> Body:
         return body
 

@@ -23,6 +23,7 @@ class OpenAiResponses(Api):
     limit_fields = ("max_output_tokens",)
     effort_path = ("reasoning", "effort")
     never_resent_fields = ("conversation", "store", "background")
+    is_stored_by_default = True
 
     def is_own_body(self, body: Body) -> bool:
         return self.prompt_field in body
@@ -39,6 +40,10 @@ class OpenAiResponses(Api):
 
     def user_message(self, text: str) -> Body:
         return {"type": "message", "role": "user", "content": [self.text_part(text)]}
+
+    def assistant_message(self, text: str) -> Body:
+        part = {"type": "output_text", "text": text}
+        return {"type": "message", "role": "assistant", "content": [part]}
 
     def as_last_event(self, answer: Event) -> Event:
         return {"type": "response.completed", "response": answer}

@@ -35,6 +35,7 @@ class Reading:
         self.token_times_ns: list[int] = []
         self.first_visible_ns: int | None = None
         self.reasoning_events = 0
+        self.has_action = False
         self.texts: list[str] | None = None  # Given a list, the answer is kept in it.
 
         self.input_tokens: int | None = None
@@ -58,7 +59,7 @@ class Reading:
 
     def on_action(self) -> None:
         """A tool call or a refusal: visible, though it isn't answer text."""
-        self.has_output = self._think_settled = True
+        self.has_output = self.has_action = self._think_settled = True
         if self.first_visible_ns is None:
             self.first_visible_ns = self.now_ns
 

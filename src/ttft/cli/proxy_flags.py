@@ -40,6 +40,9 @@ class ProxyFlags:
     ] = None
     mend: AllMends = False
     mend_only: SomeMends = None
+    warm_paid: Annotated[
+        bool, typer.Option("--warm-paid", help="With --mend, warm an upstream that may charge.")
+    ] = False
     page_key: Annotated[
         str | None, options.key_option("TTFT_PAGE_KEY", "Demand this key for /_ttft/.")
     ] = None
@@ -100,6 +103,7 @@ class ProxyFlags:
             keeps_prompts=self.keep_prompts,
             asks_usage=usually_asks_usage if self.ask_usage is None else self.ask_usage,
             mends=chosen_mends(self.mend, self.mend_only),
+            warms_paid=self.warm_paid,
             page_key=self.page_key,
             allowed_hosts=self.allow_host or (),
         )

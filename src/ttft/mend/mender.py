@@ -1,7 +1,7 @@
 """Applying the mends that rewrite a request, and keeping the books on what each spares."""
 
 import hashlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -21,6 +21,8 @@ from ttft.mend.chat import Chat
 from ttft.mend.conversations import SeenConversations
 from ttft.mend.names import Mend
 from ttft.mend.order import KnownOrder
+from ttft.mend.probation import Probation
+from ttft.mend.recent import recalled
 from ttft.mend.steady_options import SteadyContext
 from ttft.record.record import Mending
 from ttft.schedule.prefix_index import PrefixIndex
@@ -29,10 +31,6 @@ from ttft.servers import anthropic, openai
 from ttft.servers.known import UNKNOWN, server_of_model
 from ttft.servers.server import Server
 
-MOST_SCOPES = 256
-FAILURES_TO_REST = 4
-_FAILURES_A_REFUSAL = 2  # One refusal may be chance.
-RESTING_REQUESTS = 100
 _REMEMBERED_PROMPTS = 64
 _LEAST_GAIN_SHARE = 0.1  # Of what it should have spared.
 _LEAST_CACHED_TOKENS = 1024  # No provider is sure to cache less.
@@ -44,8 +42,7 @@ _OWNER_FIELDS = ("user", "safety_identifier", "cache_salt", "extra_key")
 class _Scope:
     """What is learnt of one credential's requests to one model."""
 
-    failures: Counter[Mend] = field(default_factory=Counter)  # In a row.
-    resting: dict[Mend, int] = field(default_factory=dict)  # For so many more requests.
+    probation: Probation = field(default_factory=Probation)
     has_missed: bool = False  # The server reported no hit on a prefix that it could have cached.
 
 
@@ -115,7 +112,8 @@ class Mender:
             owners.append(metadata.get("user_id"))
         name = self._digest(owners)
         scope = self._scope(name)
-        is_on = {mend for mend in self._chosen if not _rests(scope, mend)}
+        is_on = {mend for mend in self._chosen if scope.probation.is_on(mend)}
+        scope.probation.count_request()
 
         def outlined(body: Body, chat: Chat | None) -> Outline:
             if chat:
@@ -155,28 +153,27 @@ class Mender:
         if cached_tokens == 0 and mended.unmended_tokens + foreseen_tokens >= _LEAST_CACHED_TOKENS:
             scope.has_missed = True
         mendings = []
+        stopped: list[Mend] = []
         for mend, tokens in mended.foreseen_tokens.items():
             mendings.append(Mending(mend.value, round(max(tokens, 0) * scale * share)))
             # A reload that is spared is worth it even with no cache.
             if abs(tokens) >= WORTH_SHARING_TOKENS and mend is not Mend.STEADY_OPTIONS:
-                has_failed = tokens < 0 or share < _LEAST_GAIN_SHARE
-                scope.failures[mend] = scope.failures[mend] + 1 if has_failed else 0
-        return mendings, _stop_the_failing(scope)
+                if tokens > 0 and share >= _LEAST_GAIN_SHARE:
+                    scope.probation.on_success(mend)
+                elif scope.probation.on_failure(mend):
+                    stopped.append(mend)
+        return mendings, stopped
 
     def on_refusal(self, mended: Mended) -> list[Mend]:
         """The server took only the client's own request. Returns the mends that turn off."""
-        scope = self._scope(mended.scope)
-        scope.failures.update(dict.fromkeys(mended.foreseen_tokens, _FAILURES_A_REFUSAL))
-        return _stop_the_failing(scope)
+        probation = self._scope(mended.scope).probation
+        return [m for m in mended.foreseen_tokens if probation.on_failure(m, did_harm=True)]
 
     def _digest(self, values: list[object]) -> str:
         return hashlib.blake2b(ascii(values).encode(), key=self._key, digest_size=16).hexdigest()
 
     def _scope(self, name: str) -> _Scope:
-        scope = self._scopes[name] = self._scopes.pop(name, _Scope())
-        if len(self._scopes) > MOST_SCOPES:
-            del self._scopes[next(iter(self._scopes))]
-        return scope
+        return recalled(self._scopes, name, _Scope)
 
     def _rewritten(self, mend: Mend, chat: Chat, scope_name: str) -> Body | None:
         if mend is Mend.ORDER:
@@ -214,21 +211,6 @@ class Mender:
         opening = takewhile(lambda each: each.role in (TOOLS, SYSTEM), segments)
         key = self._digest([mended.scope, hash(tuple(opening))])
         return {**body, CACHE_KEY_FIELD: f"ttft-{key}"}
-
-
-def _stop_the_failing(scope: _Scope) -> list[Mend]:
-    stopped = [mend for mend, count in scope.failures.items() if count >= FAILURES_TO_REST]
-    for mend in stopped:
-        scope.resting[mend] = RESTING_REQUESTS
-        del scope.failures[mend]
-    return stopped
-
-
-def _rests(scope: _Scope, mend: Mend) -> bool:
-    """Counts this request toward its rest."""
-    if left := scope.resting.get(mend, 0):
-        scope.resting[mend] = left - 1
-    return left > 0
 
 
 def _enable(mended: Mended, mend: Mend, body: Body | None, spares_all: bool) -> None:

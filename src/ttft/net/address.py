@@ -22,6 +22,14 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_nearby(host: str) -> bool:
+    """On this machine or a private network, as far as its name tells."""
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return "." not in host or host.endswith((".local", ".lan", ".internal", ".home.arpa"))
+
+
 @dataclass(frozen=True, slots=True)
 class Address:
     scheme: str

@@ -69,6 +69,8 @@ def _check_settings(settings: ProxySettings) -> None:
         raise InputError("--fallback-key-env and --fallback-model need --fallback.")
     if settings.fallback_key_env and not os.environ.get(settings.fallback_key_env):
         raise InputError("--fallback-key-env takes the name of a variable that is set.")
+    if settings.warms_paid and not settings.mends:
+        raise InputError("--warm-paid needs --mend.")
     if settings.hedge_share and not settings.deadline_ms:
         raise InputError("--hedge needs --first-token-deadline.")
     has_second_try = len(settings.urls) > 1 or settings.fallback_url or settings.hedge_share

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ttft.mend.mender import RESTING_REQUESTS, Mended, Mender
+from ttft.mend.mender import Mended, Mender
 from ttft.mend.names import Mend
+from ttft.mend.probation import IS_REFUSED, SPARES_NOTHING, rest_notice
 from ttft.proxy.asked import Asked, with_body
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.messages import Incoming
@@ -62,12 +63,12 @@ class Mends:
         if not (record.ok and record.ttft_ms is not None):
             return
         if was_refused:
-            self._tell(self._mender.on_refusal(rewrite.mended), "the upstream refuses its requests")
+            self._tell(self._mender.on_refusal(rewrite.mended), IS_REFUSED)
             return
         mendings, stopped = self._mender.settle(
             rewrite.mended, record.input_tokens, record.cached_tokens
         )
-        self._tell(stopped, "it spares the upstream nothing")
+        self._tell(stopped, SPARES_NOTHING)
         record.mends = [*record.mends, *mendings]
 
     def _server(self) -> Server:
@@ -76,7 +77,7 @@ class Mends:
 
     def _tell(self, stopped: list[Mend], why: str) -> None:
         for mend in stopped:
-            self._say(f"The mend {mend} is off for the next {RESTING_REQUESTS} requests: {why}.")
+            self._say(rest_notice(mend, why))
 
 
 def caller_of(request: Incoming) -> bytes:

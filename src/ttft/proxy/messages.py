@@ -60,6 +60,11 @@ class Incoming:
         self.api = api_of_path(unquote(self.path).rstrip("/")) if self.method == b"POST" else None
 
     @property
+    def text_headers(self) -> dict[str, str]:
+        """Their names are in lower case."""
+        return {k.decode("latin-1"): value.decode("latin-1") for k, value in self.named.items()}
+
+    @property
     def is_websocket(self) -> bool:
         return self.named.get(b"upgrade", b"").lower() == b"websocket"
 

@@ -37,6 +37,8 @@ class Passage:
     chosen: Attempt | None = None
     failure: Failure | None = None  # If the proxy answered in the upstream's place.
     is_hedged: bool = False
+    is_held: bool = False  # Behind another request, until its relay is told to resume.
+    keeps_answer: bool = False
 
     def since_ms(self, at_ns: int) -> float:
         return max(at_ns - self.arrived_ns, 1000) // 1000 / 1000
@@ -63,6 +65,7 @@ class Recorder:
         self.mend_totals = MendTotals.empty()
         self.under_way: dict[Passage, None] = {}  # Model calls, the oldest first.
         self.on_request: Callable[[int], None] = lambda serial: None
+        self.on_mended_end: Callable[[Passage, Record], None] = lambda passage, record: None
         self.requests = self.failed = self.second_tries = self.duplicated_tokens = 0
         self.unread = UnreadPosts()
         self.runner_options: Body = {}  # As clients last gave them for the model kept loaded.
@@ -90,14 +93,13 @@ class Recorder:
                 self.unread.add(request.path)
             return
         record = _record_of(passage, asked)
-        headers = {
-            name.decode("latin-1"): value.decode("latin-1") for name, value in request.named.items()
-        }
+        headers = request.text_headers
         describe(record, request.api, asked.body, headers, self._fingerprinter, asked.segments)
         if self.mends:
             if passage.rewrite:
                 was_refused = asked is not passage.rewrite.asked
                 self.mends.settle(passage.rewrite, record, was_refused)
+            self.on_mended_end(passage, record)
             record.mends_on = self.mends.names
             self.mend_totals.add(record)
         self.requests += 1

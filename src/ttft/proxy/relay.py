@@ -64,8 +64,23 @@ class Relay:
             return self._give_up(400, Failure(FailureKind.REJECTED, str(error), 400))
         if self._asked:
             self._dispatch.save_for_hedges()
-        self._try_next()
+        if not self._passage.is_held:
+            self._try_next()
         self.on_room_to_send()
+
+    def step_aside(self) -> bool:
+        """Takes the request back, unless the client has had some of its answer."""
+        if self._delivery is None:
+            self._cancel()
+        return self._delivery is None
+
+    def resume(self) -> None:
+        self._passage.is_held = False
+        if self._attempts and self._asked:
+            self._queued = self._new_ticket(self._asked, avoids_tried=False)
+            self._dispatch.submit(self._queued, self)
+        else:
+            self._try_next()
 
     def _send_as(self, request: Incoming, asked: Asked | None) -> None:
         self._request = request
@@ -135,7 +150,8 @@ class Relay:
             asks_usage = True
         if body and upstream.is_fallback and settings.fallback_model:
             request = with_model(request, body, settings.fallback_model)
-        tap = Tap(request.api, asked.is_stream) if asked and request.api else None
+        keeps_answer = self._passage.keeps_answer
+        tap = Tap(request.api, asked.is_stream, keeps_answer) if asked and request.api else None
         self._attempts.append(attempt := Attempt(self, upstream, request, tap))
         attempt.ticket = ticket
         attempt.asks_usage = asks_usage

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 
+from ttft.mend.names import Mend
 from ttft.net.address import is_loopback
 from ttft.net.listener import DRAIN_S, url_of
 from ttft.net.loop import wait_until
@@ -20,6 +21,7 @@ from ttft.proxy.messages import Incoming, error_reply
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.pages import Pages, PageVisit, is_own
 from ttft.proxy.painter import Painter
+from ttft.proxy.precedence import Precedence
 from ttft.proxy.recording import Recorder
 from ttft.proxy.relay import Relay
 from ttft.proxy.request_lines import PrintLine, RequestLines
@@ -53,6 +55,10 @@ class Proxy:
             held_prompts=HeldPrompts() if has_page else None,
             mends=Mends(dispatch, say) if settings.mends else None,
         )
+        self._precedence = None
+        if settings.mends & {Mend.SIDE_REQUESTS, Mend.WARM_AHEAD}:
+            self._precedence = Precedence(dispatch, self.recorder, say)
+            self.recorder.on_mended_end = self._precedence.on_end
         self._painter = Painter(self.recorder.recent)
         self._pages = Pages(dispatch, self.recorder, metrics, self._painter, self.is_on_loopback)
         self._hosts = HostCheck(
@@ -86,6 +92,8 @@ class Proxy:
                 self._close_clients(idle_s=IDLE_CLIENT_S)
         server.close()
         self._is_draining = True
+        if self._precedence:
+            self._precedence.close()
         for front in self._fronts:
             front.stop_keeping_alive()
         with contextlib.suppress(asyncio.CancelledError):
@@ -110,6 +118,8 @@ class Proxy:
         relay = Relay(request, front, self.dispatch, self.recorder.keep)
         if (mends := self.recorder.mends) and (asked := relay.passage.asked):
             relay.passage.rewrite = mends.rewrite(request, asked)
+        if self._precedence:
+            self._precedence.on_arrival(relay)
         self.recorder.expect(relay.passage)
         return relay
 

@@ -27,5 +27,6 @@ class ProxySettings:
     keeps_prompts: bool = False
     asks_usage: bool = False
     mends: frozenset[Mend] = frozenset()
+    warms_paid: bool = False
     allowed_hosts: Sequence[str] = ()
     page_key: str | None = None

@@ -192,6 +192,7 @@ OLLAMA = Server(
     caches_by_slot=True,
     reload_options=_RUNNER_OPTIONS,
     truncates_silently=True,
+    sends_away=lambda model: model.endswith((":cloud", "-cloud")),
     levers=_levers,
     runtime=Runtime(
         name="ollama",

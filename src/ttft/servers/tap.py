@@ -19,15 +19,18 @@ from ttft.servers.vllm import VLLM
 
 _MAX_WHOLE_BYTES = 1 << 20
 _MAX_INFLATED_BYTES = 1 << 22  # Of one read. Parsing more would hold up every other stream.
+_MAX_KEPT_STREAM_BYTES = 1 << 22
 MAX_TIMED_EVENTS = 1 << 15  # Later ones are only counted, so that memory stays flat.
 
 
 class Tap:
     """Bad input never raises: what can't be read is unknown."""
 
-    def __init__(self, api: Api, is_stream: bool) -> None:
+    def __init__(self, api: Api, is_stream: bool, keeps_answer: bool = False) -> None:
         self.api, self.is_stream = api, is_stream
         self.parser = StreamParser(api)
+        self.parser.reading.texts = [] if keeps_answer else None
+        self._kept_bytes = 0
         self.status = 0
         self.response_headers: Mapping[str, str] = {}
         self.headers_ns: int | None = None
@@ -45,6 +48,13 @@ class Tap:
     @property
     def has_failed(self) -> bool:
         return bool(self.failure or self.status >= 400 or self.parser.reading.error)
+
+    @property
+    def answer(self) -> str | None:
+        """If it was kept, and is text alone."""
+        reading = self.parser.reading
+        texts = reading.texts if reading.ended and not reading.has_action else None
+        return "".join(each for each in texts if isinstance(each, str)) if texts else None
 
     def on_headers(self, status: int, headers: Mapping[str, str], at_ns: int) -> None:
         self.headers_ns, self.status = at_ns, status
@@ -72,6 +82,10 @@ class Tap:
                 return
             self.is_readable = not self._inflate.unconsumed_tail
         if self.is_stream:
+            if self.parser.reading.texts is not None:
+                self._kept_bytes += len(data)
+                if self._kept_bytes > _MAX_KEPT_STREAM_BYTES:
+                    self.parser.reading.texts = None
             self.parser.feed(data, at_ns)
             if len(times_ns := self.parser.reading.token_times_ns) > MAX_TIMED_EVENTS:
                 self._untimed_events += len(times_ns) - MAX_TIMED_EVENTS
