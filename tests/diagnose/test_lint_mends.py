@@ -43,7 +43,16 @@ def test_the_pointer_works_when_pasted(cli, log):
     assert "--provider" in arguments and "With --mend" not in plain.out
     tried = cli(*arguments)
     assert "order of the tools: - write, list, read + read, write, list" in tried.words
-    assert "\n  ttft proxy https://api.openai.com --mend-only order\n" in tried.out
+    assert "\n  ttft proxy https://api.openai.com --mend-only order " in tried.out
+    assert "breakpoints would act on 6 of 6 requests. The trial shows no gain" in tried.words
+
+
+def test_a_mend_whose_gain_another_hides_is_offered_with_it(cli, log):
+    path = log(bodies(clock, turns=12, tools_at=lambda turn: TOOLS[turn % 3 :] + TOOLS[: turn % 3]))
+    offered = offers(cli("lint", path, "--json").json)
+    assert offered
+    for offer in offered:
+        assert {offer["mend"], *offer["other_mends"]} == {"order", "changing-text"}
 
 
 def test_each_mend_can_be_tried_alone(cli, log):

@@ -14,9 +14,15 @@ from tests.diagnose.test_mend_offers import field_records
 from tests.proxy.test_mending import CHAT, RULES, bodies, caching, clock
 from tests.support.processes import proxied, ttft
 from tests.support.scripted import scripted
+from ttft.apis.known import api_named
+from ttft.mend.mender import Mender
 from ttft.mend.names import Mend
+from ttft.mend.showing import before_and_after
 from ttft.record.record import WARMING, Mending, Record, SideCall
+from ttft.render.conversations import KnownPrompt, mended_blocks
+from ttft.render.html import fragment_of
 from ttft.render.run import run_report
+from ttft.servers.known import UNKNOWN
 
 KEY = "dummy-of-the-client"
 CLOCK_CLIENT = """
@@ -66,7 +72,7 @@ def test_every_report_gives_the_tokens_of_the_records(upstream, cli, rows, tmp_p
     assert spared[0] is None and total > 4000
 
     assert f"The mend changing-text spared {total:,} tokens in 3 requests." in run.said[-1]
-    assert f"mended: changing-text spared {spared[-1]:,}" in run.said[-1]
+    assert f"mended: changing-text (spared {spared[-1]:,})" in run.said[-1]
     assert metrics["spared_tokens_total", "changing-text"] == total
     assert metrics["mended_requests_total", "changing-text"] == 3
     assert f"changing-text 3 {total:,}" in cli("diagnose", "r.jsonl", "--html", "p.html").words
@@ -100,6 +106,15 @@ def test_the_page_shows_before_and_after_to_those_who_may_read_prompts(upstream,
     assert "10:03" not in passed_on and "What the mends changed" in passed_on
 
 
+def test_old_notes_do_not_crowd_out_the_current_one():
+    mender, api = Mender([Mend.CHANGING_TEXT]), api_named("openai-chat")
+    for body in bodies(clock, turns=30):
+        mended = mender.mend(api, body, "m", None, UNKNOWN)
+    prompt = KnownPrompt([], [], mended=before_and_after(body, mended.body))
+    text = fragment_of(mended_blocks(prompt, ""))
+    assert text.count("10:29") == 2 and "10:15" not in text and "more parts, not shown" in text
+
+
 def warmed_traffic(host):
     def warming(due_at, **cost):
         return SideCall(due_at=due_at, e2e_ms=500, kind=WARMING, host=host, model="m", **cost)
@@ -122,7 +137,7 @@ def test_what_warming_cost(cli, rows, tmp_path, host):
     (tmp_path / "r.jsonl").write_bytes(msgspec.json.Encoder().encode_lines([*records, *calls]))
     words = cli("diagnose", "r.jsonl", "--turns").words
     assert "took 4 requests (1 cancelled) and 2.00 s" in words and "at least 720 tokens" in words
-    assert "mended: warm-ahead spared 300; warming computed 320" in words
+    assert "mended: warm-ahead (spared 300); warming computed 320" in words
     is_billed = "bills for 4 requests: 720 input tokens, and 2,300 at its price" in words
     assert is_billed == (host == "api.anthropic.com")
     assert cli("diagnose", "r.jsonl", "--json").json["warming"]["computed_tokens"] == 720

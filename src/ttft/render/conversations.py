@@ -207,7 +207,8 @@ def mended_blocks(prompt: KnownPrompt, why_no_text: str) -> list[Block]:
         return [Text(f"What the mends changed can't be shown. {why_no_text}")]
     if prompt.mended is None:
         return []
-    stretches = text_difference(*prompt.mended, prompt.secrets)
+    # Between the two ends stand the notes of earlier turns.
+    stretches = text_difference(*prompt.mended, prompt.secrets, shows_ends=True)
     heading = "Before (-) and after (+) the mends:"
     return [Text(heading), difference_block(stretches, is_between_turns=False)]
 

@@ -47,8 +47,13 @@ def turn_words(mendings: Sequence[Mending], warming_tokens: int | None) -> list[
     """Clauses for one request's line."""
     words = []
     if mendings:
-        each = (f"{mending.name} spared {mending.spared_tokens:,}" for mending in mendings)
-        words.append(f"mended: {', '.join(each)}")
+        words.append(f"mended: {', '.join(map(_with_its_tokens, mendings))}")
     if warming_tokens:
         words.append(f"warming computed {warming_tokens:,}")
     return words
+
+
+def _with_its_tokens(mending: Mending) -> str:
+    if mending.spared_tokens:
+        return f"{mending.name} (spared {mending.spared_tokens:,})"
+    return mending.name

@@ -39,7 +39,8 @@ def trial_section(gains: Sequence[MendGain], requests: int) -> Section:
                 text += " That is prefill alone, without the loads of the model that it spares."
             blocks.append(Text(text, Tone.STRONG))
         else:
-            blocks.append(Text(f"{gain.name} would act on {share}, and spare no token."))
+            text = f"{gain.name} would act on {share}. The trial shows no gain from it alone."
+            blocks.append(Text(text))
         if gain.changes:
             blocks.append(Text(f"It first rewrites the request on line {gain.line}:", Tone.MUTED))
             blocks.append(ChangedLines(gain.changes))

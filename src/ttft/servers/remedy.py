@@ -87,7 +87,7 @@ class ThroughProxy(_Remedy, frozen=True, tag="mend"):
     mend: str
     gain_ms: float  # For a typical request that it cures.
     upstream: str | None = None  # None if the evidence names no server.
-    other_mends: tuple[str, ...] = ()  # They were on already, and stay on.
+    other_mends: tuple[str, ...] = ()  # They were on already, or it needs them.
 
     def command(self) -> str | None:
         return proxy_command(self.upstream, (*self.other_mends, self.mend))
@@ -101,15 +101,19 @@ class ThroughProxy(_Remedy, frozen=True, tag="mend"):
     def instruction(self) -> str:
         if command := self.command():
             return f"{self.promise()} Send the requests through `{command}`."
-        return f"{self.promise()} Give `ttft proxy` or `ttft run` `--mend-only {self.mend}`."
+        flags = shlex.join(_mend_flags((*self.other_mends, self.mend)))
+        return f"{self.promise()} Add `{flags}` to `ttft proxy` or `ttft run`."
 
 
 Remedy = Flags | Variable | RequestField | Advice | ThroughProxy
 
 
 def proxy_command(upstream: str | None, mends: Iterable[str]) -> str | None:
-    flags = (word for mend in mends for word in ("--mend-only", mend))
-    return shlex.join(["ttft", "proxy", upstream, *flags]) if upstream else None
+    return shlex.join(["ttft", "proxy", upstream, *_mend_flags(mends)]) if upstream else None
+
+
+def _mend_flags(mends: Iterable[str]) -> list[str]:
+    return [word for mend in mends for word in ("--mend-only", mend)]
 
 
 def in_words(remedies: Iterable[Remedy]) -> str:

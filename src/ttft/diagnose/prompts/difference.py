@@ -16,6 +16,7 @@ from ttft.schedule.prefix_index import common_length
 from ttft.units import counted
 
 MAX_STRETCHES = 24
+_STRETCHES_AN_END = 5
 MAX_CHANGED_LINES = 40  # Shown of one part.
 _MAX_WHOLE_LINES = 8  # Shown of a part, or of a passage, that was added or removed.
 _MAX_COMPARED_LINES = 2000  # Between the first and the last change. Matching is quadratic.
@@ -68,14 +69,21 @@ class _Pair(NamedTuple):
 
 
 def text_difference(
-    old: Sequence[Segment], new: Sequence[Segment], secrets: Sequence[str] = ()
+    old: Sequence[Segment],
+    new: Sequence[Segment],
+    secrets: Sequence[str] = (),
+    shows_ends: bool = False,
 ) -> list[Stretch]:
-    """Whatever looks like a credential is left out of the lines, and so are `secrets`."""
+    """Whatever looks like a credential is left out of the lines, and so are `secrets`.
+
+    Of many changes it gives the first, or with `shows_ends` a few at each end.
+    """
 
     def parts(segments: Sequence[Segment]) -> list[_ComparedPart]:
         return [_ComparedPart(s.where, s.role, size_bytes(s.text), s.text) for s in segments]
 
-    pairs = _limited(_aligned(parts(old), parts(new)))
+    first, last = (_STRETCHES_AN_END, _STRETCHES_AN_END) if shows_ends else (MAX_STRETCHES, 0)
+    pairs = _limited(list(_aligned(parts(old), parts(new))), first, last)
     for stretch, before, after in pairs:
         if stretch.fate is Fate.CHANGED:
             lines = _changed_lines(_lines_of(before), _lines_of(after), secrets)
@@ -91,7 +99,7 @@ def fingerprint_difference(old: Sequence[Fingerprint], new: Sequence[Fingerprint
     def parts(fingerprints: Sequence[Fingerprint]) -> list[_ComparedPart]:
         return [_ComparedPart(f.where, f.role, f.size_bytes, f.digests) for f in fingerprints]
 
-    pairs = _limited(_aligned(parts(old), parts(new)))
+    pairs = _limited(list(_aligned(parts(old), parts(new))))
     for stretch, before, after in pairs:
         if before and after:
             pieces = max(len(after.content) // DIGEST_CHARS, 1)
@@ -141,9 +149,9 @@ def _run_of(fate: Fate, parts: Sequence[_ComparedPart]) -> _Pair:
     return _Pair(stretch, None, None)
 
 
-def _limited(pairs: Iterator[_Pair]) -> list[_Pair]:
-    shown = list(islice(pairs, MAX_STRETCHES))
-    if rest := [pair.stretch for pair in pairs]:
+def _limited(pairs: list[_Pair], first: int = MAX_STRETCHES, last: int = 0) -> list[_Pair]:
+    shown, end = pairs[:first], max(len(pairs) - last, first)
+    if rest := [pair.stretch for pair in pairs[first:end]]:
         skipped = Stretch(
             Fate.SKIPPED,
             first_place=rest[0].first_place,
@@ -153,7 +161,7 @@ def _limited(pairs: Iterator[_Pair]) -> list[_Pair]:
             size_bytes=sum(each.size_bytes for each in rest),
         )
         shown.append(_Pair(skipped, None, None))
-    return shown
+    return shown + pairs[end:]
 
 
 def _lines_of(part: _ComparedPart | None) -> list[str]:

@@ -11,6 +11,7 @@ from ttft.apis.request import Body
 from ttft.diagnose.prompts.difference import Fate, text_difference
 from ttft.diagnose.prompts.replay import Terms
 from ttft.inputs.logged import Logged
+from ttft.mend.breakpoints import CACHE_KEY_FIELD
 from ttft.mend.mender import Mended, Mender
 from ttft.mend.names import Mend
 from ttft.mend.showing import before_and_after
@@ -59,8 +60,10 @@ class MendTrial:
         for mending in mendings:
             gain = self._gains.setdefault(mending.name, MendGain(name=mending.name))
             gain.requests += 1
-            gain.spared_tokens += mending.spared_tokens
-            gain.gain_ms += _saved_ms(logged, mended, mending.spared_tokens, self._terms)
+            # A cache key only makes a hit likelier, by a share that no log tells.
+            if not (mending.name == Mend.BREAKPOINTS and CACHE_KEY_FIELD in mended.body):
+                gain.spared_tokens += mending.spared_tokens
+                gain.gain_ms += _saved_ms(logged, mended, mending.spared_tokens, self._terms)
             if gain.line is None and (step := mended.steps.get(Mend(mending.name))):
                 gain.line, gain.changes = logged.line, _changed_lines(*step)
 

@@ -95,8 +95,10 @@ def lint_file(
         offer_mends(findings, trial, upstream, recorded.mends_on if recorded else ())
     if mends:
         diagnosis.mends = trial.gains()
-        if helpful := [each.name for each in diagnosis.mends if each.spared_tokens]:
-            diagnosis.mend_command = proxy_command(upstream, helpful)
+        # One that spares nothing alone may be what lets another spare its tokens.
+        if any(each.spared_tokens for each in diagnosis.mends):
+            names = [each.name for each in diagnosis.mends]
+            diagnosis.mend_command = proxy_command(upstream, names)
     return diagnosis
 
 
