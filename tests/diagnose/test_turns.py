@@ -34,11 +34,12 @@ class Session:
     def __init__(self):
         self.records, self._fingerprinter = [], Fingerprinter()
 
-    def send(self, said, system=SYSTEM, tools=TOOLS, headers=None, **fields):
+    def send(self, said, system=SYSTEM, tools=TOOLS, headers=None, last_role="user", **fields):
         number = len(self.records)
         usual = {"id": f"r{number}", "due_at": 1.78e9 + 3 * number, "ttft_ms": 50, "e2e_ms": 900}
         record = Record(**usual | fields)
         body = body_of(CHAT.name, system, tools, said)
+        body["messages"][-1]["role"] = last_role
         describe(record, CHAT, body, headers or {}, self._fingerprinter)
         self.records.append(record)
 
@@ -121,8 +122,45 @@ def test_a_delegated_task_is_a_side_request_however_many_turns_it_has():
     for _ in range(3):
         session.send(task, system=SYSTEM[:900])
         task += [prose(DRAW, 100), prose(DRAW, 500)]
-    session.send([*main, "I'll delegate that.", "It is in parser.py."])
+    session.send([*main, "I'll delegate that.", "It is in parser.py."], last_role="tool")
     assert [kind for kind, *_ in session.places()] == ["turn", "side", "side", "side", "turn"]
+
+
+@pytest.mark.parametrize("tools", [TOOLS, {}])
+@pytest.mark.parametrize("system", [SYSTEM[:900], SYSTEM[::-1] * 2])
+@pytest.mark.parametrize("other_turns", [1, 2])
+def test_another_chat_between_two_turns_is_no_side_request(tools, system, other_turns):
+    session = Session()
+    session.send(["One."], tools=tools)
+    for said in (["Other."], ["Other.", "Yes.", "More."])[:other_turns]:
+        session.send(said, system=system, tools=tools)
+    session.send(["One.", "Yes.", "Two."], tools=tools)
+    session.send(["A third."], system=system[::-1], tools=tools)
+    assert {kind for kind, *_ in session.places()} == {"turn"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [({}, "side"), ({"output_tokens": 300}, "turn"), ({"due_at": 1.78e9 + 40}, "turn")],
+)
+def test_a_bare_request_is_a_side_request_if_it_comes_at_once_and_wants_little(fields, kind):
+    session = Session()
+    session.send(["One."], tools={})
+    session.send(["One.", "Yes.", "Two."], tools={})
+    session.send(["Name this chat."], system="Be brief.", tools={}, **fields)
+    assert session.places()[-1][0] == kind
+
+
+@pytest.mark.parametrize(("model", "new_tokens"), [(None, pytest.approx(100, abs=20)), ("x", None)])
+def test_a_failed_turn_is_not_all_new_and_the_next_says_why_it_has_its_number(model, new_tokens):
+    session, said = Session(), [prose(DRAW, 100), STOCK]
+    session.send(said[:1], input_tokens=1000, cached_tokens=0)
+    failure = Failure(FailureKind.SERVER_ERROR, "Out of memory.")
+    session.send([*said, prose(DRAW, 420)], ttft_ms=None, failure=failure, model=model)
+    session.send([*said, "Are you there?"], input_tokens=1020, cached_tokens=1000)
+    _, failed, after = session.turns()
+    assert (failed.turn, failed.new_tokens) == (2, new_tokens)
+    assert (after.turn, after.why) == (2, "turn 2 again, as its last try got no answer")
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def body_of(api, system, tools, messages):
     return body | ({"tools": plain} if plain else {})
 
 
-def _tokens_of(body):
+def tokens_of(body):
     system = body.get("system") or body.get("instructions") or body.get("systemInstruction")
     messages = body.get("messages") or body.get("input") or body["contents"]
     if not system:
@@ -83,7 +83,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
-        tokens = _tokens_of(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        tokens = tokens_of(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         cached = min(common_words(server.slot, tokens), len(tokens) - 1)
         cached -= cached % server.block_tokens
         server.slot = tokens + _split(ANSWER)

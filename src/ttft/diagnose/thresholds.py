@@ -21,6 +21,8 @@ CACHEABLE_TOKENS = 512
 # A chat template's own opening is cached in any traffic, and so is no hit.
 TEMPLATE_TOKENS = 64
 LEAST_HIT_SHARE = 0.1
+# Of one request's wait, for a reason to be worth its words.
+TELLING_SHARE = 0.2
 
 Counts = NDArray[Any] | float
 

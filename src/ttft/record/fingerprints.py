@@ -53,6 +53,7 @@ class Reuse(NamedTuple):
     earlier_offset: float = math.nan  # To the prompt that it broke from, or shares most with.
     opening_bytes: float = math.nan  # Of its tools and instructions.
     ending_key: float = math.nan  # The same for the same long last message of a user.
+    brings_result: float = 0  # 1 if a tool's result follows the model's last message.
 
 
 UNKNOWN_REUSE = Reuse(math.nan, math.nan, shared_share=math.nan, stranded_share=math.nan)
@@ -136,6 +137,7 @@ class ReuseFinder:
             earlier_offset=sent.row - holder.row if holder else math.nan,
             opening_bytes=sent.opening_bytes,
             ending_key=_ending_key(parts[-1]),
+            brings_result=_brings_result(parts),
         )
         if tools_bytes and holder and not earlier:
             earlier, common, has_broken = holder, first, True
@@ -232,6 +234,11 @@ class ReuseFinder:
 def _ending_key(part: Fingerprint) -> float:
     is_instruction = part.role == "user" and part.size_bytes >= _INSTRUCTION_BYTES
     return hash(part.digests) % _KEY_VALUES if is_instruction else math.nan
+
+
+def _brings_result(parts: list[Fingerprint]) -> bool:
+    roles = (part.role for part in reversed(parts) if part.role in ("assistant", "result"))
+    return next(roles, None) == "result"
 
 
 def _tools_changed(sent: SentPrompt, earlier: SentPrompt) -> str | None:

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from ttft.diagnose.causes.cause import Cause, remedies_for
+from ttft.diagnose.causes.no_prefix_cache import RULE_OUT_OFF
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.prompts.changes import Why
 from ttft.diagnose.prompts.replay import Fault
 from ttft.diagnose.traffic import mend_offers
 from ttft.diagnose.traffic.books import Traffic
-from ttft.diagnose.traffic.misses import Miss
+from ttft.diagnose.traffic.misses import MOST_SLOTS, Miss
 from ttft.servers.remedy import Advice, Lever
 from ttft.units import counted, duration
 
-_MOST_PROMPTS = 8  # More slots than this would not fit the memory of most machines.
 _FAULTS = {
     Why.EXPIRED: Fault(
         "A prefix is sent again only after the cache has dropped it, in {minutes:g} minutes",
@@ -33,7 +33,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         remedies = remedies_for(
             traffic.server,
             Lever.CACHE_CAPACITY,
-            min(between + 1, _MOST_PROMPTS),
+            min(between + 1, MOST_SLOTS),
             own="Give the server more slots or more memory for its cache, or send side requests to "
             "another model or server.",
             hosted="Send a cache key for each conversation, if the API takes one.",
@@ -41,6 +41,10 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         )
         if traffic.client:
             remedies = [*remedies, *traffic.client.side_request_remedies]
+        shows_cache = traffic.gathered(lambda at: at.cache.cached).any()
+        if not (shows_cache or traffic.server.caches_by_slot):
+            text += " As none of them came straight after its last turn, the cache may also be off."
+            remedies = [*remedies, RULE_OUT_OFF]
         yield met.claim(
             text,
             [*remedies, *mend_offers.for_eviction(traffic, met)],

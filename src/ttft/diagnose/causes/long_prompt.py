@@ -96,7 +96,8 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
 
     if traffic.hides_decoding or not (met := traffic.affected_by(traffic.gathered(excess_ms))):
         return
-    if len(met.table) == 1 and len(met.rows) >= _MANY_REQUESTS:
+    is_first_turn = len(met.rows) > 1 and met.median("turn") == 1
+    if len(met.table) == 1 and (is_first_turn or len(met.rows) >= _MANY_REQUESTS):
         return  # Some request has to be the first to send a long opening.
     before_tokens = round(met.median_of(traffic.gathered(lambda at: at.prompts.new)))
     after_tokens = _budget_tokens(traffic.busiest, traffic.target_ms)

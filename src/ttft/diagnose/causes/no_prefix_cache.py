@@ -22,7 +22,7 @@ _KEEP_THINKING = Advice(
     "Use a chat template that keeps old thinking, and have the client send it back; or turn "
     "thinking off."
 )
-_RULE_OUT_OFF = Advice("To rule out a cache that is simply off, run `ttft doctor`.")
+RULE_OUT_OFF = Advice("To rule out a cache that is simply off, run `ttft doctor`.")
 _WARM_IT = Advice(
     "The cache works, so send a prefix once before users need it, and keep it cached."
 )
@@ -130,7 +130,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
             "The prompts don't change, but the model thinks. Most likely its chat template drops "
             "old thinking, so no turn continues what was cached, and this model can't reuse only a "
             "part of that.",
-            [_KEEP_THINKING, *checkpoints, _RULE_OUT_OFF],
+            [_KEEP_THINKING, *checkpoints, RULE_OUT_OFF],
         ),
         Miss.NO_BREAKPOINT: (
             Why.NO_BREAKPOINT,

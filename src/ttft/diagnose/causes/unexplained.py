@@ -33,6 +33,12 @@ def _fixed_ms(at: AtServer, allowed_ms: float) -> Floats | float:
     return np.maximum(at.time.prefill_ms - tokens * prompts.token_ms - allowed_ms, 0)
 
 
+def _unpriced_opening_ms(at: AtServer) -> Floats:
+    """A first turn is due its reading, even where nothing shows what a token costs."""
+    priced_ms = at.prompts.new * at.prompts.token_ms if at.prompts.is_priced else 0.0
+    return np.maximum(at.opening_ms - priced_ms, 0)
+
+
 def _in_probes(price: Price) -> Iterator[Claim]:
     seen, floor = price.seen, price.floor
     allowed_ms = seen.reference.target_ms / 2
@@ -129,7 +135,8 @@ def _ways_to_split_floor(price: Price, varies: bool) -> list[Remedy]:
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     varying_ms = traffic.gathered(lambda at: at.time.unexplained_ms)
     fixed_ms = traffic.gathered(lambda at: _fixed_ms(at, traffic.target_ms / 2))
-    if traffic.hides_decoding or not (met := traffic.affected_by(varying_ms + fixed_ms)):
+    costs_ms = np.maximum(varying_ms + fixed_ms - traffic.gathered(_unpriced_opening_ms), 0)
+    if traffic.hides_decoding or not (met := traffic.affected_by(costs_ms)):
         return
     suspects = list(_suspects(traffic, is_fixed=bool(fixed_ms.sum() > varying_ms.sum())))
     text = (

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from ttft.apis.traits import MEDIA
 from ttft.diagnose.cold import reported_loading_ms
 from ttft.diagnose.ledger import Ledger, Origin
-from ttft.diagnose.thresholds import is_cache_hit
+from ttft.diagnose.thresholds import CACHEABLE_TOKENS, is_cache_hit
 from ttft.diagnose.traffic.effects import Distinction, Effect, find_effects
 from ttft.diagnose.traffic.misses import Outcomes, were_cut, why_missed
 from ttft.diagnose.traffic.neighbours import Neighbours
+from ttft.diagnose.traffic.openings import opening_ms
 from ttft.diagnose.traffic.own_load import front_queue_ms
 from ttft.diagnose.traffic.prompt_tokens import Cached, PromptTokens, cached_tokens, split_prompts
 from ttft.diagnose.traffic.server_time import ServerTime, Visits, split_visits
@@ -48,6 +49,7 @@ class AtServer:
     prompts: PromptTokens
     effects: list[Effect]
     was_cut: Mask
+    opening_ms: Floats  # What a cold first turn may have spent on its tokens.
 
     def effect_ms(self, trait: Distinction, name: str | None = None) -> Floats:
         costs = [e.costs_ms for e in self.effects if e.trait is trait and name in (None, e.name)]
@@ -115,6 +117,7 @@ def examine_server(
         is_shared=is_shared,
         is_lone=bool(np.all(table["concurrency"] == 1))
         or bool(has_conversations and timeline and timeline.has_none_ahead.all()),
+        has_turns=has_conversations,
         knows_network=round_trip_ms is not None,
     )
     time = split_visits(visits, profile)
@@ -141,7 +144,42 @@ def examine_server(
     prompts = split_prompts(
         table, cache, why_missed(outcomes), time.prefill_ms, time.baseline, not has_priced_media
     )
-    return AtServer(rows, table, server, neighbours, visits, time, cache, prompts, effects, was_cut)
+    first_turn_ms = opening_ms(
+        table, cache, np.fmin(prefill_ms, time.prefill_ms + time.unexplained_ms)
+    )
+    if visits.is_short_session and not visits.tells_prefill:
+        _charge_to_tokens(time, prompts, first_turn_ms > 0, ledger, rows)
+    return AtServer(
+        rows=rows,
+        table=table,
+        server=server,
+        neighbours=neighbours,
+        visits=visits,
+        time=time,
+        cache=cache,
+        prompts=prompts,
+        effects=effects,
+        was_cut=was_cut,
+        opening_ms=first_turn_ms,
+    )
+
+
+def _charge_to_tokens(
+    time: ServerTime,
+    prompts: PromptTokens,
+    is_opening: Mask,
+    ledger: Ledger,
+    rows: NDArray[np.intp],
+) -> None:
+    """A fit to a few short turns says little of a whole prompt, which may take longer to read."""
+    again = prompts.missed + prompts.stranded
+    is_whole = is_opening | (again > np.maximum(prompts.new, CACHEABLE_TOKENS))
+    read_ms = np.where(is_whole, time.unexplained_ms, 0)
+    if read_ms.any():
+        ledger.claim("prefill", Origin.INFERRED, read_ms, rows)
+        time.unexplained_ms -= read_ms
+        time.prefill_ms += read_ms
+        prompts.token_ms[:] += read_ms / (again + prompts.attached + prompts.new)
 
 
 def _round_trip_ms(table: Table) -> float | None:

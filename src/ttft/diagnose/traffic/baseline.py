@@ -17,6 +17,7 @@ _ENOUGH_FOR_A_SLOPE = 5
 _ENOUGH_FOR_A_CURVE, _ENOUGH_AT_DEPTH = 100, 12
 # Lengths show a slope if the longest exceed the shortest by this factor and this many tokens.
 _VARIED_FACTOR, _VARIED_TOKENS = 1.3, 32
+_APART_FACTOR = 4  # For just two prompts to show it through their noise.
 _LOW_SHARE = 0.3  # Up to about two thirds of the requests may be slowed without moving the fit.
 _EDGE_SHARE = 0.08  # The same for nine tenths, at the price of a noisier fit.
 # Beyond this many times the quickest, and this much more, a request may have met a cold server.
@@ -76,12 +77,39 @@ def learn_baseline(
     return _fit(took_ms, tokens, cached, alone)
 
 
+def rough_baseline(
+    took_ms: Floats, tokens: Floats, cached: Floats, timeline: Timeline
+) -> Baseline | None:
+    """For too few requests to fit: the lowest line through those that had the server alone.
+
+    None if their lengths show nothing.
+    """
+    uncached = np.maximum(tokens - cached, 1)
+    if not _differ(uncached.min(), uncached.max()):
+        return None
+    alone = timeline.idle_ms > 0
+    took_ms, uncached = took_ms[alone], uncached[alone]
+    token_ms, floor_ms = float((took_ms / uncached).min()), 0.0
+    shortest = uncached.argmin()
+    if (longer := uncached > _APART_FACTOR * uncached[shortest] + _VARIED_TOKENS).any():
+        slopes = (took_ms - took_ms[shortest])[longer] / (uncached - uncached[shortest])[longer]
+        token_ms = float(np.clip(slopes.min(), 0, token_ms))
+        floor_ms = float(np.median(np.minimum(took_ms - token_ms * uncached, took_ms.min())))
+    fit = PrefillFit(floor_ms, token_ms, 0.0, longest_prompt_tokens=int(tokens.max()))
+    has_lengths = bool(longer.any())
+    return Baseline(fit, has_lengths, has_slope=has_lengths and follows(took_ms, uncached))
+
+
+def _differ(shortest_tokens: float, longest_tokens: float) -> bool:
+    return bool(longest_tokens > _VARIED_FACTOR * shortest_tokens + _VARIED_TOKENS)
+
+
 def varies(tokens: Floats) -> bool:
     if len(tokens) < _ENOUGH_FOR_A_SLOPE:
         return False
     shortest, longest = np.quantile(tokens[evenly(len(tokens), _SAMPLE)], [0.02, 0.98])
     shortest = min(shortest, np.partition(tokens, 1)[1])  # Two tiny warm-ups show the floor.
-    return bool(longest > _VARIED_FACTOR * shortest + _VARIED_TOKENS)
+    return _differ(shortest, longest)
 
 
 def _service_ms(uncached: Floats, timeline: Timeline) -> Floats | None:

@@ -10,8 +10,10 @@ from ttft.diagnose.traffic.neighbours import Neighbours
 from ttft.record.stats import Floats, chance_of_greater
 from ttft.record.table import Mask, Table
 from ttft.servers.caching import CacheRules
+from ttft.servers.known import UNKNOWN
 from ttft.servers.server import Server
 
+MOST_SLOTS = 8  # More would not fit the memory of most machines.
 _NEVER_SHARE = 0.1  # With fewer hits than this, the few may be luck or a mistake of the clock.
 _SEPARATES = 0.8  # A miss must exceed a hit in some trait this often for the trait to explain it.
 _KEPT_SHARE = 0.25  # Turns that hit although others came between, for each miss.
@@ -144,6 +146,10 @@ def _by_contrast(seen: Outcomes, misses: Mask) -> Miss:
             return Miss.EVICTED
         if extends[misses].mean() > 0.5 and thinks[misses].mean() > 0.5:
             return Miss.THINKING_DROPPED
+        # Only a miss with nothing between shows a cache to be off, if the server may have slots.
+        is_crowded_out = (between[misses] > 0).all() and np.median(between[misses]) < MOST_SLOTS
+        if is_crowded_out and seen.server is UNKNOWN:
+            return Miss.EVICTED
         if not hits.any() or np.isnan(ages_s).all():
             return Miss.NO_CACHE
     if np.isnan(ages_s[misses]).all():  # No fingerprints say when, or what came between.

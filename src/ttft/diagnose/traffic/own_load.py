@@ -17,6 +17,7 @@ _LEAST_BEATS, _BEAT_ERROR_SHARE, _IDLE_FACTOR = 5, 0.1, 1.5
 _LONG_FACTOR, _LONG_MS = 6, 100
 _HELD_UP_FACTOR = 3  # Those behind one wait this many times as long as the other short ones.
 _LEAST_EACH_WAY = 3
+_UNKNOWN_FLOOR_MS = 100  # A few requests may not show the floor, which is seldom more.
 # An engine's own timings place the start of its work this well.
 _REPORTED_ERROR_SHARE, _REPORTED_ERROR_MS = 0.05, 40
 
@@ -44,6 +45,19 @@ def own_load_ms(
     if is_saturated or is_rare_company or timeline.load_explains(slow_ms, work_ms):
         return own_ms
     return np.zeros(len(own_ms))
+
+
+def plain_queue_ms(
+    timeline: Timeline, work_ms: Floats, excess_ms: Floats, noise_ms: Floats
+) -> Floats:
+    """By each request's own evidence: it began as another ended, or others' prefills fill its wait.
+
+    Among many requests, chance would give some of that.
+    """
+    is_handed = timeline.starts_at_a_handover(work_ms, slack_ms=work_ms + _UNKNOWN_FLOOR_MS)
+    passed_ms = np.minimum(excess_ms, _WORK_MARGIN * timeline.work_passed_ms(work_ms))
+    own_ms = np.where(is_handed, excess_ms, passed_ms)
+    return np.where((own_ms > noise_ms) & (own_ms > excess_ms / 2), own_ms, 0)
 
 
 def _waits_for_room(timeline: Timeline, work_ms: Floats, is_slow: Mask) -> bool:
@@ -99,6 +113,14 @@ def is_behind_long(timeline: Timeline, work_ms: Floats, queue_ms: Floats) -> Mas
     # With little capacity, any request waits behind some long one among many short ones.
     long_ms = np.minimum(timeline.work_passed_ms(np.where(is_long, work_ms, 0)), queue_ms)
     return held if long_ms[held].sum() > queue_ms[~is_long].sum() / 2 else nobody
+
+
+def is_plainly_behind_long(timeline: Timeline, work_ms: Floats, queue_ms: Floats) -> Mask:
+    """The same by each request's own evidence, where there are too few to compare."""
+    is_long = work_ms > max(_LONG_FACTOR * work_ms.min(), work_ms.min() + _LONG_MS)
+    long_ms = timeline.work_passed_ms(np.where(is_long, work_ms, 0))
+    least_ms = np.maximum(queue_ms / 2, _LONG_FACTOR * work_ms)
+    return timeline.is_behind(is_long) & (long_ms > least_ms)
 
 
 def are_long(work_ms: Floats) -> Mask:

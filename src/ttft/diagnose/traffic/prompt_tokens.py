@@ -134,6 +134,7 @@ def split_prompts(
     stranded = table.known("stranded_share") * tokens - np.maximum(cached - cache.shared, 0)
     # Variants of one prompt that push each other out of the cache are missed for that change.
     is_variant = (why_missed == Miss.EVICTED) & ~table.labels("broke_at").among([None])
+    is_variant &= ~table.flag("stranded_share")
     stranded = np.maximum(stranded, 0) + np.where(is_variant, missed, 0)
     missed = np.where(is_variant, 0, missed)
     stranded = np.minimum(stranded, computed - missed - 1)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ttft.diagnose.thresholds import MIN_GAIN_MS
+from ttft.diagnose.thresholds import MIN_GAIN_MS, TELLING_SHARE
 from ttft.record.stats import Interval, bootstrap_interval, evenly
 from ttft.record.table import Column
 
@@ -51,6 +51,7 @@ class Scale:
         self._waits_ms, self._target_ms = waits_ms, target_ms
         self._before_ms = np.quantile(waits_ms, _SHARES)
         self.wait_ms = dict(zip(JUDGED, map(float, self._before_ms), strict=True))
+        self.is_of_few = len(waits_ms) < JUDGED["p95"].least_requests
         sample = evenly(len(waits_ms), _SAMPLE)
         block = max(round(_BLOCK_FACTOR * len(sample) ** (1 / 3)), 1)
         blocks = -(-len(sample) // block)
@@ -86,6 +87,12 @@ class Scale:
         is_short = len(costs_ms) < JUDGED["p99"].least_requests
         is_much = costs_ms.sum() > _RECURRING_SHARE * self._waits_ms.sum()
         return bool(is_short and is_much and (costs_ms > self._target_ms).sum() > 1)
+
+    def spoils_a_turn(self, costs_ms: Column) -> bool:
+        """Among a few turns, one slow one is noticed, and their table names its cause."""
+        is_telling = costs_ms >= np.maximum(MIN_GAIN_MS, TELLING_SHARE * self._waits_ms)
+        is_slow = self._waits_ms > self._target_ms
+        return bool(self.is_of_few and (is_telling & is_slow).any())
 
 
 def _tidy(ms: float) -> float:

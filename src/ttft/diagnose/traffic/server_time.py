@@ -5,8 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from ttft.diagnose.ledger import Origin
-from ttft.diagnose.traffic.baseline import COLD_FACTOR, COLD_MS, Baseline, learn_baseline
-from ttft.diagnose.traffic.own_load import front_queue_ms, is_behind_long, own_load_ms, pace_ms
+from ttft.diagnose.traffic.baseline import (
+    COLD_FACTOR,
+    COLD_MS,
+    Baseline,
+    learn_baseline,
+    rough_baseline,
+)
+from ttft.diagnose.traffic.own_load import (
+    front_queue_ms,
+    is_behind_long,
+    is_plainly_behind_long,
+    own_load_ms,
+    pace_ms,
+    plain_queue_ms,
+)
 from ttft.diagnose.traffic.timeline import Timeline
 from ttft.record.profile import PrefillFit
 from ttft.record.stats import Floats, follows
@@ -14,7 +27,8 @@ from ttft.record.table import Labels, Mask
 
 UNSPLIT = "server, unsplit"
 _NOISE_MS = 20.0
-_LEAST_REQUESTS = 5  # For any inference.
+_LEAST_REQUESTS = 5  # For any inference from timing alone.
+_FEW_REQUESTS = 20  # Fewer turns show no correlation, so each is judged by its own evidence.
 # Time outside a reported prefill is usual up to this much over that of the quickest 5%.
 _USUAL_OUTSIDE_FACTOR, _USUAL_OUTSIDE_MS = 1.5, 2
 _EARLY_SHARE, _BY_CHANCE = 0.6, 0.001
@@ -43,7 +57,12 @@ class Visits:
     stated_load: Floats  # Requests at once or waiting, by the file's own column.
     is_shared: bool  # Others use it too, so our own traffic says nothing of its queue.
     is_lone: bool  # One client, which waits for each answer.
+    has_turns: bool  # Its prompts tell their conversations, and so which tokens are new.
     knows_network: bool  # The way there and back was measured, and is not in the total.
+
+    @property
+    def is_short_session(self) -> bool:
+        return self.has_turns and len(self.total_ms) < _FEW_REQUESTS
 
     @property
     def tells_queue(self) -> bool:
@@ -76,7 +95,7 @@ class ServerTime:
 
 def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
     nothing: Floats = np.zeros(len(visits.total_ms))
-    timeline = visits.timeline if len(nothing) >= _LEAST_REQUESTS else None
+    timeline = visits.timeline if len(nothing) >= _LEAST_REQUESTS or visits.has_turns else None
     reported_queue_ms = np.minimum(np.nan_to_num(visits.queue_ms), visits.total_ms)
     rest_ms = visits.total_ms - reported_queue_ms
     distance_ms = nothing if visits.tells_prefill else _distance_ms(visits, rest_ms)
@@ -97,6 +116,9 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
     own_ms = nothing
     if timeline:
         own_ms = own_load_ms(timeline, due_ms, visits.prefill_ms, excess_ms, noise_ms)
+        if visits.is_short_session:
+            own_work_ms = np.where(np.isnan(visits.prefill_ms), due_ms, visits.prefill_ms)
+            own_ms = np.maximum(own_ms, plain_queue_ms(timeline, own_work_ms, excess_ms, noise_ms))
     elif not visits.is_shared and follows(excess_ms, visits.stated_load):
         own_ms = np.where(visits.stated_load > np.nanmin(visits.stated_load), excess_ms, 0)
     other_ms = np.where(excess_ms - own_ms > noise_ms, excess_ms - own_ms, 0)
@@ -122,6 +144,11 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
     ):  # However slow, the server says that it is prefill.
         slow_prefill_ms = np.where(visits.is_assumed, 0, np.minimum(other_ms, slower_ms))
         prefill_ms, other_ms = prefill_ms + slow_prefill_ms, other_ms - slow_prefill_ms
+
+    is_behind = nothing > 0
+    if timeline:
+        find_behind = is_plainly_behind_long if visits.is_short_session else is_behind_long
+        is_behind = find_behind(timeline, due_ms, queue_ms)
 
     phases = [
         ("network", Origin.INFERRED, distance_ms),
@@ -156,7 +183,7 @@ def split_visits(visits: Visits, profile: PrefillFit | None) -> ServerTime:
         contended_ms=contended_ms,
         unexplained_ms=other_ms - contended_ms + outside_ms - overhead_ms,
         prefill_ms=prefill_ms,
-        is_behind_long=is_behind_long(timeline, due_ms, queue_ms) if timeline else nothing > 0,
+        is_behind_long=is_behind,
         cold_after_ms=cold_after_ms,
         needs_company=needs_company,
         dies_away=_dies_away(other_ms > COLD_MS),
@@ -205,10 +232,13 @@ def _distance_ms(visits: Visits, took_ms: Floats) -> Floats:
 def _baseline(visits: Visits, work_ms: Floats, profile: PrefillFit | None) -> Baseline | None:
     if profile and not visits.tells_prefill:
         return Baseline(profile, has_lengths=True, has_slope=True)
-    if len(work_ms) < _LEAST_REQUESTS:
-        return None
-    has_queue = not (visits.tells_queue or visits.tells_prefill or visits.is_shared)
-    return learn_baseline(work_ms, visits.tokens, visits.cached, visits.timeline, has_queue)
+    baseline = None
+    if len(work_ms) >= _LEAST_REQUESTS:
+        has_queue = not (visits.tells_queue or visits.tells_prefill or visits.is_shared)
+        baseline = learn_baseline(work_ms, visits.tokens, visits.cached, visits.timeline, has_queue)
+    if visits.is_short_session and visits.timeline and not (baseline and baseline.has_slope):
+        return rough_baseline(work_ms, visits.tokens, visits.cached, visits.timeline) or baseline
+    return baseline
 
 
 def _cold_ms(timeline: Timeline | None, delay_ms: Floats, noise_ms: Floats) -> tuple[Floats, float]:

@@ -21,6 +21,7 @@ from ttft.servers.caching import CacheRules
 class Booked:
     server_ms: float  # Its time at the server, but for loading and thinking.
     load_ms: float
+    opening_ms: float  # What it may have spent on its tokens, if it is a cold first turn.
     cached: float  # As reported, else as judged by the clock, else as was due.
     is_known: bool  # Reported or judged.
     is_judged: bool
@@ -49,6 +50,7 @@ def booked_by_row(traffic: Traffic) -> dict[int, Booked]:
             found[int(own_row)] = Booked(
                 server_ms=columns["server_ms"][number],
                 load_ms=columns["load_ms"][number],
+                opening_ms=columns["opening_ms"][number],
                 cached=columns["cached"][number],
                 is_known=columns["is_known"][number],
                 is_judged=at.cache.is_judged,
@@ -77,6 +79,7 @@ def _columns(at: AtServer) -> dict[str, list[Any]]:
     return {
         "server_ms": at.visits.total_ms.tolist(),
         "load_ms": reported_loading_ms(at.table).tolist(),
+        "opening_ms": at.opening_ms.tolist(),
         "cached": at.cache.cached.tolist(),
         "is_known": at.cache.is_known.tolist(),
         "missed": at.cache.missed.tolist(),

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ttft.diagnose.calls import as_calls
+from ttft.diagnose.causes import retries
 from ttft.diagnose.mended import mark_warming
-from ttft.diagnose.thresholds import MIN_GAIN_MS, TEMPLATE_TOKENS
+from ttft.diagnose.thresholds import MIN_GAIN_MS, TELLING_SHARE, TEMPLATE_TOKENS
 from ttft.diagnose.traffic.keeping import Assumptions, keep_books
 from ttft.diagnose.traffic.misses import Miss
 from ttft.diagnose.turns.booked import Booked, booked_by_row
@@ -22,13 +23,12 @@ from ttft.diagnose.turns.reason import Reason, described
 from ttft.diagnose.turns.recomputed import why_changed, why_cut, why_lost
 from ttft.diagnose.turns.requests import ListedRequest, listed_requests
 from ttft.diagnose.turns.tokens import split_tokens
-from ttft.diagnose.turns.turn import ExplainedTurn
+from ttft.diagnose.turns.turn import ExplainedTurn, RequestKind
 from ttft.diagnose.turns.waits import computed_tokens, queue_reason, rest_reason, timed_reasons
 from ttft.inputs.sources import Loaded
 from ttft.record.record import FailureKind
 
 _REMEMBERED_REQUESTS = 256  # Of each host, as those that may have evicted or delayed another.
-_TELLING_SHARE = 0.2  # Of a wait, for a reason to be worth its words.
 _MOSTLY_NEW_SHARE = 0.75
 
 
@@ -59,6 +59,7 @@ def turns_by_row(loaded: Loaded, assumptions: Assumptions | None) -> dict[int, E
         _explain(request, books.get(request.row), host, assumptions.target_ms)
         if request.is_answered or request.turn.failure == FailureKind.ABANDONED:
             host.recent.append(request)
+    _note_second_tries(requests)
     _name_clients([each.turn for each in requests])
     return {each.row: each.turn for each in requests}
 
@@ -96,7 +97,7 @@ def _reasons(request: ListedRequest, booked: Booked, host: _Host, target_ms: flo
         if queued := queue_reason(request, booked, pace, ahead):
             timed.append(queued)
             work_ms = max(work_ms - queued.cost_ms, 0)
-    least_ms = max(MIN_GAIN_MS, _TELLING_SHARE * wait_ms)
+    least_ms = max(MIN_GAIN_MS, TELLING_SHARE * wait_ms)
     reasons = [each for each in timed if each.cost_ms >= least_ms]
     left_ms = min(max(wait_ms - sum(each.cost_ms for each in timed), 0), work_ms)
 
@@ -153,6 +154,24 @@ def _explain_unanswered(request: ListedRequest, host: _Host) -> None:
         turn.why = f"failed ({turn.failure}){sequel}"
     else:
         turn.why = "ended with no first token and no error"
+
+
+def _note_second_tries(requests: list[ListedRequest]) -> None:
+    """A turn with no answer leaves its number to the next, which would puzzle without a word."""
+    failed: set[tuple[int | None, int | None]] = set()
+    for request in requests:
+        turn = request.turn
+        if turn.kind is RequestKind.SIDE or turn.turn is None:
+            continue
+        place = (turn.conversation, turn.turn)
+        is_told = turn.cause == retries.CAUSE.name
+        if place in failed and not is_told:
+            note = f"turn {turn.turn} again, as its last try got no answer"
+            turn.why = f"{turn.why}; {note}" if turn.why else note
+        if request.is_answered:
+            failed.discard(place)
+        else:
+            failed.add(place)
 
 
 def _name_clients(turns: list[ExplainedTurn]) -> None:

@@ -12,6 +12,8 @@ from ttft.servers.clients import client_named
 _BESIDE_S = 120  # A client makes its side requests this near to a turn.
 _LOOKED_AT_TURNS = 4  # On each side of it.
 _SMALL_SHARE = 0.5
+_BARE_BYTES = 400
+_FEW_TOKENS = 64  # Enough for a title, tags or a query.
 _HANDOVER_S = 5  # An agent starts a delegated task, and takes up its result, this soon.
 
 Talk = list[ListedRequest]
@@ -95,7 +97,7 @@ def _mark_side_talks(talks: list[Talk]) -> None:
         for main in turns[max(at - _LOOKED_AT_TURNS, 0) : at + _LOOKED_AT_TURNS]:
             if main.turn.conversation == first.turn.conversation or not _is_apart(first, main):
                 continue
-            is_aside = len(talk) == 1 and _is_aside(first, main, sequels.get(main))
+            is_aside = len(talk) == 1 and _is_aside(first, main)
             is_lone_pair = sizes[main.turn.conversation] == 1 and first.has_tools
             if (is_aside and not is_lone_pair) or _is_delegated(talk, main, sequels.get(main)):
                 for each in talk:
@@ -107,23 +109,29 @@ def _is_apart(first: ListedRequest, main: ListedRequest) -> bool:
     """It may be of the same client, but has instructions of its own."""
     clients = {first.turn.client, main.turn.client} - {None}
     is_alike = is_alike_in_size(first.opening_bytes, main.opening_bytes)
-    is_asked_alike = first.is_buffered == main.is_buffered and first.has_tools == main.has_tools
+    is_streamed_alike = first.is_buffered == main.is_buffered or not (
+        first.is_answered and main.is_answered
+    )
+    is_asked_alike = is_streamed_alike and first.has_tools == main.has_tools
     return len(clients) <= 1 and not (is_alike and is_asked_alike)
 
 
-def _is_aside(lone: ListedRequest, main: ListedRequest, sequel: ListedRequest | None) -> bool:
+def _is_aside(lone: ListedRequest, main: ListedRequest) -> bool:
     if lone.due_at > main.ended_at + _BESIDE_S or main.due_at > lone.ended_at + _BESIDE_S:
         return False
-    if (main.has_tools and not lone.has_tools) or (lone.is_buffered and not main.is_buffered):
+    is_main_streamed = main.is_answered and not main.is_buffered
+    if (main.has_tools and not lone.has_tools) or (lone.is_buffered and is_main_streamed):
         return True
-    if lone.prompt_bytes < _SMALL_SHARE * main.prompt_bytes:
-        return True
-    return sequel is not None and main.due_at < lone.due_at < sequel.due_at
+    # Asked just as a turn is, it may be a person's new chat. A client's own follows a turn sooner
+    # than anyone types, has next to no instructions, and wants a few words.
+    is_at_once = main.due_at - _HANDOVER_S < lone.due_at < main.ended_at + _HANDOVER_S
+    is_bare = lone.opening_bytes < min(_BARE_BYTES, _SMALL_SHARE * main.opening_bytes)
+    return is_at_once and is_bare and not lone.has_tools and not lone.output_tokens > _FEW_TOKENS
 
 
 def _is_delegated(talk: Talk, main: ListedRequest, sequel: ListedRequest | None) -> bool:
-    """An agent's turn ends, the whole task runs, and the agent goes on at once."""
-    if sequel is None or not main.has_tools:
+    """An agent's turn ends, the whole task runs, and the agent goes on with a tool's result."""
+    if sequel is None or not (main.has_tools and sequel.brings_result):
         return False
     began_after_s = talk[0].due_at - main.first_at
     is_begun = began_after_s >= 0 and talk[0].due_at - main.ended_at < _HANDOVER_S

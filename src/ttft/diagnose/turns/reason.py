@@ -11,7 +11,7 @@ _ID_CHARACTERS = 40
 
 @dataclass(slots=True)
 class Reason:
-    cause: str
+    cause: str | None  # None for a wait that is as due, but would puzzle without a word.
     why: str
     cost_ms: float = 0.0
     where: str | None = None

@@ -46,6 +46,8 @@ class ListedRequest:
     queue_ms: float
     admission_ms: float
     retries: float
+    output_tokens: float
+    brings_result: bool
     extends: bool
     has_tools: bool
     is_buffered: bool
@@ -110,6 +112,7 @@ def _columns(table: Table) -> dict[str, list[Any]]:
         "found_turn": table["turn"],
         "retries": table.known("retries"),
         "extends": table.flag("extends"),
+        "brings_result": table.flag("brings_result"),
         "has_tools": table.has_feature("tools"),
         "is_buffered": table.flag("buffered"),
         "was_tried_again": table.flag(TRIED_AGAIN),

@@ -14,6 +14,8 @@ _PLAIN_SHARE = 0.5  # Of the time that the whole prompt would take, between a hi
 
 
 def split_tokens(request: ListedRequest, booked: Booked | None, pace: Pace) -> None:
+    if not request.is_answered:
+        _scale_estimate(request)
     turn, tokens = request.turn, request.tokens
     if not math.isfinite(tokens):
         return
@@ -29,13 +31,22 @@ def split_tokens(request: ListedRequest, booked: Booked | None, pace: Pace) -> N
             turn.new_tokens = turn.input_tokens - turn.cached_tokens - turn.recomputed_tokens
         return
     if turn.cached_tokens is None:
-        turn.new_tokens = round(tokens - old_tokens)
+        # A failed turn that shares little with its last, as for another model, was never read.
+        if request.is_answered or not request.previous or old_tokens > request.previous.tokens / 2:
+            turn.new_tokens = round(tokens - old_tokens)
         return
     again = max(round(old_tokens) - turn.cached_tokens, 0)
     if not request.stranded_share and _is_noise(again, turn.cached_tokens, error_tokens, booked):
         again = 0
     turn.recomputed_tokens = again
     turn.new_tokens = turn.input_tokens - turn.cached_tokens - again
+
+
+def _scale_estimate(request: ListedRequest) -> None:
+    """The server counts no prompt that fails, but its count of the last turn gives the scale."""
+    previous = request.previous
+    if previous and math.isnan(request.counted_tokens) and previous.counted_tokens > 0:
+        request.tokens = round(previous.tokens * request.prompt_bytes / previous.prompt_bytes)
 
 
 def _sent_before(request: ListedRequest) -> tuple[float, float]:

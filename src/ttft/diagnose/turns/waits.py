@@ -142,6 +142,8 @@ def rest_reason(
     """For `left_ms`, the part of the wait that nothing else explains. None if that is as due."""
     turn = request.turn
     new_tokens = computed_tokens(request) if turn.new_tokens is None else turn.new_tokens
+    if booked.opening_ms > left_ms / 2:
+        return _first_turn(new_tokens, left_ms, target_ms)
     is_reported = request.prefill_ms >= left_ms / _USUAL_FACTOR
     most_ms = _USUAL_FACTOR * pace.most_ms(new_tokens)
     # Without the server's word, only a far quicker request shows that the time went to tokens.
@@ -170,6 +172,12 @@ def rest_reason(
     return Reason(long_prompt.CAUSE.name, why, left_ms)
 
 
+def _first_turn(new_tokens: float, left_ms: float, target_ms: float) -> Reason:
+    cause = long_prompt.CAUSE.name if left_ms >= max(LONG_WAIT_MS, target_ms) else None
+    why = f"a first turn, with nothing cached yet: {counted(round(new_tokens), 'token')} to read"
+    return Reason(cause, why, left_ms)
+
+
 def _unexplained(request: ListedRequest, booked: Booked, left_ms: float) -> Reason:
     turn, why = request.turn, f"{duration(left_ms)} that the records can't explain"
     if booked.changed_options:
@@ -179,5 +187,6 @@ def _unexplained(request: ListedRequest, booked: Booked, left_ms: float) -> Reas
     elif turn.turn and turn.recomputed_tokens is None:
         why += "; the server does not say what it had cached"
     elif (turn.new_tokens or 0) >= CACHEABLE_TOKENS and math.isnan(request.prefill_ms):
-        why += f"; its {turn.new_tokens:,} new tokens are a suspect"
+        whose = "this first turn's" if turn.turn == 1 else "its"
+        why += f"; {whose} {turn.new_tokens:,} new tokens are a suspect"
     return Reason(unexplained.CAUSE.name, why, left_ms)

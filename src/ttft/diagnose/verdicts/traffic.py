@@ -1,6 +1,7 @@
 """The conclusions about a body of traffic, as a function of its requests."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from ttft.diagnose.calls import as_calls
-from ttft.diagnose.causes import cold_start, unexplained
+from ttft.diagnose.causes import CAUSES, cold_start, unexplained
 from ttft.diagnose.diagnosis import Diagnosis, claims_on, finding_of, ranked, standing
 from ttft.diagnose.doubts import describe_untimed, warm_cache_doubt
 from ttft.diagnose.figures import showed_nothing, visible_series, without_first_token
@@ -127,7 +128,12 @@ def diagnose_traffic(
         groups.append(_diagnose_group(name, tables[-1], traffics[-1], percentile))
     for group in groups:
         group.verdict = " ".join([group.verdict, *caveats(loaded)])
-    _name_slowest(groups, loaded, assumptions, turns)
+    if turns is None:
+        is_worth = (everything["turn"] > 1).any() and len(everything) <= _EXPLAINED_TURNS
+        turns = explain_turns(loaded, assumptions) if is_worth else []
+    if (everything["turn"] > 1).any():
+        _name_slowest(groups, turns)
+        warnings += _rare_causes(groups, turns, assumptions.target_ms)
     warnings += _doubts(table, traffic, groups, assumptions.is_live)
     return TrafficDiagnosis(
         requests=len(table),
@@ -144,16 +150,21 @@ def diagnose_traffic(
     )
 
 
-def _name_slowest(
-    groups: list[Group],
-    loaded: Loaded,
-    assumptions: Assumptions,
-    turns: Sequence[ExplainedTurn] | None,
-) -> None:
-    if not (loaded.table["turn"] > 1).any():
-        return
-    if turns is None:
-        turns = explain_turns(loaded, assumptions) if len(loaded.table) <= _EXPLAINED_TURNS else []
+def _rare_causes(
+    groups: list[Group], turns: Sequence[ExplainedTurn], target_ms: float
+) -> list[str]:
+    """Faults that the table of turns names, and that the findings would seem to deny."""
+    told = {cold_start.CAUSE.name} | {each.cause for group in groups for each in group.findings}
+    untold = {cause.name for cause in CAUSES if cause.is_waste} - told
+    slow = Counter(t.cause for t in turns if t.cause in untold and (t.wait_ms or 0) > target_ms)
+    return [
+        f"{counted(count, 'request')} met {cause}, which costs too little at any percentile to be "
+        "a finding."
+        for cause, count in slow.items()
+    ]
+
+
+def _name_slowest(groups: list[Group], turns: Sequence[ExplainedTurn]) -> None:
     by_request = {(turn.id, turn.due_at): turn for turn in turns}  # A client may repeat an id.
     for request in (each for group in groups for each in group.slowest):
         if (turn := by_request.get((request.id, request.due_at))) and turn.turn:
@@ -166,7 +177,8 @@ def _diagnose_group(
     """`table` also holds the requests that failed."""
     series = visible_series(table)
     wait_ms = {name: round(series.quantile(each.share), 1) for name, each in JUDGED.items()}
-    meets_target = not any(
+    # However few the requests, a tail of failures is no matter of chance.
+    meets_target = math.isfinite(wait_ms["p95"]) and not any(
         misses_target(name, ms, len(series), traffic.target_ms) for name, ms in wait_ms.items()
     )
     untimed = without_first_token(table)
@@ -195,7 +207,7 @@ def _diagnose_group(
         change=find_shift(traffic),
         slowest=slowest(traffic, _HIDDEN_SHARE),
     )
-    group.verdict = _verdict(group, table.failures(), traffic.target_ms)
+    group.verdict = _verdict(group, table.failures(), traffic)
     if blank and could_be_slow:
         group.verdict = (
             f"{blank:,} of {counted(len(table), 'answer')} held only blank space, and the waits "
@@ -214,11 +226,14 @@ def _weighed(
     """With the percentile that ranks them."""
     scale = Scale(traffic.wait_ms, traffic.target_ms)
     claims, gains, shown_at = [], {}, {}
+    has_turns = traffic.table.flag("turn").any()
     for cause, claim in claims_on(traffic):
         if claim.costs_ms is not None:
             own = scale.gains(claim.costs_ms)
             names = {name for name in own if scale.counts(name, own[name], cause.is_waste)}
             if cause.is_waste and scale.recurs(claim.costs_ms):
+                names.add("p95")
+            if cause.is_waste and has_turns and not names and scale.spoils_a_turn(claim.costs_ms):
                 names.add("p95")
             if not names:
                 continue
@@ -256,18 +271,22 @@ def _ranking_percentile(
     for least_share in (_RANKING_SHARE, 0):
         if faults and faults[0] is claims[0] and (names := led_by(faults[0], claims, least_share)):
             return names[0]
+    # Among a few requests, a fault that met just one can move no percentile by much.
     for claim in faults:
-        if names := led_by(claim, faults, _RANKING_SHARE):
+        if names := led_by(claim, faults, 0 if scale.is_of_few else _RANKING_SHARE):
             return names[0]
     return min(set[str]().union(*shown_at.values()) or JUDGED)
 
 
-def _what_first(group: Group) -> str:
+def _what_first(group: Group, traffic: Traffic) -> str:
     first = group.findings[0] if group.findings else None
     if math.isinf(group.wait_ms["p95"]) or (not first and math.isinf(group.wait_ms["p99"])):
         others = f" The answered requests show another problem. {first.summary}." if first else ""
         return f"Stop the failures first.{others}"
     if first is None:
+        without_ms = traffic.wait_ms - traffic.gathered(lambda at: at.opening_ms)
+        if np.median(without_ms) <= traffic.target_ms < np.median(traffic.wait_ms):
+            return "That is the reading of a first turn, for which nothing could be cached."
         return "These records show no single cause for that."
     cost = f"{duration(first.gain_ms)} at {group.percentile}" if first.gain_ms else None
     if first.cause == unexplained.CAUSE.name:
@@ -275,7 +294,8 @@ def _what_first(group: Group) -> str:
     return f"{first.summary}. That costs {cost}." if cost else f"{first.summary}."
 
 
-def _verdict(group: Group, failures: dict[FailureKind, int], target_ms: float) -> str:
+def _verdict(group: Group, failures: dict[FailureKind, int], traffic: Traffic) -> str:
+    target_ms = traffic.target_ms
     p50_ms, p95_ms = group.wait_ms["p50"], group.wait_ms["p95"]
     text = ""
     if failures:
@@ -301,7 +321,7 @@ def _verdict(group: Group, failures: dict[FailureKind, int], target_ms: float) -
         text += "."
         if group.meets_target is None and not group.findings:
             return text
-    text += f" {_what_first(group)}"
+    text += f" {_what_first(group, traffic)}"
     if math.isinf(p95_ms):
         return text
     if group.itl_ms is None:
@@ -322,7 +342,8 @@ def _doubts(table: Table, traffic: Traffic, groups: list[Group], is_live: bool) 
     if untimed := without_first_token(table):
         doubts.append(f"{counted(untimed, 'request')} ended with no first token and no error.")
     if (timed := int((~traffic.table.flag("warmup")).sum())) < JUDGED["p99"].least_requests:
-        doubts.append(f"With only {counted(timed, 'request')}, the tail is uncertain.")
+        what = "request" if timed == len(table) else "answered request"
+        doubts.append(f"With only {counted(timed, what)}, the tail is uncertain.")
     shown = {(phase.name, phase.source) for phase in groups[0].waterfall}
     if (UNSPLIT, Origin.MEASURED) in shown:
         if traffic.busiest.visits.is_shared:
