@@ -104,6 +104,12 @@ def test_on_a_slow_server_one_eviction_is_priced_where_it_shows():
     assert (group.percentile, eviction.gain_ms > 1000) == ("p95", True)
 
 
+def test_an_eviction_within_the_target_is_told_too():
+    turns, group, _ = diagnosed(title, 8, token_ms=0.06)
+    assert max(turn.wait_ms for turn in turns) < 300
+    assert [each.cause for each in group.findings] == ["cache-eviction"]
+
+
 def test_in_a_long_session_one_eviction_is_a_warning():
     _, group, warnings = diagnosed(title, 90)
     assert not group.findings

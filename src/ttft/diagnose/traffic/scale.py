@@ -6,7 +6,7 @@ import numpy as np
 
 from ttft.diagnose.thresholds import MIN_GAIN_MS, TELLING_SHARE
 from ttft.record.stats import Interval, bootstrap_interval, evenly
-from ttft.record.table import Column
+from ttft.record.table import Column, Mask
 
 
 class _Judged(NamedTuple):
@@ -88,11 +88,11 @@ class Scale:
         is_much = costs_ms.sum() > _RECURRING_SHARE * self._waits_ms.sum()
         return bool(is_short and is_much and (costs_ms > self._target_ms).sum() > 1)
 
-    def spoils_a_turn(self, costs_ms: Column) -> bool:
-        """Among a few turns, one slow one is noticed, and their table names its cause."""
+    def spoils_a_turn(self, costs_ms: Column, is_recomputed: Mask) -> bool:
+        """Among a few turns, one that is slow or read again stands out in their table."""
         is_telling = costs_ms >= np.maximum(MIN_GAIN_MS, TELLING_SHARE * self._waits_ms)
-        is_slow = self._waits_ms > self._target_ms
-        return bool(self.is_of_few and (is_telling & is_slow).any())
+        stands_out = is_recomputed | (self._waits_ms > self._target_ms)
+        return bool(self.is_of_few and (is_telling & stands_out).any())
 
 
 def _tidy(ms: float) -> float:

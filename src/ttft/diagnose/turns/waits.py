@@ -18,6 +18,7 @@ from ttft.units import counted, duration
 LONG_WAIT_MS = 2000
 _USUAL_FACTOR = 2.0  # A prefill slows as the context grows, and any timing is noisy.
 _FLOOR_SHARE = 0.25
+_COLD_SHARE = 0.9  # The rest is a template's own opening.
 _LONGER_FACTOR = 4  # A prompt this much longer holds up the line.
 _LATE_MS = 50  # An answer's end may reach the client this long after its slot is free.
 _QUEUES = (queueing.CAUSE.name, head_of_line.CAUSE.name)
@@ -158,7 +159,8 @@ def rest_reason(
     if excess_ms > max(target_ms, left_ms / 2):
         return _unexplained(request, booked, left_ms)
     if left_ms < max(LONG_WAIT_MS, target_ms):
-        return None
+        is_cold = turn.turn == 1 and new_tokens > _COLD_SHARE * request.tokens
+        return _first_turn(new_tokens, left_ms, target_ms) if is_cold else None
     if not (is_reported or (shows_tokens and left_ms <= most_ms)):
         return _unexplained(request, booked, left_ms)
     if math.isnan(new_tokens):

@@ -133,7 +133,7 @@ def diagnose_traffic(
         turns = explain_turns(loaded, assumptions) if is_worth else []
     if (everything["turn"] > 1).any():
         _name_slowest(groups, turns)
-        warnings += _rare_causes(groups, turns, assumptions.target_ms)
+        warnings += _rare_causes(groups, turns)
     warnings += _doubts(table, traffic, groups, assumptions.is_live)
     return TrafficDiagnosis(
         requests=len(table),
@@ -150,17 +150,15 @@ def diagnose_traffic(
     )
 
 
-def _rare_causes(
-    groups: list[Group], turns: Sequence[ExplainedTurn], target_ms: float
-) -> list[str]:
+def _rare_causes(groups: list[Group], turns: Sequence[ExplainedTurn]) -> list[str]:
     """Faults that the table of turns names, and that the findings would seem to deny."""
     told = {cold_start.CAUSE.name} | {each.cause for group in groups for each in group.findings}
     untold = {cause.name for cause in CAUSES if cause.is_waste} - told
-    slow = Counter(t.cause for t in turns if t.cause in untold and (t.wait_ms or 0) > target_ms)
+    counts = Counter(turn.cause for turn in turns if turn.cause in untold)
     return [
         f"{counted(count, 'request')} met {cause}, which costs too little at any percentile to be "
         "a finding."
-        for cause, count in slow.items()
+        for cause, count in counts.items()
     ]
 
 
@@ -227,13 +225,15 @@ def _weighed(
     scale = Scale(traffic.wait_ms, traffic.target_ms)
     claims, gains, shown_at = [], {}, {}
     has_turns = traffic.table.flag("turn").any()
+    is_recomputed = traffic.gathered(lambda at: at.prompts.missed + at.prompts.stranded) > 0
     for cause, claim in claims_on(traffic):
         if claim.costs_ms is not None:
             own = scale.gains(claim.costs_ms)
             names = {name for name in own if scale.counts(name, own[name], cause.is_waste)}
             if cause.is_waste and scale.recurs(claim.costs_ms):
                 names.add("p95")
-            if cause.is_waste and has_turns and not names and scale.spoils_a_turn(claim.costs_ms):
+            may_spoil = cause.is_waste and has_turns and not names
+            if may_spoil and scale.spoils_a_turn(claim.costs_ms, is_recomputed):
                 names.add("p95")
             if not names:
                 continue
