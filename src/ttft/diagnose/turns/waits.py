@@ -12,6 +12,7 @@ from ttft.diagnose.turns.pace import Pace
 from ttft.diagnose.turns.reason import Reason, described
 from ttft.diagnose.turns.recomputed import why_loaded
 from ttft.diagnose.turns.requests import ListedRequest
+from ttft.diagnose.turns.turn import ExplainedTurn, RequestKind
 from ttft.units import counted, duration
 
 # A request is due the prefill of what is new. That needs a word only once it takes this long.
@@ -144,7 +145,7 @@ def rest_reason(
     turn = request.turn
     new_tokens = computed_tokens(request) if turn.new_tokens is None else turn.new_tokens
     if booked.opening_ms > left_ms / 2:
-        return _first_turn(new_tokens, left_ms, target_ms)
+        return _first_turn(turn, new_tokens, left_ms, target_ms)
     is_reported = request.prefill_ms >= left_ms / _USUAL_FACTOR
     most_ms = _USUAL_FACTOR * pace.most_ms(new_tokens)
     # Without the server's word, only a far quicker request shows that the time went to tokens.
@@ -159,8 +160,9 @@ def rest_reason(
     if excess_ms > max(target_ms, left_ms / 2):
         return _unexplained(request, booked, left_ms)
     if left_ms < max(LONG_WAIT_MS, target_ms):
-        is_cold = turn.turn == 1 and new_tokens > _COLD_SHARE * request.tokens
-        return _first_turn(new_tokens, left_ms, target_ms) if is_cold else None
+        is_first = turn.turn == 1 and turn.kind is RequestKind.TURN
+        is_cold = is_first and new_tokens > _COLD_SHARE * request.tokens
+        return _first_turn(turn, new_tokens, left_ms, target_ms) if is_cold else None
     if not (is_reported or (shows_tokens and left_ms <= most_ms)):
         return _unexplained(request, booked, left_ms)
     if math.isnan(new_tokens):
@@ -174,9 +176,10 @@ def rest_reason(
     return Reason(long_prompt.CAUSE.name, why, left_ms)
 
 
-def _first_turn(new_tokens: float, left_ms: float, target_ms: float) -> Reason:
+def _first_turn(turn: ExplainedTurn, new_tokens: float, left_ms: float, target_ms: float) -> Reason:
     cause = long_prompt.CAUSE.name if left_ms >= max(LONG_WAIT_MS, target_ms) else None
-    why = f"a first turn, with nothing cached yet: {counted(round(new_tokens), 'token')} to read"
+    what = "a new task" if turn.kind is RequestKind.SIDE else "a first turn"
+    why = f"{what}, with nothing cached yet: {counted(round(new_tokens), 'token')} to read"
     return Reason(cause, why, left_ms)
 
 
