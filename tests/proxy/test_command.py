@@ -95,7 +95,7 @@ def test_the_live_page_in_a_browser(stack, truth, tmp_path):
     expect(page.locator("h1")).to_contain_text("No model call")
     send(running.url, [PROMPTS["messages[0].content"](n) for n in range(13)], hostile)
     expect(page.locator("h1")).to_contain_text("so the cache misses", timeout=20_000)
-    expect(page.locator(".js-plotly-plot")).to_have_count(3)
+    expect(page.locator(".js-plotly-plot")).to_have_count(2)
     expect(page.locator("#upstreams tr")).to_have_count(3)
     assert hostile in page.inner_text("main") and not page.locator("main img").count()
     assert errors == []
