@@ -120,6 +120,8 @@ def warmed_traffic(host):
         return SideCall(due_at=due_at, e2e_ms=500, kind=WARMING, host=host, model="m", **cost)
 
     records = [Record(id=str(n), due_at=10 * n, ttft_ms=50, host=host, model="m") for n in range(3)]
+    for record in records:
+        record.input_tokens, record.cached_tokens = 1400, 1300
     records[1].mends = [Mending("warm-ahead", 300)]
     calls = [
         warming(1, input_tokens=1300, cached_tokens=1000),
@@ -136,12 +138,30 @@ def test_what_warming_cost(cli, rows, tmp_path, host):
     records, calls = warmed_traffic(host)
     (tmp_path / "r.jsonl").write_bytes(msgspec.json.Encoder().encode_lines([*records, *calls]))
     words = cli("diagnose", "r.jsonl", "--turns").words
-    assert "took 4 requests (1 cancelled) and 2.00 s" in words and "at least 720 tokens" in words
+    assert "took 4 requests (1 cancelled) and 2.00 s" in words
+    assert "computed up to 720 tokens. That leaves out 1 request with no count." in words
     assert "mended: warm-ahead (spared 300); warming computed 320" in words
     is_billed = "bills for 4 requests: 720 input tokens, and 2,300 at its price" in words
     assert is_billed == (host == "api.anthropic.com")
     assert cli("diagnose", "r.jsonl", "--json").json["warming"]["computed_tokens"] == 720
     assert [row["warming_tokens"] for row in rows("r.jsonl")] == [None, 320, 0]
+
+
+def test_a_wait_that_a_mend_chose_is_no_busy_server(cli, tmp_path):
+    lines = []
+    for number in range(12):
+        at, host = 10.0 * number, "localhost:8080"
+        side = Record(id=f"s{number}", due_at=at, ttft_ms=1050, admission_ms=1000, host=host)
+        side.mends = [Mending("side-requests", 0)]
+        lines += [
+            side,
+            SideCall(due_at=at + 2, e2e_ms=2000, kind=WARMING, host=host),
+            Record(id=f"t{number}", due_at=at + 2.5, ttft_ms=1550, admission_ms=1500, host=host),
+        ]
+    (tmp_path / "r.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(lines))
+    result = cli("diagnose", "r.jsonl", "--turns", "--json").json
+    assert [(each["cause"], each["why"]) for each in result["findings"]] == [("queueing", WARMING)]
+    assert result["turns"][-1]["why"] == "waited 1.50 s for warming to end"
 
 
 def test_the_metrics_count_warming_alone(upstream, proxy):

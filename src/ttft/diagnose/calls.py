@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
+from ttft.diagnose.mended import mark_warming
 from ttft.inputs.sources import Loaded
 from ttft.record.record import FailureKind
 from ttft.record.table import Mask, Table
@@ -21,6 +22,7 @@ def as_calls(loaded: Loaded) -> None:
     mark_abandoned(loaded)
     if TRIED_AGAIN in loaded.table.columns.numbers:  # They are joined already.
         return
+    mark_warming(loaded)
     tries = _join_retries(loaded.table)
     if tries.any():
         loaded.table.set(TRIED_AGAIN, tries)

@@ -17,6 +17,7 @@ class WarmingCost(Struct):
     cancelled: int = 0
     uncounted: int = 0  # Requests whose tokens the server did not tell, as for a cancelled one.
     computed_tokens: int = 0
+    cache_unknown: int = 0  # Requests with no cached count, whose tokens all count.
     server_ms: float = 0.0
     # At a paid API, which charges less for a token that it had cached.
     billed_requests: int = 0
@@ -29,6 +30,7 @@ class WarmingCost(Struct):
         self.requests += 1
         self.cancelled += call.was_cancelled
         self.uncounted += call.input_tokens is None
+        self.cache_unknown += call.input_tokens is not None and call.cached_tokens is None
         self.computed_tokens += call.computed_tokens
         self.server_ms = round(self.server_ms + call.e2e_ms, 3)
         if server_at(call.host or ""):

@@ -27,13 +27,11 @@ def warming_sentence(cost: WarmingCost) -> str:
     text += f" and {duration(cost.server_ms)} of the server's time"
     if cost.uncounted == cost.requests:
         text += ". The server told no count of their tokens."
-    elif cost.uncounted:
-        text += (
-            f", and computed at least {counted(cost.computed_tokens, 'token')}: the server told no "
-            f"count for {cost.uncounted:,}."
-        )
     else:
-        text += f", and computed {counted(cost.computed_tokens, 'token')}."
+        bound = "up to " if cost.cache_unknown else ""
+        text += f", and computed {bound}{counted(cost.computed_tokens, 'token')}."
+        if cost.uncounted:
+            text += f" That leaves out {counted(cost.uncounted, 'request')} with no count."
     if cost.billed_requests:
         text += (
             f" A paid API bills for {counted(cost.billed_requests, 'request')}: "
@@ -43,13 +41,16 @@ def warming_sentence(cost: WarmingCost) -> str:
     return text
 
 
-def turn_words(mendings: Sequence[Mending], warming_tokens: int | None) -> list[str]:
+def turn_words(
+    mendings: Sequence[Mending], warming_tokens: int | None, is_estimate: bool
+) -> list[str]:
     """Clauses for one request's line."""
     words = []
     if mendings:
         words.append(f"mended: {', '.join(map(_with_its_tokens, mendings))}")
     if warming_tokens:
-        words.append(f"warming computed {warming_tokens:,}")
+        bound = "up to " if is_estimate else ""  # The server does not tell what it had cached.
+        words.append(f"warming computed {bound}{warming_tokens:,}")
     return words
 
 

@@ -39,13 +39,14 @@ def turn_cells(turn: ExplainedTurn) -> list[str]:
             return "-"
         return f"~{tokens:,}" if turn.is_estimate else f"{tokens:,}"
 
+    of_mends = turn_words(turn.mends, turn.warming_tokens, turn.is_estimate)
     return [
         turn_label(turn),
         "-" if turn.wait_ms is None else duration(turn.wait_ms),
         "-" if turn.input_tokens is None else f"{turn.input_tokens:,}",
         split(turn.new_tokens),
         split(turn.recomputed_tokens),
-        "; ".join(filter(None, [turn.why, *turn_words(turn.mends, turn.warming_tokens)])),
+        "; ".join(filter(None, [turn.why, *of_mends])),
     ]
 
 

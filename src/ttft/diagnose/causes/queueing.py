@@ -8,10 +8,12 @@ from ttft.diagnose.causes.cause import Cause, remedies_for
 from ttft.diagnose.finding import Claim
 from ttft.diagnose.fleet import Differs, Fleet
 from ttft.diagnose.ledger import Origin
+from ttft.diagnose.mended import put_off_ms
 from ttft.diagnose.probes.pricing import Price
 from ttft.diagnose.probes.samples import Timing
 from ttft.diagnose.thresholds import MIN_GAIN_MS
 from ttft.diagnose.traffic.books import Traffic
+from ttft.record.record import WARMING
 from ttft.record.run import ServerFacts
 from ttft.servers.remedy import Advice, Lever, Remedy
 from ttft.servers.server import Server
@@ -113,10 +115,27 @@ def _in_front(traffic: Traffic) -> Iterator[Claim]:
         yield met.claim(text, [_LIFT_THE_FRONT], why="in-front", summary=summary)
 
 
+def _behind_warming(traffic: Traffic) -> Iterator[Claim]:
+    if not (met := traffic.affected_by(traffic.table.known("behind_warming_ms"))):
+        return
+    text = (
+        f"{met.who} come while the proxy is still warming their prompt, and wait about "
+        f"{met.usual} for the rest. Without warming, they would compute all of it themselves."
+    )
+    advice = Advice(
+        "Warming hides only as much prefill as fits in the pause between turns. To be rid of "
+        "the rest, cure the misses: `ttft diagnose` names their cause on records without mends."
+    )
+    summary = "Turns come sooner than the proxy can warm the cache"
+    yield met.claim(text, [advice], why=WARMING, summary=summary)
+
+
 def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
     yield from _in_front(traffic)
+    yield from _behind_warming(traffic)
     ledger = traffic.ledger
-    in_proxy_ms = ledger.spent_ms("proxy queue")
+    by_mends_ms = traffic.table.known("behind_warming_ms") + put_off_ms(traffic.table)
+    in_proxy_ms = np.maximum(ledger.spent_ms("proxy queue") - by_mends_ms, 0)
     is_told = any(traffic.table.known(name).any() for name in ("queue_ms", "prefill_ms"))
     if traffic.hides_decoding and not (is_told or in_proxy_ms.any()):
         return

@@ -20,7 +20,7 @@ from ttft.record.edits import Edit
 from ttft.record.fingerprints import CACHE_KEY
 from ttft.record.table import Column, Mask, Table
 from ttft.record.tool_digests import ToolEdit, edits_of
-from ttft.servers.known import server_at
+from ttft.servers.known import UNKNOWN, server_at
 from ttft.servers.remedy import Remedy, ThroughProxy
 from ttft.units import duration
 
@@ -131,6 +131,9 @@ def _offer_warming(traffic: Traffic, met: Affected, is_cured: Mask, mend: Mend) 
             f"It warms the cache between turns, where these pause for {duration(pause_ms)}. "
             f"A longer pause saves up to {met.usual}."
         )
+    is_behind_gateway = traffic.server.is_gateway or not table.labels("gateway").among([None]).all()
+    if traffic.server is UNKNOWN or is_behind_gateway:
+        note += " A server that may charge is warmed only with `--warm-paid`."
     return _offer(traffic, met, is_cured, mend, note, np.minimum(met.costs_ms, pauses_ms))
 
 

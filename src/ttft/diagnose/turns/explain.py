@@ -12,7 +12,6 @@ import numpy as np
 
 from ttft.diagnose.calls import as_calls
 from ttft.diagnose.causes import retries
-from ttft.diagnose.mended import mark_warming
 from ttft.diagnose.thresholds import MIN_GAIN_MS, TELLING_SHARE, TEMPLATE_TOKENS
 from ttft.diagnose.traffic.keeping import Assumptions, keep_books
 from ttft.diagnose.traffic.misses import Miss
@@ -47,7 +46,6 @@ def turns_by_row(loaded: Loaded, assumptions: Assumptions | None) -> dict[int, E
     """By each request's place in the files, and in the order sent."""
     assumptions = assumptions or Assumptions()
     as_calls(loaded)
-    mark_warming(loaded)
     table = loaded.table
     timed = table.where(table.ok & ~np.isnan(table["ttft_ms"]))
     books = booked_by_row(keep_books(timed, loaded, assumptions)) if len(timed) else {}

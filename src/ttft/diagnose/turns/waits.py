@@ -13,6 +13,7 @@ from ttft.diagnose.turns.reason import Reason, described
 from ttft.diagnose.turns.recomputed import why_loaded
 from ttft.diagnose.turns.requests import ListedRequest
 from ttft.diagnose.turns.turn import ExplainedTurn, RequestKind
+from ttft.record.record import WARMING
 from ttft.units import counted, duration
 
 # A request is due the prefill of what is new. That needs a word only once it takes this long.
@@ -80,6 +81,9 @@ def queue_reason(
     if in_front := [cost_ms for _, claim, cost_ms in claimed if claim.why == "rate-limit"]:
         why = f"held for {duration(in_front[0])} by a rate limit in front of the server"
         return Reason(queueing.CAUSE.name, why, in_front[0])
+    if warming := [cost_ms for _, claim, cost_ms in claimed if claim.why == WARMING]:
+        why = f"waited {duration(warming[0])} for warming to end"
+        return Reason(queueing.CAUSE.name, why, warming[0])
     work_ms = request.prefill_ms
     if math.isnan(work_ms):
         work_ms = pace.most_ms(computed_tokens(request))
