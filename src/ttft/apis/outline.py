@@ -6,18 +6,23 @@ from ttft.schedule.replica import Outline
 
 _BLOCK_CHARS = 256
 _BLOCK_GROWTH = 64
+_GROWING_FROM_CHARS = _BLOCK_CHARS * _BLOCK_GROWTH
 
 
 def outline_of(scope: str, segments: list[Segment]) -> Outline:
     """Prompts of different scopes share nothing."""
-    outline = Outline([hash(scope)], [0.0])
+    blocks, ends = [hash(scope)], [0.0]
     for segment in segments:
-        text, before = segment.text, outline.ends[-1]
-        per_char = size_bytes(text) / max(len(text), 1) / BYTES_PER_TOKEN
-        start = 0
-        while start < len(text):  # Blocks grow along a long text, so that it has few.
-            end = min(start + max(_BLOCK_CHARS, start // _BLOCK_GROWTH), len(text))
-            outline.blocks.append(hash(text[start:end]))
-            outline.ends.append(before + end * per_char)
+        text, before = segment.text, ends[-1]
+        if not text:
+            continue
+        start, end, chars = 0, _BLOCK_CHARS, len(text)
+        per_char = size_bytes(text) / chars / BYTES_PER_TOKEN
+        while end < chars:  # Blocks grow along a long text, so that it has few.
+            blocks.append(hash(text[start:end]))
+            ends.append(before + end * per_char)
             start = end
-    return outline
+            end += _BLOCK_CHARS if end < _GROWING_FROM_CHARS else end // _BLOCK_GROWTH
+        blocks.append(hash(text[start:]))
+        ends.append(before + chars * per_char)
+    return Outline(blocks, ends)

@@ -62,10 +62,23 @@ def segments_of(body: Body) -> list[Segment]:
             segments += _content(value, name, USER)
             continue
         for number, message in enumerate(value):
-            segments += message_segments(message, f"{name}[{number}]")
+            if role := plain_role(message):
+                parts = (f"{name}[{number}].content", role, message["content"], False)
+                segments.append(tuple.__new__(Segment, parts))  # In half the time of a call.
+            else:
+                segments += message_segments(message, f"{name}[{number}]")
     if segments and body.get("cache_control"):  # At the top level, it marks the last block.
         segments[-1] = segments[-1]._replace(is_breakpoint=True)
     return segments
+
+
+def plain_role(message: object) -> str | None:
+    """If the message is only a role and a text, as most are. It is then one segment."""
+    if type(message) is dict and len(message) == 2:
+        role, content = message.get("role"), message.get("content")
+        if type(role) is str and type(content) is str and role and content:
+            return _ROLES.get(role, USER)
+    return None
 
 
 def message_segments(message: object, where: str) -> list[Segment]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ttft.apis.request import Body
-from ttft.apis.segments import PROMPT_FIELDS
+from ttft.apis.segments import PROMPT_FIELDS, plain_role
 
 _SHORT_KEEP_ALIVE_S = 300  # Ollama's default.
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h|$)")
@@ -241,7 +241,7 @@ def _media_kind(part: Body) -> str | None:
 
 def _media_in(items: list[Any], depth: int) -> Iterator[str]:
     for item in items if depth else ():
-        if not isinstance(item, dict):
+        if not isinstance(item, dict) or plain_role(item):
             continue
         if item.get("images"):
             yield "images"

@@ -5,8 +5,10 @@ repository's map, stays as the conversation first had it, and its changes are li
 is sent again where it first stood, so that a turn extends the one before it byte for byte.
 """
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import NamedTuple
 
 from ttft.apis.request import Body
@@ -77,9 +79,8 @@ class Moved:
 def move_changing_text(chat: Chat, previous: Moved) -> tuple[Body | None, Moved]:
     """The body is None if the request passes as it is."""
     body, moved = _moved(chat, previous)
-    prompt_chars = sum(each.chars for each in chat.messages)
     note_chars = sum(len(note.text) for note in moved.notes[1:])
-    if note_chars > max(_MOST_NOTE_CHARS, _MOST_NOTE_SHARE * prompt_chars):
+    if note_chars > _MOST_NOTE_CHARS and note_chars > _MOST_NOTE_SHARE * chat.chars:
         return _moved(chat, replace(previous, sent_keys=[], notes=()))
     return body, moved
 
@@ -207,9 +208,9 @@ def _stable_chars_behind(
     chars += message.chars - len(now.text)
     if now.index and message.role == SYSTEM:  # Most templates put the tools behind it.
         chars += chat.messages[0].chars
-    pairs = zip(chat.messages, chat.keys, previous.client_keys, strict=False)
-    later = list(pairs)[now.index + 1 :]
-    return chars + sum(each.chars for each, key, earlier_key in later if key == earlier_key)
+    later = slice(now.index + 1, None)
+    are_same = map(operator.eq, chat.keys[later], previous.client_keys[later])
+    return chars + sum([each.chars for each in compress(chat.messages[later], are_same)])
 
 
 def _instruction_chars(chat: Chat, now: EarlyText) -> int:

@@ -1,6 +1,7 @@
 """A request of any chat API as a list of messages, whose plain texts can be replaced."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ttft.apis.segments import (
     USER,
     Segment,
     message_segments,
+    plain_role,
     segments_of,
     with_tools_after_system,
 )
@@ -38,14 +40,13 @@ class Chat:
     ) -> None:
         """The messages that an `earlier` version shares with it are not read again."""
         self._api, self.body, self._items = api, body, items
-        known = {}
-        if earlier:
-            known = dict(zip(map(id, earlier._items), earlier.messages[1:], strict=True))
         opening = _message_of(segments_of({**body, api.prompt_field: []}))
         self.messages: list[ChatMessage] = [opening._replace(role=SYSTEM)]
-        self.messages += [
-            known.get(id(item)) or _message_of(message_segments(item, "")) for item in items
-        ]
+        if earlier:
+            known = dict(zip(map(id, earlier._items), earlier.messages[1:], strict=True))
+            self.messages += [known.get(id(item)) or _message_in(item) for item in items]
+        else:
+            self.messages += map(_message_in, items)
         self.keys = list(map(hash, self.messages))
 
     @classmethod
@@ -66,12 +67,16 @@ class Chat:
         )
         outline = outline_of(scope, early if reads_tools_first else with_tools_after_system(early))
         tokens_a_char = outline.tokens / max(sum(len(each.text) for each in early), 1)
-        tokens = (each.chars * tokens_a_char for each in self.messages[EARLY_MESSAGES:])
+        tokens = [each.chars * tokens_a_char for each in self.messages[EARLY_MESSAGES:]]
         outline.blocks.extend(self.keys[EARLY_MESSAGES:])
         outline.ends[-1:] = accumulate(tokens, initial=outline.tokens)
         return outline
 
     @property
+    def chars(self) -> int:
+        return sum(each.chars for each in self.messages)
+
+    @cached_property
     def asking_index(self) -> int:
         """Of the question or the tool's result that is to be answered. 0 if there is none."""
         indexes = range(len(self.messages) - 1, 0, -1)
@@ -124,6 +129,13 @@ def replaced(holder: Any, path: BodyPath, value: object) -> Any:
     copy = holder.copy()
     copy[path[0]] = replaced(holder[path[0]], path[1:], value) if path[1:] else value
     return copy
+
+
+def _message_in(item: Any) -> ChatMessage:
+    if role := plain_role(item):
+        text = item["content"]
+        return tuple.__new__(ChatMessage, (role, (text,), len(text)))  # In half a call's time.
+    return _message_of(message_segments(item, ""))
 
 
 def _message_of(segments: list[Segment]) -> ChatMessage:

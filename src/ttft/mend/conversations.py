@@ -6,7 +6,7 @@ from functools import reduce
 
 from ttft.apis.segments import SYSTEM, USER
 from ttft.mend.changing_text import Moved
-from ttft.mend.chat import Chat, ChatMessage
+from ttft.mend.chat import EARLY_MESSAGES, Chat, ChatMessage
 from ttft.mend.differences import differences
 
 MOST_REQUESTS = 2048
@@ -24,8 +24,9 @@ _ALIKE_SHARE = 0.5
 class _Seen:
     scope: str
     moved: Moved
-    dialogue: list[tuple[int, int]]  # The index and key of each message that led to the question.
+    system_indexes: frozenset[int]  # All other messages before the question are its dialogue.
     asking_index: int
+    question_key: int
     question: str
     held_chars: int
 
@@ -38,8 +39,8 @@ class SeenConversations:
     def previous_of(self, scope: str, chat: Chat) -> Moved:
         """Two conversations may be alike to the letter. Only what both were sent then counts."""
         own = [each for each in self._seen if each.scope == scope]
-        answered = _last_answered(chat)
-        earlier = [each for each in own if any(_asked(each, chat, one) for one in answered)]
+        earlier = _that_asked(own, _last_answered(chat))
+        earlier = [each for each in earlier if each.asking_index < chat.asking_index]
         for depth in sorted({each.asking_index for each in earlier}, reverse=True):
             at_depth = (each for each in earlier if each.asking_index == depth)
             if turns := [each.moved for each in at_depth if _leads_to(each, chat)]:
@@ -49,12 +50,14 @@ class SeenConversations:
 
     def add(self, scope: str, chat: Chat, moved: Moved) -> None:
         asking = chat.asking_index
-        dialogue = [(n, chat.keys[n]) for n in range(asking) if chat.messages[n].role != SYSTEM]
+        system = frozenset([n for n, each in enumerate(chat.messages) if each.role == SYSTEM])
         question = _question(chat.messages[asking])
         held_chars = len(question) + _CHARS_A_MESSAGE * len(chat.messages)
         held_chars += sum(len(each.text) + len(each.kept or "") for each in moved.early.values())
         held_chars += sum(len(note.text) for note in moved.notes)
-        self._seen.append(_Seen(scope, moved, dialogue, asking, question, held_chars))
+        self._seen.append(
+            _Seen(scope, moved, system, asking, chat.keys[asking], question, held_chars)
+        )
         self._held_chars += held_chars
         while len(self._seen) > MOST_REQUESTS or self._held_chars > MOST_HELD_CHARS:
             self._held_chars -= self._seen.popleft().held_chars
@@ -77,20 +80,26 @@ def _last_answered(chat: Chat) -> list[tuple[int, str]]:
     return found
 
 
-def _asked(seen: _Seen, chat: Chat, answered: tuple[int, str]) -> bool:
+def _that_asked(seen: list[_Seen], answered: list[tuple[int, str]]) -> list[_Seen]:
     """Some clients add a reminder to the question, and take it off on the next turn."""
-    key, text = answered
-    if seen.asking_index >= chat.asking_index:
-        return False
-    if seen.moved.client_keys[seen.asking_index] == key:
-        return True
-    return bool(text) and seen.question.startswith(text) and seen.question[len(text) :][:1] == "\n"
+    if not answered:
+        return []
+    keys = {key for key, _ in answered}
+    openings = tuple(text + "\n" for _, text in answered if text)
+    return [
+        each for each in seen if each.question_key in keys or each.question.startswith(openings)
+    ]
 
 
 def _leads_to(seen: _Seen, chat: Chat) -> bool:
     """Whether the request has all of its dialogue, in order, but for changes to early texts."""
+    keys = seen.moved.client_keys[: seen.asking_index]
     at = 0
-    for index, key in seen.dialogue:
+    for index, key in enumerate(keys):
+        if index in seen.system_indexes:
+            continue
+        if index == EARLY_MESSAGES and keys[index:] == chat.keys[at : at + len(keys) - index]:
+            return True  # As is usual, and far quicker to tell at once.
         if chat.keys[at : at + 1] == [key]:
             at += 1
         elif index >= at and chat.keys[index] == key:
