@@ -155,7 +155,7 @@ def test_odd_events_never_raise(api, events):
     assert read(api.name, [(MS, wire)])["ttft_ms"] in (None, 1)
 
 
-TEXTS = st.sampled_from(["a", "b c", "", "content", '"', "\\", "é", "<", "/think>", "\n"])
+TEXTS = st.sampled_from(["a", "b c", "", "content", '"', "\\", "é", "<", "/think>", "\n", 'a\t"b'])
 ENDS = st.sampled_from([None, None, None, "stop"])
 PADS = st.sampled_from(["", "x", "Zq7", "a-b"])
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
 
 import msgspec
@@ -21,6 +21,7 @@ MAX_TOOLS = 256  # Those after them are in the fingerprints alone.
 
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
 _REMEMBERED_TOOL_LISTS = 64
+_DIGESTS_A_STEP = 64
 _LEAST_PIECE_BYTES = 128
 _MOST_PIECE_BYTES = 384
 _REMEMBERED_CHARS = 4 << 20  # Of digests, for about 128 MiB of prompts.
@@ -53,6 +54,16 @@ class Fingerprinter:
 
     def fingerprints(self, segments: Sequence[Segment]) -> list[Fingerprint]:
         """Their sizes sum to that of the whole prompt."""
+        steps = self.in_steps(segments)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                found: list[Fingerprint] = end.value
+                return found
+
+    def in_steps(self, segments: Sequence[Segment]) -> Generator[None, None, list[Fingerprint]]:
+        """The same, for a caller that has other things to do meanwhile."""
         if len(segments) > MAX_PARTS:
             *kept, last = segments[:MAX_PARTS]
             text = "".join(each.text for each in segments[len(kept) :])
@@ -63,9 +74,12 @@ class Fingerprinter:
             fine, rest = text[:left_chars], text[left_chars:]
             left_chars -= len(fine)
             if fine:
-                found.append(Fingerprint(where, size_bytes(fine), self._digests(fine), role))
+                digests = self._known_digests(fine) or (yield from self._new_digests(fine))
+                found.append(Fingerprint(where, size_bytes(fine), digests, role))
             if data := rest.encode(errors="replace"):
                 found.append(Fingerprint(where, len(data), self.digest(data), role))
+            if len(found) % _DIGESTS_A_STEP == 0:
+                yield
         return found
 
     def tool_digests(self, segments: Sequence[Segment]) -> str | None:
@@ -91,12 +105,18 @@ class Fingerprinter:
             parameters=self.digest(msgspec.json.encode(rest)),
         )
 
-    def _digests(self, text: str) -> str:
+    def _known_digests(self, text: str) -> str | None:
         if len(text) <= _LEAST_PIECE_BYTES // 2:
             return self.digest(text.encode(errors="replace"))
-        if digests := self._remembered.get(hash(text)):
-            return digests
-        digests = "".join(map(self.digest, _pieces(text.encode(errors="replace"))))
+        return self._remembered.get(hash(text))
+
+    def _new_digests(self, text: str) -> Generator[None, None, str]:
+        of_pieces = map(self.digest, _pieces(text.encode(errors="replace")))
+        digests = ""
+        while more := "".join(islice(of_pieces, _DIGESTS_A_STEP)):
+            digests += more
+            if len(more) == _DIGESTS_A_STEP * DIGEST_CHARS:
+                yield
         if self._remembered_chars > _REMEMBERED_CHARS:
             self._remembered = {}
             self._remembered_chars = 0

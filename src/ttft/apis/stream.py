@@ -14,7 +14,10 @@ _decode_strictly = msgspec.json.Decoder().decode
 # From the end of an event's text to the end of the random padding that OpenAI adds.
 _PADDED = rb'(?:(".*"obfuscation": ?")\w*)?'
 _padded = re.compile(_PADDED).match
-_plain_text = re.compile(rb'[^"\\<\x00-\x1f]+' + _PADDED).fullmatch
+_CHAR = rb'[^"\\<\x00-\x1f]'
+_ESCAPE = rb'\\["\\nrt]'  # Not \u, which may stand for the start of a tag.
+_TEXT = rb"(?:%b|%b)%b*(?:%b%b*)*" % (_CHAR, _ESCAPE, _CHAR, _ESCAPE, _CHAR)
+_plain_text = re.compile(_TEXT + _PADDED).fullmatch
 
 
 def decode_json(payload: bytes) -> object:

@@ -1,6 +1,7 @@
 """A request before and after its mends, as parts that can be set side by side."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ttft.apis.request import Body
@@ -15,9 +16,16 @@ class BeforeAndAfter(NamedTuple):
     after: list[Segment]
 
 
-def before_and_after(before: Body, after: Body) -> BeforeAndAfter:
-    """The prompt, and then each other field that differs."""
-    sides = BeforeAndAfter(segments_of(before), segments_of(after))
+def before_and_after(
+    before: Body,
+    after: Body,
+    segments_before: Sequence[Segment] = (),
+    segments_after: Sequence[Segment] = (),
+) -> BeforeAndAfter:
+    """The prompt, and then each other field that differs. Segments are found if not given."""
+    sides = BeforeAndAfter(
+        list(segments_before or segments_of(before)), list(segments_after or segments_of(after))
+    )
     fields = [n for n in after if n not in _IN_SEGMENTS and after[n] is not before.get(n)]
     is_shuffled = tool_names(before) != tool_names(after)
     was_marked = any(each.is_breakpoint for each in sides.before)

@@ -55,7 +55,8 @@ class Connection:
                 sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
                 self._is_stamped = True
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(sock.fileno(), self._read)
+        self._is_reading = False
+        self.set_reading(True)
 
     @property
     def is_sending(self) -> bool:
@@ -73,27 +74,30 @@ class Connection:
         """Leave reading to these rounds, or with None take it back."""
         if not self.is_open or rounds is self._rounds or not self._is_stamped:
             return
-        descriptor = self._sock.fileno()
-        if self._rounds:
-            self._rounds.remove(descriptor)
-            self._loop.add_reader(descriptor, self._read)
-        elif rounds:
-            self._loop.remove_reader(descriptor)
-            rounds.add(descriptor, self._read)
+        was_reading = self._is_reading
+        self.set_reading(False)
         self._rounds = rounds
+        self.set_reading(was_reading)
 
     def set_reading(self, is_wanted: bool) -> None:
         """While nothing is read, the kernel makes the sender wait."""
-        if self.is_open and is_wanted:
-            self._loop.add_reader(self._sock.fileno(), self._read)
-        elif self.is_open:
-            self._loop.remove_reader(self._sock.fileno())
+        if not self.is_open or is_wanted == self._is_reading:
+            return
+        self._is_reading = is_wanted
+        descriptor = self._sock.fileno()
+        if self._rounds and is_wanted:
+            self._rounds.add(descriptor, self._read_once)
+        elif self._rounds:
+            self._rounds.remove(descriptor)
+        elif is_wanted:
+            self._loop.add_reader(descriptor, self._read)
+        else:
+            self._loop.remove_reader(descriptor)
 
     def close(self) -> None:
         if self.is_open:
-            self.read_in(None)
+            self.set_reading(False)
             self.is_open, self.receiver = False, None
-            self._loop.remove_reader(self._sock.fileno())
             self._loop.remove_writer(self._sock.fileno())
             self._sock.close()
 

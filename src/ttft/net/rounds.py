@@ -18,33 +18,51 @@ _READS_BEFORE_YIELDING = 12
 
 
 class Rounds:
-    """Linux only, like the timestamps."""
+    """Linux only, like the timestamps.
 
-    def __init__(self) -> None:
+    Prompt ones do not pause, for tokens that someone awaits. They only let all else go first.
+    """
+
+    def __init__(self, is_prompt: bool = False) -> None:
+        self._is_prompt = is_prompt
         self._loop = asyncio.get_running_loop()
         self._epoll = select.epoll()
-        self._readers: dict[int, Callable[[], None]] = {}
+        self._readers: dict[int, Callable[[], object]] = {}
         self._next: asyncio.Handle | None = None
 
-    def add(self, descriptor: int, read: Callable[[], None]) -> None:
+    def add(self, descriptor: int, read: Callable[[], object]) -> None:
         self._epoll.register(descriptor, select.EPOLLIN)
         self._readers[descriptor] = read
-        self._next = self._next or self._loop.call_later(ROUND_S, self._read_ready)
+        if not self._is_prompt:
+            self._next = self._next or self._loop.call_later(ROUND_S, self._read_and_pause)
+        elif len(self._readers) == 1:
+            self._loop.add_reader(self._epoll.fileno(), self._read_some)
 
     def remove(self, descriptor: int) -> None:
         del self._readers[descriptor]
         self._epoll.unregister(descriptor)
+        if self._is_prompt and not self._readers:
+            self._loop.remove_reader(self._epoll.fileno())
 
     def close(self) -> None:
         if self._next:
             self._next.cancel()
         self._epoll.close()
 
-    def _read_ready(self) -> None:
+    def _read_and_pause(self) -> None:
         ready = self._epoll.poll(0, _READS_BEFORE_YIELDING)
         if len(ready) == _READS_BEFORE_YIELDING:
-            self._next = self._loop.call_soon(self._read_ready)
+            self._next = self._loop.call_soon(self._read_and_pause)
+        elif self._readers:
+            self._next = self._loop.call_later(ROUND_S, self._read_and_pause)
         else:
-            self._next = self._loop.call_later(ROUND_S, self._read_ready) if self._readers else None
+            self._next = None
+        self._read(ready)
+
+    def _read_some(self) -> None:
+        self._read(self._epoll.poll(0, _READS_BEFORE_YIELDING))
+
+    def _read(self, ready: list[tuple[int, int]]) -> None:
         for descriptor, _ in ready:
-            self._readers[descriptor]()
+            if read := self._readers.get(descriptor):  # An earlier read may have closed it.
+                read()

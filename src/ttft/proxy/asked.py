@@ -13,6 +13,7 @@ from ttft.apis.outline import outline_of
 from ttft.apis.request import Body
 from ttft.apis.segments import Segment
 from ttft.apis.stream import decode_json
+from ttft.apis.tokens import estimate_tokens
 from ttft.errors import InputError
 from ttft.proxy.messages import PRIORITY_HEADER, Incoming
 from ttft.schedule.replica import Outline
@@ -45,6 +46,10 @@ class Asked:
     @cached_property
     def segments(self) -> list[Segment]:
         return readable_segments(self.body)
+
+    @property
+    def estimated_tokens(self) -> int:
+        return estimate_tokens("".join([each.text for each in self.segments]))
 
     @cached_property
     def outline(self) -> Outline:

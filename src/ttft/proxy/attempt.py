@@ -5,7 +5,7 @@ import time
 from http import HTTPStatus
 from typing import Protocol
 
-from ttft.net.connection import Connection, Handshake
+from ttft.net.connection import Connection, Handshake, Receiver
 from ttft.net.dial import FailureError, connect
 from ttft.net.pool import STALE_WITHIN_NS
 from ttft.net.wire import LAST_CHUNK, Headers, ResponseReader, as_chunks
@@ -23,6 +23,13 @@ _LARGE_READ_BYTES = 1 << 13
 
 
 class Owner(Protocol):
+    def on_progress(self, attempt: "Attempt") -> None: ...
+    def on_room_to_send(self) -> None: ...
+
+
+class _Nobody:
+    """Owns a closed attempt. A cycle would leave each request's memory to the collector."""
+
     def on_progress(self, attempt: "Attempt") -> None: ...
     def on_room_to_send(self) -> None: ...
 
@@ -45,6 +52,7 @@ class Attempt(ResponseReader):
         self.is_closed = False
         self.was_stale = False  # Its connection had been closed while idle, and it may be repeated.
         self.failure: Failure | None = None
+        self.is_between_chunks = False  # All that was read ends with a whole HTTP chunk.
 
         self._owner, self._request = owner, request
         self._connection: Connection | None = None
@@ -105,12 +113,19 @@ class Attempt(ResponseReader):
         if self._connection:
             self._connection.set_reading(is_wanted and not self._is_resting)
 
+    def divert(self, receiver: Receiver) -> None:
+        """Have the rest of the answer go there, as later tokens."""
+        if self._connection:
+            self._connection.receiver = receiver
+            self._connection.read_in(self.upstream.later_tokens)
+
     def close(self) -> None:
         """Cutting the connection is how a server is told to stop."""
         if self.is_closed:
             return
         self.is_closed = True
         self.release()
+        self._owner = _Nobody()
         self.upstream.in_flight -= 1
         if self._request.method == b"POST":  # A client that polls a page keeps no model loaded.
             self.upstream.used_s = time.monotonic()
@@ -187,7 +202,10 @@ class Attempt(ResponseReader):
     def on_bytes(self, data: bytes, at_ns: int) -> None:
         if at_ns > self.at_ns:
             self.at_ns = at_ns
-        if not self.feed(data):
+        is_http = self.feed(data)
+        # The parser tells nothing of a chunk's size before that line has ended.
+        self.is_between_chunks &= data.endswith(b"\n")
+        if not is_http:
             name = self.upstream.name
             message = f"The answer of {name} is not HTTP. Check http:// against https://."
             self._fail(Failure(FailureKind.MALFORMED, message))
@@ -219,6 +237,12 @@ class Attempt(ResponseReader):
             self.tap.on_headers(self.status, self.named, self.at_ns)
             if self.tap.unknown_encoding and self.tap.is_stream and self.status == HTTPStatus.OK:
                 self.upstream.warn_of_encoding(self.tap.unknown_encoding)
+
+    def on_chunk_header(self) -> None:
+        self.is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self.is_between_chunks = True
 
     def on_body(self, part: bytes) -> None:
         self.parts.append(part)

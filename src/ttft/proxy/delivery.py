@@ -4,6 +4,7 @@ from ttft.net.wire import as_chunks, encode_head
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.front import Front
 from ttft.proxy.messages import Incoming, end_to_end
+from ttft.proxy.shortcut import Shortcut
 from ttft.proxy.usage import UsageFilter
 
 
@@ -31,6 +32,8 @@ class Delivery:
             headers.append((b"connection", b"close"))
         if self._is_chunked:
             headers.append((b"transfer-encoding", b"chunked"))
+        self._may_take_shortcut = self._is_chunked and _is_uncompressed(attempt)
+        self._shortcut: Shortcut | None = None
         front.begin_answer(self._is_chunked)
         self._head = encode_head(b"HTTP/1.1 %d %b" % (attempt.status, attempt.reason), headers)
 
@@ -47,6 +50,22 @@ class Delivery:
         self._head = b""
         self._front.write(data)
 
+    def try_shortcut(self) -> None:
+        """Call when the tap has read all that was passed on."""
+        attempt, tap = self.attempt, self.attempt.tap
+        if self._may_take_shortcut and tap and tap.parser.reading.token_times_ns:
+            self._may_take_shortcut = False
+            self._shortcut = Shortcut(attempt, tap, self._front, self._filter)
+            attempt.divert(self._shortcut)
+
+    def leave_shortcut(self) -> None:
+        """Brings the tap up to date. The client is then sent only what `pass_on` sends."""
+        self._may_take_shortcut = False
+        if self._shortcut:
+            self._shortcut.catch_up()
+            self._shortcut = None
+            self.attempt.divert(self.attempt)
+
     def end(self) -> None:
         if self.attempt.is_complete:
             self._front.finish(self._keeps_alive)
@@ -54,7 +73,10 @@ class Delivery:
             self._front.cut(self._is_framed)
 
 
+def _is_uncompressed(attempt: Attempt) -> bool:
+    return attempt.named.get("content-encoding", "identity") == "identity"
+
+
 def _is_plain_stream(attempt: Attempt) -> bool:
-    is_plain = attempt.named.get("content-encoding", "identity") == "identity"
     is_events = "event-stream" in attempt.named.get("content-type", "")
-    return attempt.status == 200 and is_plain and is_events
+    return attempt.status == 200 and _is_uncompressed(attempt) and is_events

@@ -30,6 +30,8 @@ class Dispatch:
         self.replicas, self.fallback, self.settings = replicas, fallback, settings
         self.upstreams = [*replicas, *filter(None, [fallback])]
         self.is_alone = len(self.upstreams) == 1
+        # Without any, a request needs no ticket, and its prompt need not be read before it goes.
+        self.has_choices = bool(len(replicas) > 1 or settings.max_in_flight or settings.hedge_share)
         self.router = Router([each.replica for each in replicas], settings.routing)
         self._admission = Admission(self.router, settings.max_in_flight, settings.max_queue)
         self._by_replica = {each.replica: each for each in replicas}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ttft.apis.segments import Segment
 from ttft.mend.showing import BeforeAndAfter
+from ttft.proxy.spare_time import Steps
 from ttft.record.scrubbing import is_secret
 
 MAX_HELD_BYTES = 64 << 20
@@ -60,16 +61,31 @@ class HeldPrompts:
         headers: Mapping[str, str],
         mended: BeforeAndAfter | None = None,
     ) -> None:
+        for _ in self.hold_in_steps(serial, segments, headers, mended):
+            pass
+
+    def hold_in_steps(
+        self,
+        serial: int,
+        segments: Sequence[Segment],
+        headers: Mapping[str, str],
+        mended: BeforeAndAfter | None,
+    ) -> Steps:
         versions = (segments, *(mended or ()))
         texts = {each.text for version in versions for each in version}
         if sum(map(sys.getsizeof, texts)) > self._max_bytes:
             return
+        held = []
+        for version in versions:
+            yield
+            held.append(self._parts_of(version))
         secrets = (value for name, value in headers.items() if is_secret(name, value))
         self._entries[serial] = _Entry(
-            versions=tuple(map(self._parts_of, versions)),
+            versions=tuple(held),
             secrets=tuple(self._share(value.rpartition(" ")[2]) for value in secrets),
         )
         while self.size_bytes > self._max_bytes:
+            yield
             self._drop_oldest()
 
     def get(self, serial: int) -> HeldPrompt | None:

@@ -63,6 +63,7 @@ class Pages:
             return Reply(308, b"text/plain", b"", ((b"location", b"/_ttft/"),))
         if refusal := self._refusal(request):
             return refusal
+        self._recorder.spare_time.finish()
         if route == "/metrics":
             return Reply(200, CONTENT_TYPE_LATEST.encode(), self._metrics.page())
         try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from ttft.apis.api import Api
 from ttft.apis.fingerprinting import Fingerprinter
 from ttft.apis.request import Body
 from ttft.mend.showing import BeforeAndAfter, before_and_after
@@ -19,10 +20,11 @@ from ttft.proxy.messages import Incoming
 from ttft.proxy.metrics import Metrics
 from ttft.proxy.recent import RecentLines
 from ttft.proxy.side_calls import is_known_side_path, side_call_of
+from ttft.proxy.spare_time import SpareTime, Steps
 from ttft.proxy.unread import UnreadPosts
 from ttft.record.record import Failure, Line, Record, SideCall
 from ttft.record.scrubbing import keepable_body
-from ttft.servers.describing import describe
+from ttft.servers.describing import add_traits
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +62,7 @@ class Recorder:
         mends: Mends | None,
     ) -> None:
         self.recent = RecentLines()
+        self.spare_time = SpareTime()  # Records may wait here for a moment.
         self.held_prompts = held_prompts
         self.mends = mends
         self.mend_totals = MendTotals.empty()
@@ -93,8 +96,6 @@ class Recorder:
                 self.unread.add(request.path)
             return
         record = _record_of(passage, asked)
-        headers = request.text_headers
-        describe(record, request.api, asked.body, headers, self._fingerprinter, asked.segments)
         if self.mends:
             if passage.rewrite:
                 was_refused = asked is not passage.rewrite.asked
@@ -106,26 +107,37 @@ class Recorder:
         self.failed += not record.ok or record.is_abandoned
         self.second_tries += len(passage.attempts) > 1
         self.duplicated_tokens += record.duplicated_tokens or 0
+        self.spare_time.add(self._store(record, passage, request.api, asked))
+        if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
+            options = asked.body.get("options")
+            self.runner_options = options if isinstance(options, dict) else {}
+
+    def _store(self, record: Record, passage: Passage, api: Api, asked: Asked) -> Steps:
+        """All that takes longer with a longer prompt."""
+        headers, segments = passage.request.text_headers, asked.segments
+        yield
+        record.fingerprints = yield from self._fingerprinter.in_steps(segments)
+        add_traits(record, api, asked.body, headers, self._fingerprinter, segments)
+        yield
         upstreams_tried = len({each.upstream for each in passage.attempts})
         self._metrics.count(record, upstreams_tried, passage.is_hedged)
         serial = self.recent.add(msgspec.json.encode(record))
+        yield
         if self.held_prompts:
-            self.held_prompts.hold(serial, asked.segments, headers, _mended_sides(passage))
+            sides = _mended_sides(passage)
+            yield from self.held_prompts.hold_in_steps(serial, segments, headers, sides)
             self.held_prompts.drop_before(self.recent.oldest_serial)
         self.on_request(serial)
         if self._keeps_prompts:
             record.body = keepable_body((passage.client_asked or asked).body)
         self._write(record)
-        if asked.model and asked.model.removesuffix(":latest") == self._loaded_model:
-            options = asked.body.get("options")
-            self.runner_options = options if isinstance(options, dict) else {}
 
 
 def _mended_sides(passage: Passage) -> BeforeAndAfter | None:
     rewrite, own = passage.rewrite, passage.client_asked
     if not (rewrite and own and rewrite.mended.is_rewritten and passage.asked is rewrite.asked):
         return None
-    return before_and_after(own.body, rewrite.mended.body)
+    return before_and_after(own.body, rewrite.mended.body, own.segments, rewrite.asked.segments)
 
 
 def _side_call_of(passage: Passage) -> SideCall | None:
@@ -157,7 +169,8 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
     attempts = passage.attempts
     if (last := passage.chosen or (attempts[-1] if attempts else None)) and last.tap:
         last.tap.fill(record, since_ms, keeps_gaps=True)
-        last.upstream.recognise(last.tap.server_kind(last.upstream.name))
+        if not last.upstream.server:
+            last.upstream.recognise(last.tap.server_kind(last.upstream.name))
         record.host = last.upstream.name
         record.server_kind = last.upstream.kind
         record.admission_ms = since_ms(attempts[0].started_ns)
@@ -175,7 +188,7 @@ def _record_of(passage: Passage, asked: Asked) -> Record:
     if record.hung_up:
         record.waited_ms = elapsed_ms
     if record.input_tokens is None:
-        record.planned_input_tokens = round(asked.outline.tokens) or None
+        record.planned_input_tokens = asked.estimated_tokens or None
     # An upstream that refused the request charged nothing for it.
     paid = sum(a is not last and bool(a.sent_ns) and a.status < 400 for a in attempts)
     record.duplicated_tokens = (

@@ -117,10 +117,10 @@ class Relay:
         up = [each for each in replicas if each.replica.is_up]
         if fallback and not up:
             self._launch(fallback, None)
-        elif replicas and self._asked:
+        elif replicas and self._asked and self._dispatch.has_choices:
             self._queued = self._new_ticket(self._asked)
             self._dispatch.submit(self._queued, self)
-        elif replicas:  # Always the same one, as such routes may keep state there.
+        elif replicas:  # Always the same one, as other routes may keep state there.
             self._launch((up or replicas)[0], None)
         return bool(replicas or fallback)
 
@@ -328,6 +328,8 @@ class Relay:
             if not self._is_over:
                 self._end()
                 delivery.end()
+        else:
+            delivery.try_shortcut()
 
     def _read(self, attempt: Attempt) -> None:
         if tap := attempt.tap:
@@ -380,6 +382,8 @@ class Relay:
             self._set_timer(_STALLED_CLIENT_S, self._on_stalled_client)
 
     def on_hang_up(self) -> None:
+        if self._delivery:
+            self._delivery.leave_shortcut()
         self._judge_silence()
         chosen = self._passage.chosen
         # Clients leave at the API's own ending. The few bytes after it save the connection.

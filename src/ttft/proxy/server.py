@@ -29,6 +29,8 @@ from ttft.record.record import Line
 
 IDLE_CLIENT_S = 600.0
 _BACKLOG = 4096
+# Requests leave no cycles. At Python's 700, one long prompt would set off several collections.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _IDLE_WHILE_DRAINING_S = 0.05
 _STOPPING = error_reply(503, "The proxy is stopping.", (b"retry-after", b"1"))
 
@@ -85,6 +87,7 @@ class Proxy:
             lambda: Front(self._handler_for, self._fronts), sock=self._listener, backlog=_BACKLOG
         )
         gc.freeze()  # Or each full collection would walk all modules, and stall every stream.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         on_ready()
         with contextlib.suppress(asyncio.CancelledError):
             while True:
@@ -100,6 +103,7 @@ class Proxy:
             await wait_until(self._has_drained, DRAIN_S)
         for front in list(self._fronts):
             front.abort()
+        self.recorder.spare_time.finish()
         for chore in chores:
             chore.cancel()
         for upstream in self.dispatch.upstreams:

@@ -15,7 +15,7 @@ def state_of(dispatch: Dispatch, recorder: Recorder, url: str) -> ProxyState:
     without_token = [each for each in recorder.under_way if not each.has_token]
     return ProxyState(
         url=url,
-        upstreams=list(map(_upstream_state, dispatch.upstreams)),
+        upstreams=[_upstream_state(each, without_token) for each in dispatch.upstreams],
         requests=recorder.requests,
         unanswered_s=time.monotonic() - max(each.answered_s for each in dispatch.upstreams),
         queued=dispatch.waiting,
@@ -30,8 +30,9 @@ def state_of(dispatch: Dispatch, recorder: Recorder, url: str) -> ProxyState:
     )
 
 
-def _upstream_state(upstream: Upstream) -> UpstreamState:
+def _upstream_state(upstream: Upstream, without_token: list[Passage]) -> UpstreamState:
     now_s = time.monotonic()
+    attempts = (attempt for each in without_token for attempt in each.attempts)
     return UpstreamState(
         name=upstream.name,
         kind=upstream.kind,
@@ -39,7 +40,7 @@ def _upstream_state(upstream: Upstream) -> UpstreamState:
         why_down=None if upstream.replica.is_up else upstream.why_down,
         unheard_s=now_s - upstream.heard_s,
         in_flight=upstream.in_flight,
-        prefilling=sum(ticket.prefilled_s > now_s for ticket in upstream.replica.tickets),
+        prefilling=sum(each.upstream is upstream and not each.is_closed for each in attempts),
     )
 
 

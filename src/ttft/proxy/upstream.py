@@ -4,13 +4,15 @@ import math
 import re
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 from ttft.apis.api import Api
 from ttft.apis.known import APIS
 from ttft.net.address import API_VERSION
-from ttft.net.connection import Connection
+from ttft.net.connection import KERNEL_TIMESTAMPS, Connection
 from ttft.net.endpoint import Endpoint
 from ttft.net.pool import Pool
+from ttft.net.rounds import Rounds
 from ttft.net.wire import Headers, encode_head
 from ttft.proxy.hosts import Site, site_of
 from ttft.proxy.messages import ORIGIN, PRIORITY_HEADER, Incoming, end_to_end
@@ -63,8 +65,13 @@ class Upstream:
     def kind(self) -> str | None:
         return self.server.name if self.server else None
 
+    @cached_property
+    def later_tokens(self) -> Rounds | None:
+        """Where its answers are read once they have begun, behind requests and first tokens."""
+        return Rounds(is_prompt=True) if KERNEL_TIMESTAMPS else None
+
     def recognise(self, name: str | None) -> None:
-        if self.server or (server := server_named(name)) is UNKNOWN:
+        if self.server or not name or (server := server_named(name)) is UNKNOWN:
             return
         self.server = server
         if server.shares_in_flight is not None:
@@ -109,6 +116,7 @@ class Upstream:
 
     def keep_connection(self, connection: Connection) -> None:
         connection.receiver = None
+        connection.read_in(None)
         connection.set_reading(True)  # So that its closing is noticed.
         self.idle.keep(connection)
 

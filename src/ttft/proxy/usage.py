@@ -27,6 +27,10 @@ class UsageFilter:
     def __init__(self) -> None:
         self._held = b""
 
+    def would_pass(self, data: bytes) -> bool:
+        """Whether `feed` would give it back as it is, and so need not be called."""
+        return not self._held and data.endswith(b"\n\n") and not _HAS_USAGE.search(data)
+
     def feed(self, data: bytes, is_last: bool) -> bytes:
         """Whole events pass at once and unchanged."""
         data = self._held + data

@@ -68,6 +68,8 @@ class Replica:
         self.is_up = True
         self.sharing = Sharing.AT_FIRST_TOKEN
         self.tickets: dict[Ticket, int] = {}  # In flight, with their prompts' numbers.
+        self.numbers_in_flight: set[int] = set()
+        self._prefilling: dict[Ticket, None] = {}  # Those of them that were, when last looked at.
         self.recent_new_tokens = 0.0
         self.trust = 1.0  # The share of expected cache hits that came true.
         self._index: PrefixIndex[int] = PrefixIndex()
@@ -83,7 +85,8 @@ class Replica:
         return (outline.tokens_in(found[0]), found[1]) if found else (0.0, None)
 
     def situation(self, outline: Outline, matched_tokens: float, now_s: float) -> Situation:
-        ahead = sum(t.situation.uncached_tokens for t in self.tickets if t.prefilled_s > now_s)
+        self._prefilling = {each: None for each in self._prefilling if each.prefilled_s > now_s}
+        ahead = sum(each.situation.uncached_tokens for each in self._prefilling)
         return Situation(outline.tokens - self.trust * matched_tokens, ahead, len(self.tickets))
 
     def pace(self, now_s: float) -> float:
@@ -98,11 +101,20 @@ class Replica:
 
     def take(self, ticket: Ticket) -> None:
         self.tickets[ticket] = self._count = self._count + 1
+        self.numbers_in_flight.add(self._count)
+        self._prefilling[ticket] = None
         self._index.extend(self._count, ticket.outline.blocks)
         self._sizes[self._count] = len(ticket.outline.blocks)
         self._blocks += len(ticket.outline.blocks)
         while len(self._sizes) > _MAX_PROMPTS or self._blocks > _MAX_BLOCKS:
             self.forget(next(iter(self._sizes)))
+
+    def release(self, ticket: Ticket) -> int:
+        """Returns its prompt's number."""
+        number = self.tickets.pop(ticket)
+        self.numbers_in_flight.remove(number)
+        self._prefilling.pop(ticket, None)
+        return number
 
     def observe_cache(self, ticket: Ticket, cached_tokens: float) -> None:
         if ticket.matched_number is None or ticket.matched_tokens < WORTH_SHARING_TOKENS:

@@ -59,7 +59,7 @@ class Router:
         ticket.replica = replica
         ticket.started_s = now_s
         ticket.matched_tokens, number = replica.match(ticket.outline)
-        ticket.matched_number = None if number in replica.tickets.values() else number
+        ticket.matched_number = None if number in replica.numbers_in_flight else number
         ticket.situation = replica.situation(ticket.outline, ticket.matched_tokens, now_s)
         if not ticket.is_streamed:
             ticket.prefilled_s = now_s + self.learner.wait_ms(ticket.situation) / 1000
@@ -78,7 +78,7 @@ class Router:
         """`cached_share` is what the replica reported, of the prompt."""
         replica = ticket.replica
         assert replica
-        number = replica.tickets.pop(ticket)
+        number = replica.release(ticket)
         if not was_answered:
             replica.forget(number)
             return

@@ -41,9 +41,20 @@ def describe(
 ) -> None:
     """Header names are in lower case. No text of the body or of a header is kept."""
     segments = readable_segments(body) if segments is None else segments
+    record.fingerprints = fingerprinter.fingerprints(segments)
+    add_traits(record, api, body, headers, fingerprinter, segments)
+
+
+def add_traits(
+    record: Record,
+    api: Api,
+    body: Body,
+    headers: Mapping[str, str],
+    fingerprinter: Fingerprinter,
+    segments: Sequence[Segment],
+) -> None:
     client = client_of_request(headers, segments)
     scope = {name: value for name in _SCOPE_FIELDS if isinstance(value := body.get(name), str)}
-    record.fingerprints = fingerprinter.fingerprints(segments)
     record.traits = Traits(
         api=api.name,
         client=client.name if client else None,
