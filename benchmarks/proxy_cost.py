@@ -1,0 +1,174 @@
+"""The time and CPU that the proxy adds, beside nginx. The hop has one core, and the load the other.
+
+python -m benchmarks.proxy_cost [streams long_prompts]
+"""
+
+import itertools
+import json
+import os
+import random
+import sys
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import servers
+from benchmarks.proxy import proxy
+from benchmarks.stream_ends import Asker, StreamEnds, Timings
+from ttft.net.open_files import raise_open_file_limit
+
+HOP_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+ON_HOP_CORE = ("taskset", "-c", str(HOP_CORE))
+ROUNDS = 3
+MEAN_TOKENS = 64
+LONG_PROMPT_CHARS = 400_000  # About 100,000 tokens.
+VOCABULARY = ["".join(random.Random(n).choices("etaoinshrdlu", k=2 + n % 7)) for n in range(2000)]
+
+
+@contextmanager
+def direct(url):
+    yield url
+
+
+def nginx(url):
+    """With connections kept open on both sides, and requests held in memory, as in ttft."""
+    pool = f"upstream pool {{ server {url.removeprefix('http://')}; keepalive 1024; }}"
+    directives = (
+        'proxy_buffering off; proxy_http_version 1.1; proxy_set_header Connection ""; '
+        "client_body_buffer_size 1m;"
+    )
+    return servers.nginx("http://pool", directives, ON_HOP_CORE, pool)
+
+
+@contextmanager
+def ttft(url, *flags):
+    with proxy(url, *flags, launcher=ON_HOP_CORE) as running:
+        yield running.url
+
+
+def ttft_mending(url):
+    return ttft(url, "--mend")
+
+
+def hop_cpu_s(pid="self"):
+    """Of all processes that this one has started, and theirs. So the painter's counts too."""
+    total_s = 0.0
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        if pid != "self":
+            total_s += int((task / "schedstat").read_text().split()[0]) / 1e9
+        total_s += sum(map(hop_cpu_s, (task / "children").read_text().split()))
+    return total_s
+
+
+@contextmanager
+def loaded(way, streams, gap_ms, seed):
+    """Gives the ends, the hop's URL and the streams' timings, once all the streams are running."""
+    with ExitStack() as stack:
+        ends = StreamEnds(gap_ms, seed)
+        is_up = threading.Event()
+
+        def answer_until_up():
+            while not is_up.is_set():
+                ends.run(0.01)
+
+        (answering := threading.Thread(target=answer_until_up)).start()
+        try:
+            url = stack.enter_context(way(ends.url))
+        finally:
+            is_up.set()
+            answering.join()
+        stack.enter_context(closing(ends))
+        timings, answer_s = Timings(), MEAN_TOKENS * gap_ms / 1000
+        bodies = itertools.cycle([short_body(ends.draw) for _ in range(4096)])
+        askers = [Asker(ends, url, bodies.__next__, timings) for _ in range(streams)]
+        for asker in askers:
+            ends.at(time.time_ns() + int(ends.draw.uniform(0, answer_s * 1e9)), asker.ask)
+        ends.run(answer_s + 1)
+        yield ends, url, timings
+
+
+def prose(draw, chars):
+    lines = (" ".join(draw.choices(VOCABULARY, k=12)) + ".\n" for _ in range(chars // 60 + 1))
+    return "".join(lines)[:chars]
+
+
+def body_of(messages):
+    return json.dumps({"model": "m", "stream": True, "messages": messages}).encode()
+
+
+def short_body(draw):
+    return body_of([{"role": "user", "content": prose(draw, 1000)}])
+
+
+def spread(values_ms):
+    p50, p99 = np.percentile(values_ms, [50, 99])
+    return f"{p50:.2f} / {p99:.2f}"
+
+
+def streams(seconds=6, ways=(direct, nginx, ttft), loads=((64, 20), (1000, 50)), rounds=ROUNDS):
+    for count, gap_ms in loads:
+        print(f"{count} streams of {1000 // gap_ms} tokens a second. Added ms, at p50 / p99:")
+        for seed, way in itertools.product(range(rounds), ways):
+            with loaded(way, count, gap_ms, seed) as (ends, _, timings):
+                hop_s, own_s = hop_cpu_s(), time.process_time()
+                ends.run(seconds, is_timing=True)
+                hop_s, own_s = hop_cpu_s() - hop_s, time.process_time() - own_s
+            print(
+                f"  {way.__name__:7} first token {spread(timings.first_ms)}, "
+                f"later {spread(timings.later_ms)}, at worst {max(timings.later_ms):.1f}; "
+                f"{timings.tokens / seconds:,.0f} tokens a second, "
+                f"{hop_s / timings.tokens * 1e6:.1f} µs of CPU each; "
+                f"busy: hop {hop_s / seconds:.0%}, load {own_s / seconds:.0%}",
+                flush=True,
+            )
+
+
+def conversation(system_chars, messages, turns):
+    """The bodies of its turns. A clock in the system prompt changes on each."""
+    draw = random.Random(0)
+    system = prose(draw, system_chars)
+    each_chars = (LONG_PROMPT_CHARS - system_chars) // messages
+    said = [
+        {"role": "assistant" if n % 2 else "user", "content": prose(draw, max(each_chars, 100))}
+        for n in range(messages + 2 * turns)
+    ]
+    for turn in range(turns):
+        clocked = {"role": "system", "content": f"You help.\nThe time is 12:{turn:02}.\n{system}"}
+        yield body_of([clocked, *said[: messages + 2 * turn]])
+
+
+SHAPES = {
+    "one long system prompt": partial(conversation, LONG_PROMPT_CHARS, 1),
+    "500 messages": partial(conversation, 12_000, 501),
+    "3,000 messages": partial(conversation, 12_000, 3001),
+}
+
+
+def long_prompts(seconds=5, ways=(nginx, ttft, ttft_mending), shapes=SHAPES):
+    """A turn every quarter of a second, among 64 other streams."""
+    for shape, way in itertools.product(shapes, ways):
+        bodies = iter(list(SHAPES[shape](turns=5 * seconds)))
+        with loaded(way, 64, 20, seed=0) as (ends, url, others):
+            own = Timings()
+            asker = Asker(ends, url, bodies.__next__, own, pause_ns=100_000_000, tokens=[2])
+            ends.at(time.time_ns(), asker.ask)
+            ends.run(seconds, is_timing=True)
+        first_ms, *later_ms = own.first_ms
+        print(
+            f"{shape:23} {way.__name__:13} adds {first_ms:.1f} ms to the first turn, and to later "
+            f"ones {np.median(later_ms):.1f} (at worst {max(later_ms):.1f}); "
+            f"others' tokens {spread(others.later_ms)}, at worst {max(others.later_ms):.1f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    raise_open_file_limit()
+    os.sched_setaffinity(0, {LOAD_CORE})
+    parts = {part.__name__: part for part in (streams, long_prompts)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
