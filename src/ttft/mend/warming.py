@@ -20,7 +20,7 @@ from ttft.mend.work import Work, WorkGauge
 from ttft.record.record import Mending
 from ttft.schedule.replica import WORTH_SHARING_TOKENS, Outline
 
-_SETTLING_S = 0.1  # A client's side requests follow an answer sooner than this.
+SETTLING_S = 0.1  # A client's side requests follow an answer sooner than this.
 _LEAST_ANSWER_TOKENS = 32
 _LEAST_GAIN_MS = 50
 _LEAST_USED_SHARE = 0.3  # Of what warming computed.
@@ -155,13 +155,13 @@ class WarmingPlan:
             _learn(before, turn)
             self._mind_opening(before.turn, turn)
         if turn.learnt.recomputes_answers and turn.answer:
-            self._kept.due = Warming(Mend.WARM_AHEAD, turn, _SETTLING_S)
+            self._kept.due = Warming(Mend.WARM_AHEAD, turn, SETTLING_S)
         return mending
 
     def on_side_request(self) -> None:
         if kept := self._kept:
             kept.is_disturbed = True
-            if self._is_on(again := Warming(Mend.SIDE_REQUESTS, kept.turn, _SETTLING_S)):
+            if self._is_on(again := Warming(Mend.SIDE_REQUESTS, kept.turn, SETTLING_S)):
                 kept.due = again
 
     def on_other_request(self) -> None:

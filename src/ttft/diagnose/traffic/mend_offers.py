@@ -16,6 +16,7 @@ from ttft.mend.chat import EARLY_MESSAGES
 from ttft.mend.names import Mend
 from ttft.mend.steady_options import STEADIED_OPTION
 from ttft.mend.stretches import MOST_MOVED_CHARS
+from ttft.mend.warming import SETTLING_S
 from ttft.record.edits import Edit
 from ttft.record.fingerprints import CACHE_KEY
 from ttft.record.table import Column, Mask, Table
@@ -134,7 +135,8 @@ def _offer_warming(traffic: Traffic, met: Affected, is_cured: Mask, mend: Mend) 
     is_behind_gateway = traffic.server.is_gateway or not table.labels("gateway").among([None]).all()
     if traffic.server is UNKNOWN or is_behind_gateway:
         note += " A server that may charge is warmed only with `--warm-paid`."
-    return _offer(traffic, met, is_cured, mend, note, np.minimum(met.costs_ms, pauses_ms))
+    usable_ms = np.maximum(pauses_ms - 1000 * SETTLING_S, 0)
+    return _offer(traffic, met, is_cured, mend, note, np.minimum(met.costs_ms, usable_ms))
 
 
 def _offer(
