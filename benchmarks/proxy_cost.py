@@ -1,8 +1,9 @@
 """The time and CPU that the proxy adds, beside nginx. The hop has one core, and the load the other.
 
-python -m benchmarks.proxy_cost [streams long_prompts]
+python -m benchmarks.proxy_cost [streams long_prompts floods]
 """
 
+import gzip
 import itertools
 import json
 import os
@@ -18,7 +19,16 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.proxy import proxy
-from benchmarks.stream_ends import Asker, StreamEnds, Timings
+from benchmarks.stream_ends import (
+    ANSWER_HEAD,
+    LAST_CHUNK,
+    Asker,
+    FloodAsker,
+    StreamEnds,
+    Timings,
+    chunk,
+    event,
+)
 from ttft.net.open_files import raise_open_file_limit
 
 HOP_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
@@ -166,9 +176,32 @@ def long_prompts(seconds=5, ways=(nginx, ttft, ttft_mending), shapes=SHAPES):
         )
 
 
+def floods(seconds=3):
+    """What an answer that no model would give does to 64 other streams."""
+    token = event({"content": "a"})
+    tokens = token * (20_000_000 // len(token))
+    compressed_head = ANSWER_HEAD[:-2] + b"content-encoding: gzip\r\n\r\n"
+    answers = {
+        "200 MB with no line break": (ANSWER_HEAD, b"data: " + b"x" * 200_000_000),
+        "20 MB of tokens at once": (ANSWER_HEAD, tokens),
+        "20 MB of tokens in gzip": (compressed_head, gzip.compress(tokens)),
+        "50 MB of line breaks in gzip": (compressed_head, gzip.compress(b"\n" * 50_000_000)),
+    }
+    for name, (head, body) in answers.items():
+        answer = head + chunk(body) + LAST_CHUNK
+        with loaded(ttft, 64, 20, seed=0) as (ends, url, others):
+            asker = FloodAsker(ends, url, short_body(ends.draw), answer)
+            ends.run(seconds, is_timing=True)
+        print(
+            f"{name:29} others' tokens {spread(others.later_ms)}, at worst "
+            f"{max(others.later_ms):.1f}; {min(asker.received_bytes / len(body), 1):.0%} passed",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
     raise_open_file_limit()
     os.sched_setaffinity(0, {LOAD_CORE})
-    parts = {part.__name__: part for part in (streams, long_prompts)}
+    parts = {part.__name__: part for part in (streams, long_prompts, floods)}
     for name in sys.argv[1:] or parts:
         parts[name]()

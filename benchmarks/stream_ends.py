@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 SO_TIMESTAMPNS = 35
+RETRY_NS = 100_000
 FIRST_TOKEN_NS = 100_000_000
 WORDS = [" The", " first", " token", " of", " an", " answer", " comes", " soon", ".", "\n"]
 ANSWER_HEAD = (
@@ -52,6 +53,7 @@ class Call:
     body: bytes
     tokens: int
     is_timed: bool
+    whole_answer: bytes | None = None  # Sent at once, in place of tokens.
     asked_ns: int = 0
     added_ns: int = 0  # On the way there, and on the first token's way back.
     has_token: bool = False
@@ -84,8 +86,14 @@ class Peer:
         seconds, nanoseconds = struct.unpack("@ll", stamps[0][2]) if stamps else (0, time.time_ns())
         self.on_bytes(data, seconds * 1_000_000_000 + nanoseconds)
 
+    def send(self, rest):
+        with contextlib.suppress(BlockingIOError):
+            rest = rest[self.sock.send(rest) :]
+        if rest:
+            self.ends.at(time.time_ns() + RETRY_NS, lambda: self.send(rest))
+
     def on_close(self):
-        assert self.call is None, "A stream was cut."
+        assert self.call is None or self.call.whole_answer, "A stream was cut."
         self.ends.forget(self.sock)
 
 
@@ -114,12 +122,6 @@ class Asker(Peer):
         self.call.asked_ns = time.time_ns()
         self.send(request)
 
-    def send(self, rest):
-        with contextlib.suppress(BlockingIOError):
-            rest = rest[self.sock.send(rest) :]
-        if rest:
-            self.ends.at(time.time_ns(), lambda: self.send(rest))
-
     def on_bytes(self, data, at_ns):
         call, timings = self.call, self.timings
         data = self.tail + data
@@ -139,6 +141,19 @@ class Asker(Peer):
             self.ends.at(time.time_ns() + self.pause_ns, self.ask)
 
 
+class FloodAsker(Asker):
+    """Asks once, for the given answer, and drops it."""
+
+    def __init__(self, ends, url, body, answer):
+        super().__init__(ends, url, lambda: body, timings=None)
+        self.ask()
+        self.call.whole_answer = answer
+        self.received_bytes = 0
+
+    def on_bytes(self, data, at_ns):
+        self.received_bytes += len(data)
+
+
 class Answerer(Peer):
     unread_bytes = 0
 
@@ -150,7 +165,9 @@ class Answerer(Peer):
             self.call = self.ends.calls.pop(int(number[1]))
             self.unread_bytes = int(BODY_LENGTH.search(head)[1])
         self.unread_bytes -= len(data)
-        if not self.unread_bytes:
+        if not self.unread_bytes and self.call.whole_answer:
+            self.send(memoryview(self.call.whole_answer))
+        elif not self.unread_bytes:
             self.call.added_ns = at_ns - self.call.asked_ns
             self.sock.send(OPENING)
             self.due_ns = at_ns + FIRST_TOKEN_NS

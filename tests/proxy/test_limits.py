@@ -16,6 +16,7 @@ from tests.support.raw_http import eventually, exchange, raw_server, read_until
 from tests.support.scripted import chat_stream, posted, scripted
 from ttft.apis import framing
 from ttft.apis.openai_chat import OPENAI_CHAT
+from ttft.apis.stream import StreamParser
 from ttft.net.listener import is_listening
 from ttft.proxy import front, relay
 from ttft.record.record import Record
@@ -192,9 +193,32 @@ def test_dropped_records_are_counted_and_sigterm_lets_no_new_request_in(tmp_path
     assert len(posted(seen)) == 1
 
 
-def test_a_flood_of_events_passes_whole(stack, proxy):
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_a_flood_of_events_passes_whole_and_is_read_in_pieces(
+    stack, proxy, monkeypatch, is_compressed
+):
+    fed_bytes, feed = [], StreamParser.feed
+
+    def noting_feed(parser, data, at_ns):
+        fed_bytes.append(len(data))
+        feed(parser, data, at_ns)
+
+    monkeypatch.setattr(StreamParser, "feed", noting_feed)
     flood = TOKEN * 6000 + DONE
-    running = proxy(stack.enter_context(scripted({CHAT: (200, EVENTS, flood)}))[0])
+    answer = (200, EVENTS, flood)
+    if is_compressed:
+        answer = (200, EVENTS | {"content-encoding": "gzip"}, gzip.compress(flood))
+    running = proxy(stack.enter_context(scripted({CHAT: answer}))[0])
     for _ in range(2):
         assert httpx.post(running.url + CHAT, json=ASKED, timeout=30).content == flood
     assert [(r.ok, len(r.token_gaps_ms)) for r in running.records(2)] == [(True, 5999)] * 2
+    assert max(fed_bytes) < 30_000
+
+
+def test_a_stream_that_inflates_hugely_is_given_up_on_also_in_small_reads():
+    reader = tap.Tap(OPENAI_CHAT, is_stream=True)
+    reader.on_headers(200, EVENTS | {"content-encoding": "gzip"}, 1)
+    bomb = gzip.compress(TOKEN + b":" * 8_000_000 + b"\n" + DONE)
+    for start in range(0, len(bomb), 48):
+        reader.feed(bomb[start : start + 48], 2_000_000)
+    assert not reader.is_readable and record_of(reader).ok

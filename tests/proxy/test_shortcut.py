@@ -128,6 +128,7 @@ def body_in(answer):
 
 @pytest.mark.parametrize("asks_usage", [False, True])
 def test_the_shortcut_changes_neither_the_answer_nor_its_record(monkeypatch, asks_usage):
+    monkeypatch.setattr("ttft.proxy.attempt._SLICE_S", 60)
     long_reads = []
     on_bytes = Attempt.on_bytes
     monkeypatch.setattr(Attempt, "on_bytes", lambda *a: (long_reads.append(1), on_bytes(*a)))

@@ -92,7 +92,7 @@ class StreamParser:
 
     def _on_payload(self, payload: bytes) -> None:
         reading = self.reading
-        event = decode_json(payload)
+        event = None if payload == b"[DONE]" else decode_json(payload)
         if not isinstance(event, dict):
             if payload.strip() == b"[DONE]":
                 self.event_count += 1

@@ -15,6 +15,7 @@ MIN_GAP_NS = 8_000_000
 # Each read may end an answer, and so start a request: half a millisecond of work. Many of those in
 # a row would keep a first token unread until the second joined it, and took its stamp.
 _READS_BEFORE_YIELDING = 12
+_PROMPT_READS = 6  # A first token waits for so many others at most.
 
 
 class Rounds:
@@ -36,7 +37,7 @@ class Rounds:
         if not self._is_prompt:
             self._next = self._next or self._loop.call_later(ROUND_S, self._read_and_pause)
         elif len(self._readers) == 1:
-            self._loop.add_reader(self._epoll.fileno(), self._read_some)
+            self._loop.add_reader(self._epoll.fileno(), self._on_ready)
 
     def remove(self, descriptor: int) -> None:
         del self._readers[descriptor]
@@ -59,8 +60,15 @@ class Rounds:
             self._next = None
         self._read(ready)
 
+    def _on_ready(self) -> None:
+        if self._next is None:
+            self._read_some()
+
     def _read_some(self) -> None:
-        self._read(self._epoll.poll(0, _READS_BEFORE_YIELDING))
+        """A backlog is read after all else that is ready, and not in turn with it."""
+        ready = self._epoll.poll(0, _PROMPT_READS)
+        self._next = self._loop.call_soon(self._read_some) if len(ready) == _PROMPT_READS else None
+        self._read(ready)
 
     def _read(self, ready: list[tuple[int, int]]) -> None:
         for descriptor, _ in ready:

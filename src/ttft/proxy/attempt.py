@@ -15,11 +15,12 @@ from ttft.record.record import Failure, FailureKind
 from ttft.schedule.replica import Ticket
 from ttft.servers.tap import Tap
 
-# No model gives so many events at once. Reading such a flood on end would starve other requests,
-# so each read of it is followed by a rest, of this many times what the read cost.
-_FLOOD_EVENTS = 512
-_REST_FACTOR = 4
-_LARGE_READ_BYTES = 1 << 13
+# One read may hold thousands of events, and a compressed one a thousand times as many. Parsing
+# them on end would stall other requests. So it is done in pieces, with a rest after each slice.
+_PIECE_BYTES = 1 << 12
+_COMPRESSED_PIECE_BYTES = 48
+_SLICE_S = 0.001
+_REST_FACTOR = 2
 
 
 class Owner(Protocol):
@@ -60,7 +61,7 @@ class Attempt(ResponseReader):
         self._sent_parts = 0
         self._is_chunked = self._has_sent_all = False
         self._wants_reading = True
-        self._is_resting = False
+        self._unparsed = b""  # Of the last read. No more is read meanwhile.
 
     @property
     def is_over(self) -> bool:
@@ -87,7 +88,7 @@ class Attempt(ResponseReader):
 
     @property
     def _may_reuse_connection(self) -> bool:
-        if not (self.keeps_alive and self._has_sent_all):
+        if not (self.keeps_alive and self._has_sent_all) or self._unparsed:
             return False
         was_stream = "content-length" not in self.named
         return not (was_stream and self.upstream.may_close_unannounced(self.named.get("server")))
@@ -111,7 +112,7 @@ class Attempt(ResponseReader):
     def set_reading(self, is_wanted: bool) -> None:
         self._wants_reading = is_wanted
         if self._connection:
-            self._connection.set_reading(is_wanted and not self._is_resting)
+            self._connection.set_reading(is_wanted and not self._unparsed)
 
     def divert(self, receiver: Receiver) -> None:
         """Have the rest of the answer go there, as later tokens."""
@@ -173,19 +174,36 @@ class Attempt(ResponseReader):
             parts = [as_chunks(parts), LAST_CHUNK if request.is_complete else b""]
         self._connection.send(b"".join([head, *parts]))
 
-    def _set_resting(self, is_resting: bool) -> None:
-        self._is_resting = is_resting
+    @property
+    def _piece_bytes(self) -> int:
+        tap, unparsed = self.tap, self._unparsed
+        if tap and not self.status:  # The head comes first, as it tells how the rest is encoded.
+            return unparsed.find(b"\r\n\r\n") + 4 if b"\r\n\r\n" in unparsed else len(unparsed)
+        if not (tap and tap.is_readable):
+            return len(unparsed)
+        return _COMPRESSED_PIECE_BYTES if tap.is_compressed else _PIECE_BYTES
+
+    def _parse(self, may_rest: bool = True) -> None:
+        started_s = time.monotonic()
+        while self._unparsed and not (self.is_closed or self.failure):
+            if may_rest and (spent_s := time.monotonic() - started_s) > _SLICE_S:
+                asyncio.get_running_loop().call_later(_REST_FACTOR * spent_s, self._parse)
+                break
+            self._parse_piece()
         self.set_reading(self._wants_reading)
 
-    def _report_large_read(self) -> None:
-        """As progress, with a rest after it if it held a flood."""
-        parser = self.tap and self.tap.parser
-        events, started_s = parser.event_count if parser else 0, time.thread_time()
-        self._owner.on_progress(self)
-        if parser and parser.event_count - events > _FLOOD_EVENTS and not self.is_over:
-            self._set_resting(True)
-            rest_s = _REST_FACTOR * (time.thread_time() - started_s)
-            asyncio.get_running_loop().call_later(rest_s, self._set_resting, False)
+    def _parse_piece(self) -> None:
+        size_bytes, had_head = self._piece_bytes, bool(self.status)
+        piece, self._unparsed = self._unparsed[:size_bytes], self._unparsed[size_bytes:]
+        is_http = self.feed(piece)
+        # The parser tells nothing of a chunk's size before that line has ended.
+        self.is_between_chunks &= piece.endswith(b"\n") and not self._unparsed
+        if not is_http:
+            name = self.upstream.name
+            message = f"The answer of {name} is not HTTP. Check http:// against https://."
+            self._fail(Failure(FailureKind.MALFORMED, message))
+        elif had_head or not self._unparsed:
+            self._owner.on_progress(self)
 
     def _fail(self, failure: Failure) -> None:
         self.failure = failure
@@ -202,22 +220,16 @@ class Attempt(ResponseReader):
     def on_bytes(self, data: bytes, at_ns: int) -> None:
         if at_ns > self.at_ns:
             self.at_ns = at_ns
-        is_http = self.feed(data)
-        # The parser tells nothing of a chunk's size before that line has ended.
-        self.is_between_chunks &= data.endswith(b"\n")
-        if not is_http:
-            name = self.upstream.name
-            message = f"The answer of {name} is not HTTP. Check http:// against https://."
-            self._fail(Failure(FailureKind.MALFORMED, message))
-        elif len(data) < _LARGE_READ_BYTES:
-            self._owner.on_progress(self)
-        else:
-            self._report_large_read()
+        self._unparsed += data
+        self._parse()
 
     def on_closed(self, reset: bool) -> None:
         if self._connection and self._connection.was_closed_unread and not self.received_bytes:
             self.sent_ns = None
         self._connection = None
+        self._parse(may_rest=False)  # A reset may come right behind a read.
+        if self.is_closed:
+            return
         self.at_ns = time.monotonic_ns()
         if not (self.handshake or self.received_bytes):
             is_soon = self.at_ns - self.started_ns < STALE_WITHIN_NS

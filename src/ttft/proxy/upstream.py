@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ttft.apis.api import Api
 from ttft.apis.known import APIS
@@ -111,7 +111,7 @@ class Upstream:
 
     def may_close_unannounced(self, server_header: str | None) -> bool:
         """After a stream. A request that crossed the close would fail, and can't be repeated."""
-        server = self.server or server_of_answer(host="", server_header=server_header)
+        server = self.server or _server_signing(server_header)
         return self.has_closed_unannounced or bool(server and server.closes_after_stream)
 
     def keep_connection(self, connection: Connection) -> None:
@@ -165,6 +165,11 @@ class Upstream:
     def _credentials(self, api: Api | None) -> dict[bytes, bytes]:
         headers = self.endpoint.headers(api)
         return {name.encode(): headers[name].encode() for name in _CREDENTIALS if name in headers}
+
+
+@lru_cache(16)
+def _server_signing(server_header: str | None) -> Server | None:
+    return server_of_answer(host="", server_header=server_header)
 
 
 def joined_path(base: str, path: str) -> str:

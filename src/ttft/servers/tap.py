@@ -18,7 +18,9 @@ from ttft.servers.sglang import SGLANG
 from ttft.servers.vllm import VLLM
 
 _MAX_WHOLE_BYTES = 1 << 20
-_MAX_INFLATED_BYTES = 1 << 22  # Of one read. Parsing more would hold up every other stream.
+# An answer that inflates to more than so much, and so many times its size, is not read to its end.
+_INFLATED_BYTES = 1 << 22
+_INFLATION = 100
 _MAX_KEPT_STREAM_BYTES = 1 << 22
 MAX_TIMED_EVENTS = 1 << 15  # Later ones are only counted, so that memory stays flat.
 
@@ -44,6 +46,7 @@ class Tap:
         self._last_untimed_ns = 0
         self._whole = bytearray()
         self._inflate: zlib._Decompress | None = None
+        self._inflatable_bytes = _INFLATED_BYTES
 
     @property
     def has_failed(self) -> bool:
@@ -55,6 +58,10 @@ class Tap:
         reading = self.parser.reading
         texts = reading.texts if reading.ended and not reading.has_action else None
         return "".join(each for each in texts if isinstance(each, str)) if texts else None
+
+    @property
+    def is_compressed(self) -> bool:
+        return self._inflate is not None
 
     def on_headers(self, status: int, headers: Mapping[str, str], at_ns: int) -> None:
         self.headers_ns, self.status = at_ns, status
@@ -75,12 +82,15 @@ class Tap:
             self._unread_ns = self._unread_ns or at_ns
             return
         if self._inflate:
+            self._inflatable_bytes += _INFLATION * len(data)
+            most_bytes = min(self._inflatable_bytes, _INFLATED_BYTES)
             try:
-                data = self._inflate.decompress(data, _MAX_INFLATED_BYTES)
+                data = self._inflate.decompress(data, most_bytes)
             except zlib.error:
                 self.is_readable = False
                 return
-            self.is_readable = not self._inflate.unconsumed_tail
+            self._inflatable_bytes -= len(data)
+            self.is_readable = len(data) < most_bytes
         if self.is_stream:
             if self.parser.reading.texts is not None:
                 self._kept_bytes += len(data)
