@@ -7,24 +7,20 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from ttft.apis.request import Body
 from ttft.errors import InputError
-from ttft.proxy.asked import Asked, priority_of, with_model, with_usage_asked
+from ttft.proxy.asked import Asked, priority_of
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.delivery import Delivery
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.front import Front
 from ttft.proxy.messages import Incoming, error_reply
+from ttft.proxy.onward import OnwardRequest
 from ttft.proxy.recording import Passage
 from ttft.proxy.upstream import Upstream
-from ttft.proxy.usage import asking_for_usage
 from ttft.record.record import Failure, FailureKind
 from ttft.schedule.replica import Ticket
-from ttft.servers.tap import Tap
 
 _WORTH_ANOTHER_TRY = (408, 429, 500, 502, 503, 504, 529)
-_MAY_BE_OUR_FIELD = (400, 422)
-_TOO_LARGE = 413
 _MAX_REFUSALS = 3  # A request that every server refuses is not taken round them all.
 _MAX_HELD_BYTES = 1 << 16
 _MAX_HOLD_S = 30.0  # Without a deadline. Any longer, and clients would miss their keep-alives.
@@ -36,17 +32,17 @@ class Relay:
     def __init__(
         self, request: Incoming, front: Front, dispatch: Dispatch, keep: Callable[[Passage], None]
     ) -> None:
-        self._request, self._front, self._dispatch, self._keep = request, front, dispatch, keep
+        self._front, self._dispatch, self._keep = front, dispatch, keep
         self._passage = Passage(request, dispatch.waiting)
         self._attempts = self._passage.attempts
-        self._asked = Asked.of(request, request.api) if request.api else None
-        self._passage.asked = self._passage.client_asked = self._asked
+        if request.api:
+            self._passage.asked = self._passage.client_asked = Asked.of(request, request.api)
+        self._onward = OnwardRequest(self._passage, dispatch)
         self._priority = 0
         self._queued: Ticket | None = None
         self._delivery: Delivery | None = None
         self._refusals: list[Attempt] = []  # The first is passed on if no other does better.
         self._late: Attempt | None = None  # To be dropped once its successor has been accepted.
-        self._refused_usage: Upstream | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._may_hold, self._is_over = True, False
         self._has_judged_silence = False
@@ -56,8 +52,7 @@ class Relay:
         return self._passage
 
     def start(self) -> None:
-        if rewrite := self._passage.rewrite:
-            self._send_as(rewrite.request, rewrite.asked)
+        self._onward.apply_mends()
         try:
             self._priority = priority_of(self._request)
         except InputError as error:
@@ -82,16 +77,13 @@ class Relay:
         else:
             self._try_next()
 
-    def _send_as(self, request: Incoming, asked: Asked | None) -> None:
-        self._request = request
-        self._asked = self._passage.asked = asked
+    @property
+    def _request(self) -> Incoming:
+        return self._onward.request
 
     @property
-    def _is_mended(self) -> bool:
-        return self._request is not self._passage.request
-
-    def _undo_mends(self) -> None:
-        self._send_as(self._passage.request, self._passage.client_asked)
+    def _asked(self) -> Asked | None:
+        return self._passage.asked
 
     # Choosing where to try.
 
@@ -136,36 +128,14 @@ class Relay:
     def _launch(
         self, upstream: Upstream, ticket: Ticket | None, needs_new_connection: bool = False
     ) -> None:
-        if upstream.is_fallback:  # The mends were made for another provider's cache.
-            self._undo_mends()
-            self._passage.rewrite = None
-        request, asked, settings = self._request, self._asked, self._dispatch.settings
-        body = asked.body if asked else {}
-        asks_usage = False
-        if (fuller := self._body_asking_usage(upstream)) and (
-            changed := with_usage_asked(request, fuller)
-        ):
-            request = changed
-            body = fuller
-            asks_usage = True
-        if body and upstream.is_fallback and settings.fallback_model:
-            request = with_model(request, body, settings.fallback_model)
-        keeps_answer = self._passage.keeps_answer
-        tap = Tap(request.api, asked.is_stream, keeps_answer) if asked and request.api else None
-        self._attempts.append(attempt := Attempt(self, upstream, request, tap))
+        self._attempts.append(attempt := self._onward.attempt_at(upstream, owner=self))
+        asked, settings = self._asked, self._dispatch.settings
         attempt.ticket = ticket
-        attempt.asks_usage = asks_usage
         attempt.start(needs_new_connection)
         if asked and asked.is_stream and settings.deadline_ms:
             self._set_timer(settings.deadline_ms / 1000, partial(self._on_deadline, asked, attempt))
         elif asked and not self._dispatch.is_alone:
             self._set_timer(_MAX_HOLD_S, self._stop_holding)
-
-    def _body_asking_usage(self, upstream: Upstream) -> Body | None:
-        may_ask = upstream.takes_usage_option and upstream is not self._refused_usage
-        if self._dispatch.settings.asks_usage and may_ask and self._asked and self._request.api:
-            return asking_for_usage(self._request.api, self._asked.body)
-        return None
 
     def _repeat(self, attempt: Attempt) -> None:
         """At the same upstream, which was not at fault. The new attempt inherits the ticket."""
@@ -221,14 +191,7 @@ class Relay:
     def on_progress(self, attempt: Attempt) -> None:
         if self._delivery:
             return self._deliver(self._delivery)
-        if attempt.asks_usage and attempt.status in _MAY_BE_OUR_FIELD:
-            self._refused_usage = attempt.upstream
-            return self._repeat(attempt)
-        if self._is_mended and self._may_refuse_mends(attempt):
-            self._undo_mends()
-            self._refused_usage = None
-            return self._repeat(attempt)
-        if attempt.was_stale:
+        if self._onward.withdraw_a_change(attempt) or attempt.was_stale:
             return self._repeat(attempt)
         self._read(attempt)
         held_bytes = sum(map(len, attempt.parts))
@@ -241,11 +204,6 @@ class Relay:
             self._drop_the_late()
         if attempt.status and not (held_bytes < _MAX_HELD_BYTES and self._is_held(attempt)):
             self._choose(attempt)
-
-    def _may_refuse_mends(self, attempt: Attempt) -> bool:
-        """A chat template that rejects a message gives a 500 on some servers."""
-        is_own_error = attempt.status == 500 and self._dispatch.is_alone
-        return attempt.status in (*_MAY_BE_OUR_FIELD, _TOO_LARGE) or is_own_error
 
     def _has_failed(self, attempt: Attempt) -> bool:
         """So that another upstream might do better."""
@@ -286,8 +244,7 @@ class Relay:
         self._cancel(but=attempt)
         if attempt not in self._refusals:
             self._judge_upstreams(attempt)
-        if attempt.upstream is self._refused_usage and attempt.status == 200:
-            attempt.upstream.takes_usage_option = False
+        self._onward.on_chosen(attempt)
         self._passage.chosen = attempt
         self._delivery = Delivery(attempt, self._request, self._front)
         if attempt.is_tunnel:
