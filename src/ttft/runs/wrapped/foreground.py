@@ -11,7 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -57,10 +57,11 @@ def run_in_foreground(launch: Launch) -> int:
         handlers = {n: signal.signal(n, lambda number, _: early.append(number)) for n in numbers}
         try:
             command = _start(launch)
+            pass_on = _one_at_a_time(lambda number: _pass_on(number, command.pid, witness))
             for number in numbers:
-                signal.signal(number, lambda number, _: _pass_on(number, command.pid, witness))
+                signal.signal(number, lambda number, _: pass_on(number))
             for came in early:
-                _pass_on(came, command.pid, witness)
+                pass_on(came)
             command.returncode = _wait(command.pid)
             return command.returncode
         finally:
@@ -98,13 +99,20 @@ def _start(launch: Launch) -> subprocess.Popen[bytes]:
 
 
 def _wait(pid: int) -> int:
-    while os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
+    status = os.waitpid(pid, os.WUNTRACED)[1]
+    while os.WIFSTOPPED(status):
         # Without a terminal, SIGSTOP is a debugger's, which would not wake us again.
         if os.WSTOPSIG(status) != signal.SIGSTOP or os.isatty(0):
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTSTP)  # The shell waits for us, and not for the command.
             signal.signal(signal.SIGTSTP, handler)
-            os.kill(pid, signal.SIGCONT)
+            # A shell wakes the whole group, so the command may have stopped again, or ended.
+            has_changed, status = os.waitpid(pid, os.WUNTRACED | os.WCONTINUED | os.WNOHANG)
+            if not has_changed:
+                os.kill(pid, signal.SIGCONT)
+            elif not os.WIFCONTINUED(status):
+                continue
+        status = os.waitpid(pid, os.WUNTRACED)[1]
     return os.waitstatus_to_exitcode(status)
 
 
@@ -134,6 +142,20 @@ def _was_sent_to_group(number: int, witness: subprocess.Popen[bytes]) -> bool:
         witness.stdin.write(bytes([number]))
         return any(witness.stdout.read(1))
     return False
+
+
+def _one_at_a_time(handle: Callable[[int], None]) -> Callable[[int], None]:
+    """A handler may interrupt another, and would then read the witness's answer to that one."""
+    waiting: list[int] = []
+
+    def in_turn(number: int) -> None:
+        is_first = not waiting
+        waiting.append(number)
+        while is_first and waiting:
+            handle(waiting[0])
+            del waiting[0]
+
+    return in_turn
 
 
 def _pass_on(number: int, pid: int, witness: subprocess.Popen[bytes]) -> None:
