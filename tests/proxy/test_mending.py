@@ -68,6 +68,7 @@ def test_a_real_client_gets_its_cache_back_and_the_records_say_so(behind):
         assert sum(spared(record).values()) == pytest.approx(record.cached_tokens, rel=0.05)
         assert record.body["messages"][0]["content"].startswith("Time:")  # The client's own.
     assert spared(later[0]).keys() == {"order", "changing-text"}
+    assert spared(later[0])["order"] == pytest.approx(len(json.dumps(tools)) / 4, rel=0.15)
 
 
 @pytest.mark.parametrize("api", CHAT_APIS)

@@ -14,6 +14,7 @@ from ttft.apis.openai_chat import OPENAI_CHAT
 from ttft.apis.outline import outline_of
 from ttft.apis.request import Body
 from ttft.apis.segments import SYSTEM, TOOLS, segments_of
+from ttft.apis.tokens import estimate_tokens
 from ttft.apis.traits import has_stored_history
 from ttft.mend.breakpoints import CACHE_KEY_FIELD, with_cache_control
 from ttft.mend.changing_text import move_changing_text
@@ -132,12 +133,15 @@ class Mender:
             before_tokens, shared_tokens = shared_tokens, cache.shared_tokens(mended.outline)
             if rewritten or abs(shared_tokens - before_tokens) >= WORTH_SHARING_TOKENS:
                 mended.foreseen_tokens[mend] = shared_tokens - before_tokens
+        _credit_order_with_tools(mended)
         if Mend.STEADY_OPTIONS in is_on and api == OLLAMA:
             steadied, spares = self._context.mended(mended.body, model, mended.outline.tokens)
             _enable(mended, Mend.STEADY_OPTIONS, steadied, spares_all=spares)
         if Mend.BREAKPOINTS in is_on and api.is_chat:
             marked = self._with_breakpoints(api, mended, model, server, scope)
-            _enable(mended, Mend.BREAKPOINTS, marked, spares_all=marked is not None)
+            # A key only steers a request. Without one, most prompts are cached all the same.
+            is_needed = marked and (scope.has_missed or CACHE_KEY_FIELD not in marked)
+            _enable(mended, Mend.BREAKPOINTS, marked, spares_all=bool(is_needed))
         return mended
 
     def settle(
@@ -211,6 +215,17 @@ class Mender:
         opening = takewhile(lambda each: each.role in (TOOLS, SYSTEM), segments)
         key = self._digest([mended.scope, hash(tuple(opening))])
         return {**body, CACHE_KEY_FIELD: f"ttft-{key}"}
+
+
+def _credit_order_with_tools(mended: Mended) -> None:
+    """Behind changing text, the order alone would spare nothing. The tools are still its part."""
+    foreseen = mended.foreseen_tokens
+    if Mend.ORDER in mended.steps and Mend.CHANGING_TEXT in mended.steps:
+        tools = segments_of({"tools": mended.body.get("tools")})
+        owed_tokens = sum(estimate_tokens(each.text) for each in tools) - foreseen[Mend.ORDER]
+        owed_tokens = max(min(owed_tokens, foreseen[Mend.CHANGING_TEXT]), 0)
+        foreseen[Mend.ORDER] += owed_tokens
+        foreseen[Mend.CHANGING_TEXT] -= owed_tokens
 
 
 def _enable(mended: Mended, mend: Mend, body: Body | None, spares_all: bool) -> None:
