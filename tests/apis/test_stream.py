@@ -162,13 +162,20 @@ PADS = st.sampled_from(["", "x", "Zq7", "a-b"])
 
 @given(st.lists(st.tuples(TEXTS, ENDS, PADS)), st.booleans())
 def test_skipping_the_decoding_of_alike_events_changes_nothing(events, is_padded):
-    def reading_of(ids):
-        parser = StreamParser(OPENAI_CHAT)
-        for at_ns, ((text, end, padding), name) in enumerate(zip(events, ids, strict=True)):
+    def reading_of(ids, at_once):
+        parser, reads = StreamParser(OPENAI_CHAT), []
+        for (text, end, padding), name in zip(events, ids, strict=True):
             event = {"id": name, "choices": [{"delta": {"content": text}, "finish_reason": end}]}
             event |= {"obfuscation": padding} if is_padded else {}
-            parser.feed(b"data: %b\n\n" % json.dumps(event, ensure_ascii=False).encode(), at_ns)
+            reads.append(b"data: %b\n\n" % json.dumps(event, ensure_ascii=False).encode())
+        for start in range(0, len(reads), at_once):
+            some = reads[start : start + at_once]
+            if at_once == 1:
+                parser.feed(some[0], start)
+            else:
+                parser.feed_each(some, list(range(start, start + len(some))))
         reading = parser.reading
         return parser.event_count, reading.token_times_ns, reading.first_visible_ns, reading.ended
 
-    assert reading_of([0] * len(events)) == reading_of(range(len(events)))
+    alike, decoded = [0] * len(events), reading_of(range(len(events)), at_once=1)
+    assert reading_of(alike, at_once=1) == reading_of(alike, at_once=2) == decoded

@@ -13,6 +13,7 @@ from ttft.apis.reading import Reading
 _decode_strictly = msgspec.json.Decoder().decode
 # From the end of an event's text to the end of the random padding that OpenAI adds.
 _PADDED = rb'(?:(".*"obfuscation": ?")\w*)?'
+_BETWEEN_READS = b"\0"
 _padded = re.compile(_PADDED).match
 _CHAR = rb'[^"\\<\x00-\x1f]'
 _ESCAPE = rb'\\["\\nrt]'  # Not \u, which may stand for the start of a tag.
@@ -75,6 +76,26 @@ class StreamParser:
         is_one_event = is_whole and len(payloads) == 1 and self._framing.is_between_events
         if is_one_event and reading.reasoning_events == reasoning_events:
             self._remember_envelope(data)
+
+    def feed_each(self, reads: list[bytes], times_ns: list[int]) -> None:
+        """The same as feeding them in turn, and quicker if all differ in their text alone."""
+        if self._are_all_text(reads):
+            self.event_count += len(reads)
+            self.reading.token_times_ns += times_ns
+            self.reading.now_ns = times_ns[-1]
+        else:
+            for data, at_ns in zip(reads, times_ns, strict=True):
+                self.feed(data, at_ns)
+
+    def _are_all_text(self, reads: list[bytes]) -> bool:
+        head, tail, joined = self._head, self._tail, _BETWEEN_READS.join(reads)
+        if not (head and joined.startswith(head) and joined.endswith(tail)):
+            return False
+        insides = joined[len(head) : len(joined) - len(tail)].split(tail + _BETWEEN_READS + head)
+        if len(insides) != len(reads) or joined.count(_BETWEEN_READS) != len(reads) - 1:
+            return False
+        middle = self._middle
+        return all(text and text[1] == middle for text in map(_plain_text, insides))
 
     def _remember_envelope(self, data: bytes) -> None:
         text = self.reading.last_text

@@ -54,22 +54,12 @@ class HeldPrompts:
         self._entries: OrderedDict[int, _Entry] = OrderedDict()
         self._shared: dict[str, _Shared] = {}
 
-    def hold(
-        self,
-        serial: int,
-        segments: Sequence[Segment],
-        headers: Mapping[str, str],
-        mended: BeforeAndAfter | None = None,
-    ) -> None:
-        for _ in self.hold_in_steps(serial, segments, headers, mended):
-            pass
-
     def hold_in_steps(
         self,
         serial: int,
         segments: Sequence[Segment],
         headers: Mapping[str, str],
-        mended: BeforeAndAfter | None,
+        mended: BeforeAndAfter | None = None,
     ) -> Steps:
         versions = (segments, *(mended or ()))
         texts = {each.text for version in versions for each in version}

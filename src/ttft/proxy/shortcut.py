@@ -5,16 +5,19 @@ chunk then goes to the client as it came. The tap gets it later, with its time, 
 next few: with many streams, most of a token's cost is in bringing the parser's state to the CPU.
 """
 
-import re
+from itertools import accumulate
 
 from ttft.proxy.attempt import Attempt
 from ttft.proxy.front import Front
 from ttft.proxy.usage import UsageFilter
 from ttft.servers.tap import Tap
 
-# Not the last chunk, nor one so large that it may be a flood.
-_size_line = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,2})\r\n").match
-_MOST_UNTAPPED_BYTES = 1 << 12
+# How a whole chunk begins, by its length. Not the last chunk, nor one so large as to be a flood.
+_SIZE_LINES = {
+    len(b"%x\r\n\r\n" % size) + size: (b"%x\r\n" % size, b"%X\r\n" % size)
+    for size in range(1, 1 << 10)
+}
+_MOST_UNTAPPED_READS = 24
 
 
 class Shortcut:
@@ -26,8 +29,8 @@ class Shortcut:
         "_front",
         "_is_open",
         "_tap",
+        "_times_ns",
         "_untapped",
-        "_untapped_bytes",
     )
 
     def __init__(
@@ -38,32 +41,30 @@ class Shortcut:
         self._front = front
         self._filter = usage_filter
         self._is_open = attempt.is_between_chunks
-        self._untapped: list[tuple[bytes, int]] = []
-        self._untapped_bytes = 0
+        self._untapped: list[bytes] = []
+        self._times_ns: list[int] = []
 
     def catch_up(self) -> None:
         """Until this is called, the tap and the attempt may be behind."""
-        attempt, tap = self._attempt, self._tap
-        latest_ns = attempt.at_ns
-        for part, at_ns in self._untapped:
-            if at_ns > latest_ns:
-                latest_ns = at_ns
-            tap.feed(part, latest_ns)
-        attempt.at_ns = tap.end_ns = latest_ns
-        self._untapped.clear()
-        self._untapped_bytes = 0
+        if self._untapped:
+            attempt = self._attempt
+            _, *times_ns = accumulate(self._times_ns, max, initial=attempt.at_ns)
+            self._tap.feed_each(self._untapped, times_ns)
+            attempt.at_ns = self._tap.end_ns = times_ns[-1]
+            self._untapped.clear()
+            self._times_ns.clear()
 
     # The connection calls the rest.
 
     def on_bytes(self, data: bytes, at_ns: int) -> None:
-        if self._is_open and (size := _size_line(data)):
-            part = data[size.end() : -2]
-            is_one_chunk = len(part) == int(size[1], 16) and data.endswith(b"\r\n")
-            if is_one_chunk and (self._filter is None or self._filter.would_pass(part)):
-                self._untapped.append((part, at_ns))
-                self._untapped_bytes += len(part)
+        size_lines = self._is_open and _SIZE_LINES.get(len(data))
+        if size_lines and data.startswith(size_lines) and data.endswith(b"\r\n"):
+            part = data[len(size_lines[0]) : -2]
+            if self._filter is None or self._filter.would_pass(part):
+                self._untapped.append(part)
+                self._times_ns.append(at_ns)
                 self._front.write(data)
-                if self._untapped_bytes > _MOST_UNTAPPED_BYTES:
+                if len(self._untapped) >= _MOST_UNTAPPED_READS:
                     self.catch_up()
                 return
         self.catch_up()

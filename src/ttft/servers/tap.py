@@ -97,12 +97,24 @@ class Tap:
                 if self._kept_bytes > _MAX_KEPT_STREAM_BYTES:
                     self.parser.reading.texts = None
             self.parser.feed(data, at_ns)
-            if len(times_ns := self.parser.reading.token_times_ns) > MAX_TIMED_EVENTS:
-                self._untimed_events += len(times_ns) - MAX_TIMED_EVENTS
-                self._last_untimed_ns = times_ns[-1]
-                del times_ns[MAX_TIMED_EVENTS:]
+            self._limit_times()
         else:
             self._whole += data[: _MAX_WHOLE_BYTES - len(self._whole)]
+
+    def feed_each(self, parts: list[bytes], times_ns: list[int]) -> None:
+        """The same as feeding them in turn."""
+        if self.is_readable and self.is_stream and not self._inflate:
+            self.parser.feed_each(parts, times_ns)
+            self._limit_times()
+        else:
+            for part, at_ns in zip(parts, times_ns, strict=True):
+                self.feed(part, at_ns)
+
+    def _limit_times(self) -> None:
+        if len(times_ns := self.parser.reading.token_times_ns) > MAX_TIMED_EVENTS:
+            self._untimed_events += len(times_ns) - MAX_TIMED_EVENTS
+            self._last_untimed_ns = times_ns[-1]
+            del times_ns[MAX_TIMED_EVENTS:]
 
     def fill(self, record: Record, since_ms: Callable[[int], float], keeps_gaps: bool) -> None:
         """Once the call is over. `since_ms` gives an instant as the record counts it."""
