@@ -1,81 +1,27 @@
-"""What the proxy costs, and what it saves.
+"""What the proxy saves. `proxy_cost.py` measures what it costs.
 
-python -m benchmarks.proxy [overhead streams tenants killed burst engines]
+python -m benchmarks.proxy [tenants killed burst engines]
 """
 
 import asyncio
-import os
 import random
 import statistics
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
-
-import numpy as np
 
 from benchmarks import servers
-from benchmarks.load_testers import streams_held, true_ms
 from benchmarks.serve_workloads import DIALECT, measure, ttft_ms
 from benchmarks.serve_workloads import burst as design_burst
-from tests.support.processes import exported, proxied, truth_server, ttft_json
+from tests.support.processes import proxied, truth_server
 from ttft.apis.request import TextPrompt
-
-OWN_CORE, OTHER_CORE = (
-    ("taskset", "-c", str(core)) for core in sorted(os.sched_getaffinity(0))[:2]
-)
 
 
 @contextmanager
 def proxy(*arguments, **options):
     with tempfile.TemporaryDirectory() as folder, proxied(*arguments, cwd=folder, **options) as it:
         yield it
-
-
-@contextmanager
-def direct(url):
-    yield url
-
-
-@contextmanager
-def through_ttft(url):
-    with proxy(url, launcher=OWN_CORE) as running:
-        yield running.url
-        fields = Path(f"/proc/{running.process.pid}/stat").read_text().split()
-        print(f"  ({(int(fields[13]) + int(fields[14])) / os.sysconf('SC_CLK_TCK'):.1f} s of CPU)")
-
-
-def through_nginx(url):
-    directives = "proxy_buffering off; proxy_http_version 1.1;"
-    return servers.nginx(url, directives, OWN_CORE)
-
-
-def added_ms(way, streams, requests, server_flags):
-    """The client's TTFT less the server's own, request by request. The two share a core."""
-    with tempfile.TemporaryDirectory() as folder:
-        with truth_server(server_flags, OTHER_CORE) as truth, way(truth.url) as url:
-            load = f"--concurrency {streams} --requests {requests} --output-tokens 48-80".split()
-            result = ttft_json("bench", url, *load, "--out", f"{folder}/r", launcher=OTHER_CORE)
-        assert not result["failed"]
-        logged = {entry["request_id"]: true_ms(entry) for entry in truth.log}
-        rows = exported(f"{folder}/r")[streams:]  # Past the opening burst.
-    added = [row["ttft_ms"] - row["send_lag_ms"] - logged[row["id"]] for row in rows]
-    p50, p99 = np.percentile(added, [50, 99])
-    return (
-        f"adds {p50:.2f} / {p99:.2f} ms at p50 / p99; {streams_held(truth.log):.0f} streams held; "
-        f"p99 gap {result['itl_ms']['p99']:.1f} ms"
-    )
-
-
-def overhead(streams=64, requests=900, server_flags=""):
-    for way in (direct, through_nginx, through_ttft):
-        print(f"{streams} streams, {way.__name__}:", added_ms(way, streams, requests, server_flags))
-
-
-def streams():
-    for count in (500, 1000):
-        overhead(count, 4 * count, "--itl-ms 50")
 
 
 def tenant_load(tenants, each, tokens, users):
@@ -155,6 +101,6 @@ def burst(seeds=3):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overhead, streams, tenants, killed, burst, engines)}
+    parts = {part.__name__: part for part in (tenants, killed, burst, engines)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -34,6 +34,8 @@ from ttft.net.open_files import raise_open_file_limit
 HOP_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
 ON_HOP_CORE = ("taskset", "-c", str(HOP_CORE))
 ROUNDS = 3
+WARM_UP_S = 4  # For all streams to begin, and for the painter to start.
+LOADS = ((64, 20), (500, 50), (1000, 50))  # Streams, and ms between tokens.
 MEAN_TOKENS = 64
 LONG_PROMPT_CHARS = 400_000  # About 100,000 tokens.
 VOCABULARY = ["".join(random.Random(n).choices("etaoinshrdlu", k=2 + n % 7)) for n in range(2000)]
@@ -64,14 +66,21 @@ def ttft_mending(url):
     return ttft(url, "--mend")
 
 
-def hop_cpu_s(pid="self"):
-    """Of all processes that this one has started, and theirs. So the painter's counts too."""
-    total_s = 0.0
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        if pid != "self":
-            total_s += int((task / "schedstat").read_text().split()[0]) / 1e9
-        total_s += sum(map(hop_cpu_s, (task / "children").read_text().split()))
-    return total_s
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return [child for task in tasks for child in (task / "children").read_text().split()]
+
+
+def cpu_s():
+    """Used so far by the hop, by its own children such as the painter, and by this process."""
+
+    def used_s(pids):
+        stats = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        return sum(int(path.read_text().split()[0]) for path in stats) / 1e9
+
+    hops = children_of("self")
+    helpers = [child for hop in hops for child in children_of(hop)]
+    return np.array([used_s(hops), used_s(helpers), time.process_time()])
 
 
 @contextmanager
@@ -97,7 +106,7 @@ def loaded(way, streams, gap_ms, seed):
         askers = [Asker(ends, url, bodies.__next__, timings) for _ in range(streams)]
         for asker in askers:
             ends.at(time.time_ns() + int(ends.draw.uniform(0, answer_s * 1e9)), asker.ask)
-        ends.run(answer_s + 1)
+        ends.run(WARM_UP_S)
         yield ends, url, timings
 
 
@@ -119,20 +128,21 @@ def spread(values_ms):
     return f"{p50:.2f} / {p99:.2f}"
 
 
-def streams(seconds=6, ways=(direct, nginx, ttft), loads=((64, 20), (1000, 50)), rounds=ROUNDS):
+def streams(seconds=6, ways=(direct, nginx, ttft), loads=LOADS, rounds=ROUNDS):
     for count, gap_ms in loads:
         print(f"{count} streams of {1000 // gap_ms} tokens a second. Added ms, at p50 / p99:")
         for seed, way in itertools.product(range(rounds), ways):
             with loaded(way, count, gap_ms, seed) as (ends, _, timings):
-                hop_s, own_s = hop_cpu_s(), time.process_time()
+                before_s = cpu_s()
                 ends.run(seconds, is_timing=True)
-                hop_s, own_s = hop_cpu_s() - hop_s, time.process_time() - own_s
+                hop_s, painter_s, own_s = cpu_s() - before_s
             print(
                 f"  {way.__name__:7} first token {spread(timings.first_ms)}, "
                 f"later {spread(timings.later_ms)}, at worst {max(timings.later_ms):.1f}; "
                 f"{timings.tokens / seconds:,.0f} tokens a second, "
                 f"{hop_s / timings.tokens * 1e6:.1f} µs of CPU each; "
-                f"busy: hop {hop_s / seconds:.0%}, load {own_s / seconds:.0%}",
+                f"busy: hop {hop_s / seconds:.0%}, painter {painter_s / seconds:.0%}, "
+                f"load {own_s / seconds:.0%}",
                 flush=True,
             )
 
