@@ -179,3 +179,13 @@ def test_skipping_the_decoding_of_alike_events_changes_nothing(events, is_padded
 
     alike, decoded = [0] * len(events), reading_of(range(len(events)), at_once=1)
     assert reading_of(alike, at_once=1) == reading_of(alike, at_once=2) == decoded
+
+
+def test_a_long_event_is_read_whole_from_many_reads():
+    text = "".join(map(str, range(50_000)))
+    wire = b'data: {"choices":[{"delta":{"content":"%b"}}]}\n\n' % text.encode()
+    parser = StreamParser(OPENAI_CHAT)
+    parser.reading.texts = []
+    for start in range(0, 2 * len(wire), 4000):
+        parser.feed((2 * wire)[start : start + 4000], 1)
+    assert parser.reading.texts == [text, text]

@@ -1,6 +1,7 @@
 """Splitting a response body into event payloads, wherever the reads happen to end."""
 
 MAX_EVENT_BYTES = 1 << 24
+_BLOCK_BYTES = 1 << 16
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -13,6 +14,9 @@ class JsonLines:
 
     def __init__(self) -> None:
         self._partial = bytearray()
+        # What came of a long line before that. One buffer would be copied whole as it grew.
+        self._blocks: list[bytearray] = []
+        self._block_bytes = 0
         self._after_cr = False
         self._first_line = True
 
@@ -25,7 +29,7 @@ class JsonLines:
 
     def leftover(self) -> bytes:
         """What the stream held that was no whole event."""
-        return bytes(self._partial)
+        return b"".join([*self._blocks, self._partial])
 
     def _lines(self, data: bytes) -> list[bytes]:
         if not data:
@@ -39,17 +43,29 @@ class JsonLines:
         rest = lines.pop()
         if lines:
             if self._partial:
-                lines[0] = bytes(self._partial) + lines[0]
-                self._partial.clear()
+                lines[0] = b"".join([*self._blocks, self._partial, lines[0]])
+                self._drop_partial()
             if self._first_line:
                 lines[0] = lines[0].removeprefix(_BYTE_ORDER_MARK)
                 self._first_line = False
         if rest:
-            self._partial += rest
-            if len(self._partial) > MAX_EVENT_BYTES:
-                self._partial.clear()
-                raise EventTooLargeError
+            self._extend_partial(rest)
         return lines
+
+    def _extend_partial(self, data: bytes) -> None:
+        if len(self._partial) > _BLOCK_BYTES:
+            self._blocks.append(self._partial)
+            self._block_bytes += len(self._partial)
+            self._partial = bytearray()
+        self._partial += data
+        if self._block_bytes + len(self._partial) > MAX_EVENT_BYTES:
+            self._drop_partial()
+            raise EventTooLargeError
+
+    def _drop_partial(self) -> None:
+        self._partial.clear()
+        self._blocks.clear()
+        self._block_bytes = 0
 
 
 class ServerSentEvents(JsonLines):
@@ -98,7 +114,7 @@ class ServerSentEvents(JsonLines):
         return not (self._partial or self._after_cr or self._is_error) and self._data is None
 
     def leftover(self) -> bytes:
-        return bytes(self._stray + self._partial)
+        return bytes(self._stray) + super().leftover()
 
     @staticmethod
     def _as_error(payload: bytes) -> bytes:

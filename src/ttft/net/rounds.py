@@ -15,7 +15,7 @@ MIN_GAP_NS = 8_000_000
 # Each read may end an answer, and so start a request: half a millisecond of work. Many of those in
 # a row would keep a first token unread until the second joined it, and took its stamp.
 _READS_BEFORE_YIELDING = 12
-_PROMPT_READS = 6  # A first token waits for so many others at most.
+_PROMPT_READS = 5  # A first token waits for so many others at most.
 
 
 class Rounds:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 Steps = Iterator[None]  # A generator, which yields wherever it may be interrupted.
 
-_HEAD_START_S = 0.002  # For the next request of a client that has just had its answer.
+# For the next request of a client that has just had its answer. Jobs also cost less in a row.
+_HEAD_START_S = 0.02
 _SLICE_S = 0.0002
 _MOST_WAITING = 32  # Each holds a request in memory.
 
