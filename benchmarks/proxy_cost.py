@@ -115,8 +115,8 @@ def prose(draw, chars):
     return "".join(lines)[:chars]
 
 
-def body_of(messages):
-    return json.dumps({"model": "m", "stream": True, "messages": messages}).encode()
+def body_of(messages, **more):
+    return json.dumps({"model": "m", "stream": True, "messages": messages, **more}).encode()
 
 
 def short_body(draw):
@@ -157,14 +157,43 @@ def conversation(system_chars, messages, turns):
         for n in range(messages + 2 * turns)
     ]
     for turn in range(turns):
-        clocked = {"role": "system", "content": f"You help.\nThe time is 12:{turn:02}.\n{system}"}
-        yield body_of([clocked, *said[: messages + 2 * turn]])
+        yield body_of([clocked(system, turn), *said[: messages + 2 * turn]])
+
+
+def agent_steps(calls, turns):
+    """The same for an agent, whose 40 tools also come in a new order each time."""
+    draw = random.Random(0)
+    system = prose(draw, 12_000)
+
+    def tool(number):
+        fields = {name: {"type": "string", "description": prose(draw, 100)} for name in "abcde"}
+        schema = {"type": "object", "properties": fields, "required": ["a"]}
+        function = {"name": f"tool{number}", "description": prose(draw, 500), "parameters": schema}
+        return {"type": "function", "function": function}
+
+    tools = list(map(tool, range(40)))
+    said = [{"role": "user", "content": prose(draw, 200)}]
+    result_chars = (LONG_PROMPT_CHARS - len(system) - len(json.dumps(tools))) // calls - 200
+    for number in range(calls + turns):
+        function = {"name": "tool0", "arguments": json.dumps({"a": prose(draw, 100)})}
+        call = {"id": f"call{number}", "type": "function", "function": function}
+        said.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        result = prose(draw, result_chars)
+        said.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    for turn in range(turns):
+        draw.shuffle(tools)
+        yield body_of([clocked(system, turn), *said[: 1 + 2 * (calls + turn)]], tools=tools)
+
+
+def clocked(system, turn):
+    return {"role": "system", "content": f"You help.\nThe time is 12:{turn:02}.\n{system}"}
 
 
 SHAPES = {
     "one long system prompt": partial(conversation, LONG_PROMPT_CHARS, 1),
     "500 messages": partial(conversation, 12_000, 501),
     "3,000 messages": partial(conversation, 12_000, 3001),
+    "250 calls of 40 tools": partial(agent_steps, 250),
 }
 
 
