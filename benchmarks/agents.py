@@ -86,19 +86,30 @@ def on_real_model(program, arguments, flags):
         print(said, flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+def agents_parser(description):
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     for agent in ("aider", "opencode", "codex", "qwen-code"):
         parser.add_argument(f"--{agent}", metavar="PATH")
     parser.add_argument("--slots", type=int, default=1, help="Prompts that the server keeps.")
-    parser.add_argument("--real-model", action="store_true")
-    parser.add_argument("--gguf", help="For --real-model. Default: the demo model.")
     parser.add_argument("--out", type=Path, default=Path("ttft-runs/agents"))
+    return parser
+
+
+def parsed_offline(parser):
+    """Also returns the flags that are left for `ttft run`."""
     arguments, flags = parser.parse_known_args()
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("Agents call home. Run this in a network namespace that has loopback only.")
     arguments.out = arguments.out.absolute()
     arguments.out.mkdir(parents=True, exist_ok=True)
+    return arguments, flags
+
+
+def main():
+    parser = agents_parser(__doc__)
+    parser.add_argument("--real-model", action="store_true")
+    parser.add_argument("--gguf", help="For --real-model. Default: the demo model.")
+    arguments, flags = parsed_offline(parser)
     if arguments.real_model:
         return on_real_model(arguments.aider, arguments, flags)
 

@@ -63,6 +63,7 @@ def _aider(program, url, flags, lines):
     command += ["--no-analytics", "--no-check-update", "--no-show-model-warnings"]
     command += ["--no-show-release-notes", "--yes-always", "--no-pretty", "--no-fancy-input"]
     environment = {"OPENAI_API_BASE": f"{url}/v1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    environment["PYTHONHASHSEED"] = "0"  # Its map otherwise differs from run to run.
     return [Session(command, environment, typed="\n".join([*lines, "/exit\n"]))]
 
 

@@ -76,8 +76,9 @@ def ttft_serve(gguf, flags=""):
 
 
 @contextmanager
-def ollama(gguf, other_models=(), threads=THREADS, **settings):
+def ollama(gguf, other_models=(), threads=THREADS, template=None, **settings):
     """With the model `demo`, and any others as (name, GGUF), created and not yet loaded."""
+    templated = f'TEMPLATE """{template}"""\n' if template else ""
     port = free_port()
     with tempfile.TemporaryDirectory() as home:
         environment = os.environ | {
@@ -89,7 +90,7 @@ def ollama(gguf, other_models=(), threads=THREADS, **settings):
         with serving(["ollama", "serve"], port, "/api/version", environment) as url:
             modelfile = Path(home) / "Modelfile"
             for name, path in [("demo", gguf), *other_models]:
-                modelfile.write_text(f"FROM {path}\nPARAMETER num_thread {threads}\n")
+                modelfile.write_text(f"FROM {path}\nPARAMETER num_thread {threads}\n{templated}")
                 create = ["ollama", "create", name, "-f", modelfile]
                 subprocess.run(create, env=environment, check=True, capture_output=True)
             yield url
