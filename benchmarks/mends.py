@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 from benchmarks import servers
 from benchmarks.mends_cases import CASES, go_template, jinja_template
+from benchmarks.mends_model import with_fewer_layers
 from benchmarks.real_faults_apps import OllamaChat, OpenAiChat
 from tests.support.processes import exported, proxied
 
@@ -129,12 +130,15 @@ def main():
     parser.add_argument("--pause", type=float, metavar="SECONDS", help="default: the case's own")
     parser.add_argument("--threads", default=servers.THREADS)
     parser.add_argument("--gguf", help="default: the demo model")
+    parser.add_argument("--layers", type=int, help="keep only so many of the model's layers")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the proxy's records here")
     options = parser.parse_args()
     options.gguf = options.gguf or servers.demo_gguf()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.keep or scratch).absolute()
         folder.mkdir(parents=True, exist_ok=True)
+        if options.layers:
+            options.gguf = with_fewer_layers(options.gguf, options.layers, f"{scratch}/cut.gguf")
         for name in options.only or CASES:
             for server in CASES[name].servers:
                 if options.server in (None, server):

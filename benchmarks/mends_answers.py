@@ -2,7 +2,7 @@
 
     python -m benchmarks.mends_answers --gguf SMOLLM2_360M [--seed N] [--conversations N]
 
-The same requests go to llama-server directly and through the proxy. Their history holds the
+The same requests go to `ttft serve` directly and through the proxy. Their history holds the
 answers that were right at the time, so neither side is led astray by its own earlier mistakes.
 """
 
@@ -149,12 +149,11 @@ def main():
     parser.add_argument("--gguf", required=True)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--conversations", type=int, default=4, help="of each form")
-    parser.add_argument("--threads", default=servers.THREADS)
     options = parser.parse_args()
 
     rng, asked, right = random.Random(options.seed), Counter(), Counter()
     with (
-        servers.llama_server(options.gguf, "-np 1 -c 2048", options.threads) as url,
+        servers.ttft_serve(options.gguf) as url,
         proxied(url, "--mend-only", "changing-text", "--quiet", "--out", "/dev/null") as proxy,
     ):
         for number in range(options.conversations):

@@ -63,7 +63,7 @@ def healthy(chat):
 
 def clock(chat):
     """As if each turn took a person 41 s."""
-    for history, now_s in zip(_turns(chat), count(time.time(), 41), strict=False):
+    for history, now_s in zip(_turns(chat), count(1_700_000_000, 41), strict=False):
         yield _answer(chat, history, f"The time is {time.ctime(now_s)}.\n")
 
 
