@@ -115,7 +115,7 @@ CASES = {
     "nonce": Case(nonce, 10),
     "tools": Case(shuffled_tools, 10),
     "num-ctx": Case(fitted_context, 10, servers=("ollama",)),
-    "side-requests": Case(titles, 3, pause_s=25),
-    "thinking": Case(long_answers, 3, pause_s=6, drops_thinking=True),
+    "side-requests": Case(titles, 3, pause_s=12),
+    "thinking": Case(long_answers, 3, pause_s=4, drops_thinking=True),
     "healthy": Case(healthy, 0.98),
 }
