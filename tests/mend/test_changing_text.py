@@ -139,6 +139,23 @@ def test_old_notes_do_not_fill_the_context():
     assert max(extra_chars) < 9000 and len(misses(sent)) <= 5
 
 
+@pytest.mark.parametrize("reports_cache", [True, False])
+def test_cached_notes_do_not_count_as_spared(reports_cache):
+    """The server's tokens are characters here. With aider's map, notes were most of the claim."""
+    asked, _ = converse(lambda _: RULES[:2000], context_at=listing, turns=30)
+    mender, claimed, spared = Mender(list(Mend)), 0, 0
+    last_asked = last_sent = ""
+    for body in asked:
+        mended = mender.mend(api_named("openai-chat"), body, "m", "key", UNKNOWN)
+        own, sent = as_read(body), as_read(mended.body)
+        cached = common_length(last_sent, sent)
+        mendings, _ = mender.settle(mended, len(sent), cached if reports_cache else None)
+        claimed += sum(each.spared_tokens for each in mendings)
+        spared += (len(own) - common_length(last_asked, own)) - (len(sent) - cached)
+        last_asked, last_sent = own, sent
+    assert claimed == pytest.approx(spared, rel=0.2)
+
+
 def test_a_new_conversation_shares_the_opening_and_none_of_the_values():
     mender = Mender(list(Mend))
     _, first = converse(SYSTEMS["clock"], mender=mender)

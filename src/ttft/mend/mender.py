@@ -56,6 +56,7 @@ class Mended:
     scope: str
     steps: dict[Mend, tuple[Body, Body]] = field(default_factory=dict)  # Before and after each.
     unmended_tokens: float = 0.0  # That a cache would serve of the client's own.
+    added_tokens: float = 0.0  # Of notes. That a cache serves them again spares nothing.
     foreseen_tokens: dict[Mend, float] = field(default_factory=dict)  # That each should spare.
 
     @property
@@ -126,13 +127,17 @@ class Mender:
         shared_tokens = mended.unmended_tokens = self._unmended.shared_tokens(mended.outline)
         for mend, cache in self._after.items():
             rewritten = self._rewritten(mend, chat, name) if chat and mend in is_on else None
+            length_tokens = mended.outline.tokens
             if rewritten:
                 chat = Chat.of(api, rewritten, earlier=chat)
                 mended.take(mend, rewritten)
                 mended.outline = outlined(rewritten, chat)
             before_tokens, shared_tokens = shared_tokens, cache.shared_tokens(mended.outline)
-            if rewritten or abs(shared_tokens - before_tokens) >= WORTH_SHARING_TOKENS:
-                mended.foreseen_tokens[mend] = shared_tokens - before_tokens
+            added_tokens = mended.outline.tokens - length_tokens
+            mended.added_tokens += added_tokens
+            spared_tokens = shared_tokens - before_tokens - added_tokens
+            if rewritten or abs(spared_tokens) >= WORTH_SHARING_TOKENS:
+                mended.foreseen_tokens[mend] = spared_tokens
         _credit_order_with_tools(mended)
         if Mend.STEADY_OPTIONS in is_on and api == OLLAMA:
             steadied, spares = self._context.mended(mended.body, model, mended.outline.tokens)
@@ -153,7 +158,8 @@ class Mender:
         foreseen_tokens = scale * sum(max(each, 0) for each in mended.foreseen_tokens.values())
         share = 1.0
         if cached_tokens is not None and foreseen_tokens:
-            share = min(max(cached_tokens - scale * mended.unmended_tokens, 0) / foreseen_tokens, 1)
+            gained_tokens = cached_tokens - scale * (mended.unmended_tokens + mended.added_tokens)
+            share = min(max(gained_tokens, 0) / foreseen_tokens, 1)
         if cached_tokens == 0 and mended.unmended_tokens + foreseen_tokens >= _LEAST_CACHED_TOKENS:
             scope.has_missed = True
         mendings = []
