@@ -63,6 +63,11 @@ class Mended:
     def is_rewritten(self) -> bool:
         return bool(self.steps)
 
+    @property
+    def asked_tokens(self) -> float:
+        """Of the client's own request."""
+        return max(self.outline.tokens - self.added_tokens, 1)
+
     def take(self, mend: Mend, body: Body) -> None:
         self.steps[mend] = (self.body, body)
         self.body = body

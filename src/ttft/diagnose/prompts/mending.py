@@ -56,7 +56,9 @@ class MendTrial:
         mended = self._mender.mend(api, logged.body, logged.model, None, self._terms.provider)
         if mended is None:
             return
-        mendings, _ = self._mender.settle(mended, logged.tokens, cached_tokens=None)
+        growth = mended.outline.tokens / mended.asked_tokens  # The log counted no notes.
+        sent_tokens = round(logged.tokens * growth) if logged.tokens else None
+        mendings, _ = self._mender.settle(mended, sent_tokens, cached_tokens=None)
         for mending in mendings:
             gain = self._gains.setdefault(mending.name, MendGain(name=mending.name))
             gain.requests += 1
@@ -69,8 +71,8 @@ class MendTrial:
 
 
 def _saved_ms(logged: Logged, mended: Mended, spared_tokens: int, terms: Terms) -> float:
-    tokens = logged.tokens or mended.outline.tokens
-    cached_tokens = mended.unmended_tokens * tokens / max(mended.outline.tokens, 1)
+    tokens = logged.tokens or mended.asked_tokens
+    cached_tokens = mended.unmended_tokens * tokens / mended.asked_tokens
     after_ms = terms.prefill_ms(tokens, min(cached_tokens + spared_tokens, tokens))
     return terms.prefill_ms(tokens, cached_tokens) - after_ms
 
