@@ -110,4 +110,10 @@ def _ordered_as(model: Any, value: Any, field: str) -> Any:
     in_order = value  # One that was only added to is left as its client has it.
     if known != sorted(known):
         in_order = sorted(value, key=lambda item: places.get(_name(item), len(places)))
-    return [_ordered_as(by_name.get(_name(item)), item, "") for item in in_order]
+    return [_item_ordered_as(by_name.get(_name(item)), item) for item in in_order]
+
+
+def _item_ordered_as(model: Any, item: Any) -> Any:
+    """Most tools are already in order within, which is far quicker to check than to bring about."""
+    is_in_order = msgspec.json.encode(model) == msgspec.json.encode(item)
+    return item if is_in_order else _ordered_as(model, item, "")
