@@ -22,7 +22,7 @@ from benchmarks import servers
 from benchmarks.mends_cases import CASES, go_template, jinja_template
 from benchmarks.mends_model import with_fewer_layers
 from benchmarks.real_faults_apps import OllamaChat, OpenAiChat
-from tests.support.processes import exported, proxied
+from tests.support.processes import proxied
 
 _CONTEXT_TOKENS = 8192
 _POST = re.compile(rb"POST [^\r]*\r\n.*?\r\n\r\n([^\r]*})", re.DOTALL)
@@ -97,18 +97,26 @@ def run(name, server, options, folder):
         proxy = stack.enter_context(proxied(upstream, "--mend", "--quiet", "--out", records))
         client = OllamaChat if server == "ollama" else OpenAiChat
         direct, mended = client(direct_url, {}), client(proxy.url, {})
-        take_turns(case, direct, mended, options)
+        try:
+            take_turns(case, direct, mended, options)
+        finally:  # The turns that were taken before a Ctrl-C are worth having.
+            if min(len(direct.waits_ms), len(mended.waits_ms)) > 1:
+                print_waits(f"{name} on {server}", case, direct, mended)
+                print_traffic(heard_direct, heard_mended)
 
+
+def print_waits(title, case, direct, mended):
     direct_ms = statistics.median(direct.waits_ms[1:])
     mended_ms = statistics.median(mended.waits_ms[1:])
     print(
-        f"{name} on {server}: {direct_ms:,.0f} ms without, {mended_ms:,.0f} ms with: "
+        f"{title}: {direct_ms:,.0f} ms without, {mended_ms:,.0f} ms with: "
         f"{direct_ms / mended_ms:.2f} times sooner (target {case.target_ratio:g})"
     )
     for label, chat in (("without", direct), ("with", mended)):
         print(f"  turns {label}, ms:", *(f"{wait_ms:.0f}" for wait_ms in chat.waits_ms))
-    rows = exported(records)
-    print("  tokens in/out:", *(f"{row['input_tokens']}/{row['output_tokens']}" for row in rows))
+
+
+def print_traffic(heard_direct, heard_mended):
     asked, sent_on = _bodies(heard_direct), _bodies(heard_mended)
     print(
         f"  bodies that both servers got to the byte: {(asked & sent_on).total()} "
