@@ -14,6 +14,7 @@ from ttft.cli import (
     doctor,
     estimate,
     export,
+    fix,
     lint,
     proxy,
     pull,
@@ -36,6 +37,7 @@ app = typer.Typer(
 )
 for command in (
     doctor.doctor,
+    fix.fix,
     diagnose.diagnose,
     lint.lint,
     bench.bench,

@@ -1,10 +1,11 @@
 """The live view of a run: one line, cheap enough to draw beside the timing."""
 
+import math
 import shutil
 import sys
 import time
 from collections import deque
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
@@ -13,8 +14,11 @@ from ttft.record.record import Record
 from ttft.record.run import Probe
 from ttft.render.terminal import new_console
 from ttft.runs.observer import Observer
-from ttft.units import duration
+from ttft.units import counted, duration
 from ttft.workload.load import Load
+
+if TYPE_CHECKING:
+    from ttft.diagnose.verdicts.fix import ChangeTrial
 
 _RECENT = 200
 _REDRAW_S = 0.25
@@ -83,9 +87,7 @@ class BenchProgress(Notices):
         return "  ".join(parts)
 
     def _draw(self, line: str) -> None:
-        if self._is_live:
-            width = shutil.get_terminal_size().columns - 1
-            print(f"\r\x1b[K{line[:width]}", end="", file=sys.stderr, flush=True)
+        _draw_over(line, self._is_live)
 
 
 class DoctorProgress(Notices):
@@ -131,3 +133,53 @@ class DoctorProgress(Notices):
         self._progress.update(
             self._task, completed=elapsed_s, detail=f"{self._requests} requests{last}"
         )
+
+
+class FixProgress(Notices):
+    """A line for each trial that has ended, and on a terminal a live one for the present."""
+
+    def __init__(self) -> None:
+        self._is_live = sys.stderr.isatty()
+        self._change = ""
+        self._requests = 0
+        self._started_s = self._ends_s = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _draw_over("", self._is_live)
+
+    def on_notice(self, text: str) -> None:
+        _draw_over("", self._is_live)
+        say(text)
+
+    def on_trial(self, change: str, left_s: float) -> None:
+        self._change, self._requests, self._ends_s = change, 0, time.monotonic() + left_s
+        if self._is_live:
+            _draw_over(self._line(), self._is_live)
+        else:
+            say(self._line())
+
+    def on_trial_end(self, trial: "ChangeTrial") -> None:
+        from ttft.render.fix import trial_line
+
+        self.on_notice(f"{time.monotonic() - self._started_s:4.0f} s  {trial_line(trial)}")
+
+    def on_record(self, record: Record) -> None:
+        self._requests += 1
+        last = f", the last {duration(record.ttft_ms)}" if record.ttft_ms else ""
+        _draw_over(f"{self._line()}  {counted(self._requests, 'request')}{last}", self._is_live)
+
+    def _line(self) -> str:
+        now_s = time.monotonic()
+        minutes = math.ceil(max(self._ends_s - now_s, 1) / 60)
+        return f"{now_s - self._started_s:4.0f} s  {self._change} (up to {minutes} min left)"
+
+
+def _draw_over(line: str, is_live: bool) -> None:
+    """In place of the last line that was drawn so."""
+    if is_live:
+        width = shutil.get_terminal_size().columns - 1
+        shown = "".join(filter(str.isprintable, line))[:width]
+        print(f"\r\x1b[K{shown}", end="", file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ from ttft.record.table import Mask
 
 DEFAULT_TARGET_MS = 300.0  # About where people notice a wait.
 # A smaller gain is not worth a user's attention, nor safe from the scheduler's noise.
+READING_PACE_MS = 100.0  # Tokens that come faster than this outrun a reader.
 MIN_GAIN_MS = 50.0
 # What is left of a round trip within one region.
 NEARBY_ROUND_TRIP_MS = 2.0

@@ -59,12 +59,10 @@ def choose_reference(
 
 def read_own_requests(path: Path) -> OwnRequests:
     """From request bodies, ttft's records, or one prompt as plain text."""
-    if path.is_file():  # A pipe can be read only once, so it must hold bodies.
-        blocks = text_blocks(path)
-        opening = next(blocks, "")
-        if _is_plain_text(opening, path):
-            text = "".join(chain([opening], blocks)).strip()
-            return _from_bodies([{"messages": [{"role": "user", "content": text}]}], [])
+    if body := plain_prompt(path):
+        return _from_bodies([body], [])
+    if path.is_file():
+        opening = next(text_blocks(path), "")
         if opening.partition("\n")[0].replace(" ", "").startswith(_OWN_LINES):
             records = list(islice(stream_records(path, Run(None, [])), _MAX_BODIES))
             if kept := [each for each in records if each.body and segments_of(each.body)]:
@@ -72,6 +70,16 @@ def read_own_requests(path: Path) -> OwnRequests:
             return _from_lengths(records, path)
     logged = islice(read_logged(path, with_times=False), _MAX_BODIES)
     return _from_bodies([each.body for each in logged], [])
+
+
+def plain_prompt(path: Path) -> Body | None:
+    """A request of the file's whole text, unless that is JSON."""
+    if not path.is_file():  # A pipe can be read only once, so it must hold bodies.
+        return None
+    blocks = text_blocks(path)
+    if not _is_plain_text(opening := next(blocks, ""), path):
+        return None
+    return {"messages": [{"role": "user", "content": "".join(chain([opening], blocks)).strip()}]}
 
 
 def _is_plain_text(opening: str, path: Path) -> bool:

@@ -27,6 +27,10 @@ def samples_needed(share: float) -> int:
 
 def t_quantile(probability: float, freedom: int) -> float:
     """Student's t by Fisher's expansion, which is within 1% from five degrees of freedom."""
+    if freedom == 1:
+        return math.tan(math.pi * (probability - 0.5))
+    if freedom == 2:
+        return (2 * probability - 1) / math.sqrt(2 * probability * (1 - probability))
     z = NormalDist().inv_cdf(probability)
     terms = (
         (z**3 + z) / 4,

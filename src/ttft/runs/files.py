@@ -42,6 +42,17 @@ def readable(out: Path) -> Iterator[Path]:
             write_file(out, records)
 
 
+def check_writable(folder: Path) -> None:
+    """Makes it, before a long run that will write there."""
+    import tempfile
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Can't write in {folder}: {error.strerror}.") from None
+
+
 def write_page(path: Path, report: "Report") -> None:
     from ttft.render.html import page_of
 

@@ -91,10 +91,17 @@ def freshened(body: Body, specimen: Specimen, words: str) -> Body:
     spots += [(each.text, 0) for each in segments[place + 1 :]]
     for text, at in spots:
         fresh = f"{text[:at]} {words} {text[at:]}" if at else f"{words} {text}"
-        for name in (*INSTRUCTION_FIELDS, *PROMPT_FIELDS):
-            if (value := _replaced(body.get(name), text, fresh)) != body.get(name):
-                return {**body, name: value}
+        if changed := with_text_replaced(body, text, fresh):
+            return changed
     return body
+
+
+def with_text_replaced(body: Body, old: str, new: str) -> Body | None:
+    """None if no instruction or message has that whole text."""
+    for name in (*INSTRUCTION_FIELDS, *PROMPT_FIELDS):
+        if (value := _replaced(body.get(name), old, new)) != body.get(name):
+            return {**body, name: value}
+    return None
 
 
 def _in_tools(body: Body, words: str) -> Body | None:

@@ -17,6 +17,7 @@ from ttft.diagnose.finding import Claim, Finding
 from ttft.diagnose.ledger import Origin, Phase
 from ttft.diagnose.mended import mends_that_were_on, totals_of
 from ttft.diagnose.reading import caveats
+from ttft.diagnose.thresholds import READING_PACE_MS
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.groups import groups_of
 from ttft.diagnose.traffic.keeping import Assumptions, keep_books
@@ -39,7 +40,6 @@ from ttft.record.record import FailureKind
 from ttft.record.table import Table
 from ttft.units import counted, duration
 
-_READING_PACE_MS = 100.0  # Tokens that come faster than this outrun a reader.
 _RANKING_SHARE = 0.25  # Findings are ranked at the first percentile that one cuts by this much.
 _EXPLAINED_TURNS = 10_000  # Explaining more, unasked, would take seconds.
 _HIDDEN_SHARE = 0.0005  # A smaller phase would only lengthen the waterfall.
@@ -326,7 +326,7 @@ def _verdict(group: Group, failures: dict[FailureKind, int], traffic: Traffic) -
         return text
     if group.itl_ms is None:
         return text
-    if group.itl_ms <= _READING_PACE_MS:
+    if group.itl_ms <= READING_PACE_MS:
         return (
             f"{text} Decoding is not the problem: tokens then come every {duration(group.itl_ms)}."
         )

@@ -1,0 +1,1 @@
+"""Trying changes to a server or its requests, and keeping those that are proved."""
