@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 install: .venv/engine-installed
 
 demo: install
-	$(BIN)/ttft doctor
+	$(BIN)/ttft fix
 
 example: install
 	@$(INSTALL) --editable '.[example]'

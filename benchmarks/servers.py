@@ -96,6 +96,18 @@ def ollama(gguf, other_models=(), threads=THREADS, template=None, **settings):
             yield url
 
 
+def vllm_variables():
+    return {
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",  # Its front end needs a core too.
+    }
+
+
 @contextmanager
 def vllm(program, flags=""):
     """A CPU build, serving the model `demo`."""
@@ -104,17 +116,7 @@ def vllm(program, flags=""):
     command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", 2048]
     command += ["--dtype", "float32", "--enforce-eager", *flags.split()]
     with tempfile.TemporaryDirectory() as home:
-        environment = {
-            "PATH": os.environ["PATH"],
-            "HOME": home,
-            "HF_HUB_OFFLINE": "1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_CPU_KVCACHE_SPACE": "2",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "OMP_NUM_THREADS": "1",  # Its front end needs a core too.
-        }
+        environment = {"PATH": os.environ["PATH"], "HOME": home, **vllm_variables()}
         with serving(command, port, "/v1/models", environment) as url:
             yield url
 
