@@ -46,15 +46,21 @@ CASES = {
     ],
     "ollama": [
         Case("chat", "OLLAMA_KEEP_ALIVE=0", "OLLAMA_FLASH_ATTENTION=1"),
-        Case("documents", "OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q4_0", "OLLAMA_FLASH_ATTENTION=1"),
-        Case("two chats", "OLLAMA_NUM_PARALLEL=1", "OLLAMA_FLASH_ATTENTION=1 OLLAMA_NUM_PARALLEL=2"),
+        Case(
+            "documents",
+            "OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q4_0",
+            "OLLAMA_FLASH_ATTENTION=1",
+        ),
+        Case(
+            "two chats", "OLLAMA_NUM_PARALLEL=1", "OLLAMA_FLASH_ATTENTION=1 OLLAMA_NUM_PARALLEL=2"
+        ),
     ],
     "vllm": [
         Case("chat", "--no-enable-prefix-caching", ""),
         Case("burst", "--max-num-seqs 1", ""),
         Case("documents", "--max-num-batched-tokens 16 --max-num-seqs 4", ""),
     ],
-}  # fmt: skip
+}
 GRID = {
     "-t": ["1", THREADS, str(2 * int(THREADS))],
     "-ub": ["8", "32", "128", "512"],
@@ -67,7 +73,7 @@ GRID = {
 
 
 def waves_of(workload):
-    """Lists of messages that are sent together, all new to any cache, and the waves to leave out."""
+    """Prompts that are sent together, all new to any cache, and how many waves to leave out."""
     words = FreshText().words
     if workload in ("documents", "burst"):
         size, tokens = (BURST, 60) if workload == "burst" else (1, 600)
@@ -214,7 +220,7 @@ def well_set(program, arguments):
 
 
 def random_search(program, cases, arguments):
-    """The share of random settings that reach the gain gives the starts that such a search expects."""
+    """The share of random settings that reach the gain gives the starts to be expected."""
     rng = random.Random(0)
     for case in cases:
         bad, best = program.with_settings(case.bad), program.with_settings(case.best)

@@ -107,7 +107,8 @@ class Search:
         return Bout(self.verdict.start, after, duel, LEAST_PAIRS, self._keeps_pauses)
 
     def _search_ends_s(self, alteration: Alteration) -> float:
-        if alteration.changes_answers:
+        """One trial that can't be confirmed is better than none."""
+        if alteration.changes_answers or not self.verdict.trials:
             return self.deadline_s
         least_s = self._least_s(self._confirming(self.verdict.winner)) + self.ring.venues.start_s
         return self.deadline_s - max(least_s, _CONFIRMING_SHARE * self.budget_s)
@@ -125,8 +126,8 @@ class Search:
             return f"{MOST_STARTS} starts of the server are the most"
         if self._least_tokens(bout) * (1 + to_confirm) > self.ring.manner.budget.tokens_left:
             return "it did not fit --max-total-tokens"
-        if time.monotonic() + self._least_s(bout) > self._search_ends_s(alteration):
-            return "it did not fit --budget"
+        if time.monotonic() + (least_s := self._least_s(bout)) > self._search_ends_s(alteration):
+            return f"it would take about {least_s:.0f} s, which did not fit --budget"
         return None
 
     async def _try(self, alteration: Alteration) -> None:
