@@ -1,16 +1,11 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ttft.cli import options
 from ttft.cli.output import emit, refuse_to_overwrite
 from ttft.errors import InputError
-
-if TYPE_CHECKING:
-    from ttft.diagnose.traffic.keeping import Assumptions
-    from ttft.inputs.sources import Loaded
-    from ttft.render.blocks import Report
 
 _NAMED_FILES = 5
 _PERCENTILES = ("p50", "p95", "p99")
@@ -79,40 +74,33 @@ def diagnose(
     from ttft.cli.report import show_examination
     from ttft.diagnose.traffic.keeping import Assumptions
     from ttft.diagnose.verdicts.traffic import diagnose_traffic
+    from ttft.diagnose.verdicts.turns import diagnose_turns
     from ttft.inputs.profile import read_profile
     from ttft.render.traffic import traffic_report
+    from ttft.render.turns import turns_report
+    from ttft.runs.follow_up import after_traffic
 
     paths = list(map(Path, files))
     refuse_to_overwrite([*paths, profile] if profile else paths, html)
     assumptions = Assumptions(target, read_profile(profile) if profile else None, shared)
     loaded = options.load_files(paths, column_names, is_unbroken=turns)
     source = ", ".join(path.name for path in paths[:_NAMED_FILES])
+    replayable = [] if column_names else paths  # `ttft fix` has no --column.
     if turns:
-        report, json = _explained(loaded, assumptions, percentile, by, source)
+        explained = diagnose_turns(loaded, assumptions, percentile, by)
+        fix = after_traffic(explained.traffic, replayable, loaded.info)
+        report, json = turns_report(explained, source, fix), explained.to_json()
     elif loaded.info and loaded.info.examination:  # Experiments are no traffic.
         return show_examination(paths[0], {}, html, as_json)
     else:
         result = diagnose_traffic(loaded, assumptions, percentile, by)
-        report, json = traffic_report(result, source), result.to_json()
+        fix = after_traffic(result, replayable, loaded.info)
+        report, json = traffic_report(result, source, fix), result.to_json()
     if html:
         from ttft.runs.saved_conversations import saved_conversations
 
         report.blocks[1:1] = saved_conversations(paths, loaded, assumptions)
-    emit(report, json, as_json=as_json, html=html)
-
-
-def _explained(
-    loaded: "Loaded",
-    assumptions: "Assumptions",
-    percentile: str | None,
-    by: str | None,
-    source: str,
-) -> tuple["Report", dict[str, object]]:
-    from ttft.diagnose.verdicts.turns import diagnose_turns
-    from ttft.render.turns import turns_report
-
-    result = diagnose_turns(loaded, assumptions, percentile, by)
-    return turns_report(result, source), result.to_json()
+    emit(report, json | fix.to_json(), as_json=as_json, html=html)
 
 
 def _watch(

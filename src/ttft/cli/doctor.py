@@ -103,6 +103,7 @@ def doctor(
         hardware=hardware,
         weights=weights,
         like=own_requests,
+        like_file=like if (input_tokens, shared_tokens, output_tokens) == (None,) * 3 else None,
         behind=behind,
         behind_model=behind_model,
         behind_api_key_env=behind_api_key_env,
@@ -110,7 +111,7 @@ def doctor(
     patient = endpoint_flags.options(url or checkup.EMBEDDED)
     with DoctorProgress(budget) as progress:
         result = checkup.doctor(patient, settings, out or default_path("doctor"), progress)
-    report = doctor_report(result.diagnosis)
+    report = doctor_report(result.diagnosis, result.fix)
     emit(report, result.to_json(), as_json=as_json, files={"Page": result.page})
     if result.diagnosis.has_failures:
         raise typer.Exit(1)

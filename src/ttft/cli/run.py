@@ -3,6 +3,7 @@ import os
 import shlex
 import sys
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,22 +67,26 @@ def run_command(
             remove_if_empty(out)
     with suppress(OSError):  # The terminal may be gone.
         try:
-            _print_summary(ended, wiring, out)
+            _print_summary(ended, wiring, out, flags.ca_file)
         except Exception as error:  # Whatever it is, the command's status stands.
             warn(f"The summary failed with {type(error).__name__}. The records are in {out}.")
     exit_as(ended.status)
 
 
-def _print_summary(ended: "WrappedRun", wiring: "Wiring", out: Path) -> None:
+def _print_summary(ended: "WrappedRun", wiring: "Wiring", out: Path, ca_file: Path | None) -> None:
     from ttft.render.terminal import print_report
 
     for warning in ended.warnings:
         warn(warning)
     if ended.lines:
+        from ttft.net.endpoint import EndpointOptions
         from ttft.render.run import run_report
+        from ttft.runs.follow_up import after_traffic
 
         arguments = sys.argv[sys.argv.index("run") + 1 :]
-        report = run_report(ended.lines, ended.is_partial, arguments)
+        upstream = EndpointOptions(wiring.urls[0], ca_file=ca_file)
+        fix_for = partial(after_traffic, paths=[out], given=upstream)
+        report = run_report(ended.lines, ended.is_partial, arguments, fix_for)
     else:
         from ttft.render.unconnected import unconnected_report
 

@@ -17,6 +17,7 @@ def simulate(
 ) -> None:
     """Predict a load's waits, with the real scheduler and router."""
     from ttft.cli.progress import Notices
+    from ttft.render.simulation import simulation_report
     from ttft.runs import simulate as simulating
 
     slo, plan = options.parse_slo(slo_text), load_flags.plan()
@@ -24,5 +25,6 @@ def simulate(
     setup = setup_flags.setup(machine)
     out = out or default_path("simulate", ".jsonl")
     check_outputs([*load_flags.files(), *machine_flags.files()], out, html)
-    summary = simulating.simulate(machine, setup, plan, out, Notices(), slo=slo)
-    show_summary(summary, [out], html, as_json)
+    result = simulating.simulate(machine, setup, plan, out, Notices(), slo=slo)
+    report = simulation_report(result.summary, result.ranges, result.fix)
+    show_summary(result.summary, [out], html, as_json, report, result.to_json())

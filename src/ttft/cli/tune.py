@@ -32,6 +32,7 @@ def tune(
     from ttft.record.slo import Slo
     from ttft.render.terminal import new_console
     from ttft.render.tuning import tuning_report
+    from ttft.runs.follow_up import after_prediction
 
     slo = Slo.parse(slo_text)
     tuning.targets_of(slo)
@@ -53,6 +54,9 @@ def tune(
             max_workers,
             lambda n: status.update(f"{n} set-ups simulated"),
         )
-    emit(tuning_report(result), advice.to_json(result), as_json=as_json, html=html)
-    if not advice.chosen(result).meets:
+    best = advice.chosen(result)
+    fix = after_prediction(machine, best.setup, load, best.in_flight, slo.text)
+    json = advice.to_json(result) | fix.to_json()
+    emit(tuning_report(result, fix), json, as_json=as_json, html=html)
+    if not best.meets:
         raise typer.Exit(1)

@@ -4,9 +4,25 @@ import math
 
 from ttft.predict.knobs import commands_for, flags_for
 from ttft.predict.tuning import Trial, Tuning
+from ttft.predict.uncertainty import range_to_json, slowness_range
+from ttft.record.stats import Interval
 from ttft.units import counted, duration
 
-_CLOSE = 0.85  # Nearer than this to a target is within the simulator's error.
+
+def describe_slowness(slowness: Interval) -> str:
+    return f"a step may take {slowness[0]:g} to {slowness[1]:g} times its predicted time"
+
+
+def span(range_ms: Interval) -> str:
+    """Short enough for a table."""
+    low_ms, high_ms = range_ms
+    if not math.isfinite(low_ms):
+        return duration(low_ms)
+    if math.isinf(high_ms):
+        return f"{duration(low_ms)}–no bound"
+    low, high = duration(low_ms), duration(high_ms)
+    unit = " " + high.rpartition(" ")[2]
+    return f"{low.removesuffix(unit)}–{high}"
 
 
 def size_of(trial: Trial) -> str:
@@ -16,11 +32,13 @@ def size_of(trial: Trial) -> str:
     return counted(setup.replicas, "replica")
 
 
-def figures_of(trial: Trial) -> str:
+def figures_of(tuning: Tuning, trial: Trial) -> str:
     if math.isinf(trial.ttft_ms):
         return "failed requests"
+    ends = tuning.ranges[trial.setup]
     return (
-        f"{duration(trial.ttft_ms)} to the first token and {duration(trial.itl_ms)} between tokens"
+        f"{duration(trial.ttft_ms)} ({span(ends.ttft_ms)}) to the first token and "
+        f"{duration(trial.itl_ms)} ({span(ends.itl_ms)}) between tokens"
     )
 
 
@@ -44,7 +62,7 @@ def verdict(tuning: Tuning) -> str:
     best, trials = chosen(tuning), tuning.trials.values()
     if best.meets:
         lead = "The starting set-up" if best is tuning.start else f"The cheapest, {size_of(best)},"
-        return f"{lead} meets both targets, with {figures_of(best)}."
+        return f"{lead} meets both targets, with {figures_of(tuning, best)}."
     most = counted(max(trial.setup.workers for trial in trials), "worker")
     text = f"Nothing meets both targets with up to {most}."
     if math.isinf(best.ttft_ms):
@@ -69,17 +87,41 @@ def on_pools(tuning: Tuning) -> str:
     if apart is None or together is None:
         return "Separate prefill and decode pools were not tried."
     if pools_pay(tuning):
-        without = f"{size_of(together)}, with {figures_of(together)}"
+        without = f"{size_of(together)}, with {figures_of(tuning, together)}"
         return f"Separate pools pay. Without them, the best is {without}."
     why = "they save no worker" if apart.meets else "they miss too"
-    return f"Separate pools would not pay, as {why}: {size_of(apart)} gives {figures_of(apart)}."
+    figures = figures_of(tuning, apart)
+    return f"Separate pools would not pay, as {why}: {size_of(apart)} gives {figures}."
+
+
+def on_range(tuning: Tuning) -> str:
+    """Whether the verdict stands at both ends of the machine's speed."""
+    best = chosen(tuning)
+    ends = tuning.ranges[best.setup]
+    why = f"The ranges allow that {describe_slowness(slowness_range(tuning.machine))}."
+    if not best.meets:
+        if "fast" in ends.met_at:
+            return f"{why} The nearest miss meets both targets only at the optimistic end."
+        return f"{why} The nearest miss fails at the optimistic end too."
+    if "slow" in ends.met_at:
+        return f"{why} This advice holds at the slow end too."
+    fault = "the queue keeps growing" if ends.slow.is_saturated else "it misses"
+    text = f"{why} This advice holds only toward the optimistic end: at the slow end, {fault}."
+    if not (safe := tuning.safe):
+        return f"{text} Nothing else that was tried there holds."
+    if safe.setup.workers == best.setup.workers:
+        change = f"use {flags_for(tuning.machine.engine, safe.setup)}"
+    else:
+        change = f"run {size_of(safe)}"
+    return f"{text} To hold there too, {change}, for {figures_of(tuning, safe)}."
 
 
 def doubts(tuning: Tuning) -> list[str]:
     found = list(tuning.machine.assumptions)
-    if _CLOSE < chosen(tuning).strain <= 1:
+    if (best := chosen(tuning)).meets and "slow" not in tuning.ranges[best.setup].met_at:
         found.append(
-            "That is within the simulator's error of a target. Confirm it with `ttft bench`."
+            "That is within the simulator's error of a target. Confirm it with `ttft fix` or "
+            "`ttft bench`."
         )
     if tuning.machine.engine is None:
         found.append("The server's settings are unknown, so only its number varied. See --engine.")
@@ -88,10 +130,14 @@ def doubts(tuning: Tuning) -> list[str]:
 
 def to_json(tuning: Tuning) -> dict[str, object]:
     def describe(trial: Trial) -> dict[str, object]:
+        ends = tuning.ranges[trial.setup]
         return {
             "meets": trial.meets,
             "ttft_ms": round(trial.ttft_ms, 1) if math.isfinite(trial.ttft_ms) else None,
             "itl_ms": round(trial.itl_ms, 2) if math.isfinite(trial.itl_ms) else None,
+            "ttft_range_ms": range_to_json(ends.ttft_ms),
+            "itl_range_ms": range_to_json(ends.itl_ms),
+            "slo_met_at": ends.met_at,
             "flags": flags_for(tuning.machine.engine, trial.setup),
             "setup": trial.setup,
         }
@@ -104,6 +150,8 @@ def to_json(tuning: Tuning) -> dict[str, object]:
         "commands": commands_for(tuning.machine, best.setup),
         "best": describe(best),
         "start": describe(tuning.start),
+        "safe": describe(tuning.safe) if tuning.safe else None,
+        "step_time_range": slowness_range(tuning.machine),
         "separate_pools_pay": pools_pay(tuning),
         "frontier": list(map(describe, tuning.frontier(best.setup.workers))),
         "simulated": True,

@@ -16,9 +16,9 @@ _CACHED_TOKENS = 1 << 22
 class BlackBox:
     """Prompts take turns in as many lanes as the doctor found, and answers keep their own pace."""
 
-    def __init__(self, clock: Clock, pace: Profiled, setup: Setup) -> None:
+    def __init__(self, clock: Clock, pace: Profiled, setup: Setup, slowness: float) -> None:
         self._clock = clock
-        self._pace = pace
+        self._pace, self._slowness = pace, slowness
         self._has_cache = setup.has_prefix_cache
         self._lanes = pace.profile.parallel_prefills or math.inf
         self._slots = pace.profile.slots or math.inf
@@ -48,7 +48,7 @@ class BlackBox:
             fit = self._pace.profile.prefill_fit
             trip_ms = self._pace.profile.round_trip_ms or 0.0
             assert fit
-            took_ms = max(fit.ttft_ms(visit.input_tokens, cached) - trip_ms, 0.0)
+            took_ms = self._slowness * max(fit.ttft_ms(visit.input_tokens, cached) - trip_ms, 0.0)
             self._clock.call_at(now_s + took_ms / 1000, partial(self._answer, visit))
 
     def _answer(self, visit: Visit) -> None:
@@ -57,7 +57,7 @@ class BlackBox:
         self._cache.trim()
         visit.emit(self._clock.now_s)
         gap_ms = self._pace.step_ms([(visit.input_tokens, 1)] * (self._running - self._prefilling))
-        visit.gaps_ms = [round(gap_ms, 2)] * (visit.output_tokens - 1)
+        visit.gaps_ms = [round(self._slowness * gap_ms, 2)] * (visit.output_tokens - 1)
         visit.last_s += sum(visit.gaps_ms) / 1000
         self._clock.call_at(visit.last_s, partial(self._end, visit))
         self._start_next()

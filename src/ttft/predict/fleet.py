@@ -27,7 +27,9 @@ class SimulatedFleet:
         if machine.is_black_box and isinstance(machine.pace, Profiled):
             if prefillers:
                 raise InputError("For separate pools, name the server's --engine.")
-            self._workers = {each: BlackBox(clock, machine.pace, setup) for each in decoders}
+            self._workers = {
+                each: BlackBox(clock, machine.pace, setup, machine.slowness) for each in decoders
+            }
         else:
             self._workers = {each: SimulatedWorker(clock, machine, setup) for each in decoders}
             for each in prefillers:

@@ -8,11 +8,17 @@ def flags_for(engine: Runtime | None, setup: Setup) -> str:
     return engine.flags(setup) if engine else "as it is"
 
 
-def commands_for(machine: Machine, setup: Setup) -> list[str]:
+def replica_commands(machine: Machine, setup: Setup) -> list[str]:
+    """The first starts one replica. Any others are comments."""
     engine = machine.engine
     commands = engine.commands(setup) if engine else []
     if engine and engine.parallel_flag and machine.rig and machine.rig.devices > 1:
         commands[0] += f" {engine.parallel_flag} {machine.rig.devices}"
+    return commands
+
+
+def commands_for(machine: Machine, setup: Setup) -> list[str]:
+    engine, commands = machine.engine, replica_commands(machine, setup)
     if engine and engine.cluster_flags and setup.workers > 1:
         commands[0] += f" {engine.cluster_flags(setup)}"
     elif setup.prefill_workers:

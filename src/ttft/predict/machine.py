@@ -48,6 +48,7 @@ class Machine:
     model: str
     hardware: str
     assumptions: list[str] = field(default_factory=list)
+    slowness: float = 1.0  # In a simulation, each cost takes this many times its prediction.
 
     @property
     def profile(self) -> Profile | None:
@@ -75,9 +76,12 @@ class Machine:
         """What a request waits beyond its steps."""
         if isinstance(self.pace, Profiled):
             trip_ms = self.pace.profile.round_trip_ms or 0.0
-            return trip_ms if self.is_black_box else self.pace.outside_ms
+            if self.is_black_box:
+                return trip_ms
+            front_end_ms = max(self.pace.outside_ms - trip_ms, 0.0)
+            return self.pace.outside_ms + (self.slowness - 1) * front_end_ms
         spans = [(0, uncached_tokens)]
-        return self.pace.step_ms(spans) - self.stepping.step_ms(spans)
+        return self.slowness * (self.pace.step_ms(spans) - self.stepping.step_ms(spans))
 
 
 def find_machine(wish: Wish, sequence_tokens: int) -> Machine:

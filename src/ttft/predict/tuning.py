@@ -10,9 +10,11 @@ import numpy as np
 from ttft.errors import InputError
 from ttft.predict.machine import Machine
 from ttft.predict.simulation import simulate
+from ttft.predict.uncertainty import fast_and_slow, is_saturated, range_of
 from ttft.record.percentiles import Series
 from ttft.record.record import Record
 from ttft.record.slo import Objective, Slo
+from ttft.record.stats import Interval
 from ttft.servers.runtime import Setup
 from ttft.workload.load import Load
 
@@ -37,10 +39,40 @@ class Trial:
     ttft_ms: float  # Infinite if too many requests failed.
     itl_ms: float
     strain: float  # The worse of the two, over its target.
+    is_saturated: bool
+    in_flight: float  # The mean number of requests in the fleet.
 
     @property
     def meets(self) -> bool:
         return self.strain <= 1
+
+
+@dataclass(frozen=True, slots=True)
+class TrialRange:
+    """One set-up on the fastest and the slowest machine that the prediction allows."""
+
+    fast: Trial
+    predicted: Trial
+    slow: Trial
+
+    @property
+    def ttft_ms(self) -> Interval:
+        trials = (self.fast, self.predicted, self.slow)
+        return range_of((t.ttft_ms for t in trials), any(t.is_saturated for t in trials))
+
+    @property
+    def itl_ms(self) -> Interval:
+        return range_of(trial.itl_ms for trial in (self.fast, self.predicted, self.slow))
+
+    @property
+    def met_at(self) -> list[str]:
+        """An end at which the queue keeps growing would miss in a longer run."""
+        met = {
+            "fast": self.fast.meets and (self.predicted.meets or not self.fast.is_saturated),
+            "predicted": self.predicted.meets,
+            "slow": self.slow.meets and not self.slow.is_saturated,
+        }
+        return [name for name, is_met in met.items() if is_met]
 
 
 @dataclass(slots=True)
@@ -49,6 +81,8 @@ class Tuning:
     ttft: Objective
     itl: Objective
     trials: dict[Setup, Trial] = field(default_factory=dict)  # The starting one first.
+    ranges: dict[Setup, TrialRange] = field(default_factory=dict)  # Of those that are reported.
+    safe: Trial | None = None  # If the best misses at the slow end: one that does not.
 
     @property
     def start(self) -> Trial:
@@ -113,7 +147,7 @@ def tune(
     def attempt(setup: Setup, replicas: int, prefill_workers: int = 0) -> Trial:
         setup = replace(setup, replicas=replicas, prefill_workers=prefill_workers)
         if setup not in tuning.trials:
-            tuning.trials[setup] = _trial(load, tuning, setup, slo.failed_share)
+            tuning.trials[setup] = _trial(load, machine, tuning, setup, slo.failed_share)
             on_trial(len(tuning.trials))
         return tuning.trials[setup]
 
@@ -148,12 +182,48 @@ def tune(
         size = max(size, 2) if most_workers > 1 else 0
         while size > 1 and pools_meet(size):
             size -= 1
+    _add_ranges(load, tuning, slo.failed_share, most_workers)
     return tuning
 
 
-def _trial(load: Load, tuning: Tuning, setup: Setup, failed_share: float) -> Trial:
+def _add_ranges(load: Load, tuning: Tuning, failed_share: float, most_workers: int) -> None:
+    fast, slow = fast_and_slow(tuning.machine)
+
+    def run(machine: Machine, setup: Setup) -> Trial:
+        return _trial(load, machine, tuning, setup, failed_share)
+
+    best = tuning.best() or tuning.start
+    frontier = tuning.frontier(best.setup.workers)
+    reported = [best, tuning.start, tuning.best(has_pools=True), tuning.best(has_pools=False)]
+    for trial in dict.fromkeys([*filter(None, reported), *frontier]):
+        setup = trial.setup
+        tuning.ranges[setup] = TrialRange(run(fast, setup), trial, run(slow, setup))
+    if not best.meets or "slow" in tuning.ranges[best.setup].met_at:
+        return
+    holding = (t for t in frontier if {"predicted", "slow"} <= {*tuning.ranges[t.setup].met_at})
+    tuning.safe = min(holding, key=lambda t: tuning.ranges[t.setup].slow.strain, default=None)
+    if tuning.safe:
+        return
+    # As many more as make up for the slowness, and then as many again.
+    for factor in (slow.slowness, 2 * slow.slowness):
+        setup = replace(
+            best.setup,
+            replicas=math.ceil(factor * best.setup.replicas),
+            prefill_workers=math.ceil(factor * best.setup.prefill_workers),
+        )
+        if setup.workers > most_workers:
+            return
+        if (at_worst := run(slow, setup)).meets and not at_worst.is_saturated:
+            tuning.safe = tuning.trials.get(setup) or run(tuning.machine, setup)
+            tuning.ranges[setup] = TrialRange(run(fast, setup), tuning.safe, at_worst)
+            return
+
+
+def _trial(
+    load: Load, machine: Machine, tuning: Tuning, setup: Setup, failed_share: float
+) -> Trial:
     records: list[Record] = []
-    simulate(load, tuning.machine, setup, records.append)
+    simulate(load, machine, setup, records.append)
     done = [record for record in records if record.ok]
     failed = len(records) - len(done)
     ttft_ms = _percentile_ms(tuning.ttft, done, failed)
@@ -161,7 +231,11 @@ def _trial(load: Load, tuning: Tuning, setup: Setup, failed_share: float) -> Tri
     if math.isinf(itl_ms) or failed > failed_share * len(records):
         ttft_ms = math.inf
     strain = max(ttft_ms / tuning.ttft.limit_ms, itl_ms / tuning.itl.limit_ms)
-    return Trial(setup, ttft_ms, itl_ms, strain)
+    due_s = np.array([record.due_at for record in done])
+    waits_ms = np.array([record.ttft_ms for record in done], float)
+    lasted_s = np.array([record.e2e_ms for record in done], float) / 1000
+    in_flight = float(lasted_s.sum() / (due_s + lasted_s).max()) if done else 0.0
+    return Trial(setup, ttft_ms, itl_ms, strain, is_saturated(load, due_s, waits_ms), in_flight)
 
 
 def _percentile_ms(objective: Objective, done: list[Record], failed: int) -> float:

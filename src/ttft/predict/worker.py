@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import astuple
 from functools import partial
 
 from ttft.predict.clock import Clock
@@ -37,6 +38,10 @@ class _Shelf(Shelf[None]):
 
 def planning_cost(machine: Machine) -> CostModel:
     """What the engine would learn of its own steps."""
+    return CostModel(*(machine.slowness * ms for ms in astuple(_predicted_cost(machine))))
+
+
+def _predicted_cost(machine: Machine) -> CostModel:
     if isinstance(pace := machine.stepping, Profiled):
         return pace.cost
     short_tokens, long_tokens, depth_tokens = 64, 1088, 4096
@@ -59,7 +64,7 @@ class SimulatedWorker:
         hand_on: Callable[[Visit], None] | None = None,
     ) -> None:
         self._clock = clock
-        self._pace = machine.stepping
+        self._pace, self._slowness = machine.stepping, machine.slowness
         self._setup = setup
         self._hand_on = hand_on
         self._shares_prefixes = setup.has_prefix_cache and setup.shares_running
@@ -169,6 +174,7 @@ class SimulatedWorker:
         if isinstance(self._pace, Profiled):
             last_chunks = (len(chunk.tokens) for chunk in batches[0] if chunk.samples)
             took_ms += self._pace.floor_ms(sum(count for count in last_chunks if count > 1))
+        took_ms *= self._slowness
         self._clock.call_at(self._clock.now_s + took_ms / 1000, partial(self._commit, batches))
 
     def _commit(self, batches: list[list[Chunk]]) -> None:
@@ -215,7 +221,8 @@ class SimulatedWorker:
         if steps < 1 or not self._memory.make_room(steps * len(running)):
             return False
         spans = [(len(each.tokens) - 1 + steps // 2, 1) for each in running]
-        self._coast_for(self._clock.now_s, self._pace.step_ms(spans) / 1000, steps)
+        step_s = self._slowness * self._pace.step_ms(spans) / 1000
+        self._coast_for(self._clock.now_s, step_s, steps)
         return True
 
     def _coast_for(self, start_s: float, step_s: float, steps: int) -> None:

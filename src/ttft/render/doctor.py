@@ -1,10 +1,12 @@
 """The doctor's report."""
 
+from ttft.diagnose.fix_commands import NO_FIX_COMMANDS, FixCommands
 from ttft.diagnose.probes.results import Status
 from ttft.diagnose.verdicts.doctor import DoctorDiagnosis
 from ttft.record.run import Reference
 from ttft.render.blocks import Block, Detail, Headline, Report, Section, Text, Tone
 from ttft.render.doctor_charts import doctor_charts
+from ttft.render.fix_commands import fix_commands_section
 from ttft.render.parts import describe_endpoint, findings_section, waterfall_of
 from ttft.units import duration
 
@@ -14,7 +16,7 @@ _TERMS = (
 )
 
 
-def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
+def doctor_report(diagnosis: DoctorDiagnosis, fix: FixCommands = NO_FIX_COMMANDS) -> Report:
     probes = diagnosis.evidence
     tone = Tone.GOOD if diagnosis.meets_target else Tone.STRONG
     if diagnosis.has_failures:
@@ -39,6 +41,7 @@ def doctor_report(diagnosis: DoctorDiagnosis) -> Report:
         results.insert(0, Text(caveat, Tone.MUTED))
     blocks += [
         findings_section(diagnosis.findings),
+        *fix_commands_section(fix),
         *doctor_charts(diagnosis),
         Section("Probes", results),
     ]

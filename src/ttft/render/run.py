@@ -2,20 +2,22 @@
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
 
+from ttft.diagnose.fix_commands import NO_FIX_COMMANDS, FixCommands
 from ttft.diagnose.mended import mends_that_were_on, totals_of
 from ttft.diagnose.traffic.keeping import Assumptions
 from ttft.diagnose.turns.recent import RecentTurns
 from ttft.diagnose.turns.turn import ExplainedTurn
-from ttft.diagnose.verdicts.traffic import diagnose_traffic
+from ttft.diagnose.verdicts.traffic import TrafficDiagnosis, diagnose_traffic
 from ttft.errors import TtftError
 from ttft.record.record import Record, SideCall
 from ttft.record.scrubbing import is_secret, without_credentials
 from ttft.render.blocks import Block, Charts, Headline, RankedFinding, Report, Section, Text, Tone
+from ttft.render.fix_commands import fix_commands_section
 from ttft.render.mends import mends_section
 from ttft.render.traffic import traffic_blocks
 from ttft.render.turns import turns_section
@@ -26,7 +28,12 @@ _MOST_ROWS = 30
 _LATEST_ROWS = 10
 
 
-def run_report(lines: Sequence[bytes], is_partial: bool, arguments: Sequence[str]) -> Report:
+def run_report(
+    lines: Sequence[bytes],
+    is_partial: bool,
+    arguments: Sequence[str],
+    fix_for: Callable[[TrafficDiagnosis], FixCommands] = lambda diagnosis: NO_FIX_COMMANDS,
+) -> Report:
     """`lines` are records and side calls. If partial, there were earlier ones.
 
     `arguments` are those that followed `ttft run`.
@@ -53,6 +60,7 @@ def run_report(lines: Sequence[bytes], is_partial: bool, arguments: Sequence[str
         diagnosis = diagnose_traffic(loaded, Assumptions(), turns=turns)
         headline, *details = traffic_blocks(diagnosis, Charts(list), partial(_run_again, arguments))
         findings = [each for each in details if _has_findings(each)]
+        findings += fix_commands_section(fix_for(diagnosis))
         warnings = diagnosis.warnings
     except TtftError as error:
         headline, findings, warnings = Headline(str(error), Tone.BAD), [], []

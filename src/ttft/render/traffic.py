@@ -7,6 +7,7 @@ import numpy as np
 
 from ttft.diagnose.figures import visible_series
 from ttft.diagnose.finding import Finding
+from ttft.diagnose.fix_commands import NO_FIX_COMMANDS, FixCommands
 from ttft.diagnose.ledger import Phase
 from ttft.diagnose.traffic.books import Traffic
 from ttft.diagnose.traffic.patterns import SlowRequest
@@ -26,6 +27,7 @@ from ttft.render.blocks import (
     Tone,
 )
 from ttft.render.charts import BLUE, PALE_BLUE, Axis, Chart, Mark, dots
+from ttft.render.fix_commands import fix_commands_section
 from ttft.render.mends import mends_section
 from ttft.render.parts import (
     CommandOf,
@@ -45,10 +47,13 @@ _ID_CHARACTERS = 40
 _WAIT = "first visible token"
 
 
-def traffic_report(diagnosis: TrafficDiagnosis, source: str) -> Report:
+def traffic_report(
+    diagnosis: TrafficDiagnosis, source: str, fix: FixCommands = NO_FIX_COMMANDS
+) -> Report:
     """`source` names the files that were read."""
     blocks = traffic_blocks(diagnosis, Charts(lambda: traffic_charts(diagnosis)))
     blocks[1:1] = mends_section(diagnosis.mend_totals, diagnosis.was_mended)
+    blocks += fix_commands_section(fix)
     subject = _subject(diagnosis.groups[_slowest_first(diagnosis)[0]])
     return Report(f"ttft diagnose {source}", subject, blocks, diagnosis.warnings)
 

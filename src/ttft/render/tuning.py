@@ -3,39 +3,59 @@
 import itertools
 import math
 
+from ttft.diagnose.fix_commands import FixCommands
 from ttft.predict import advice
 from ttft.predict.knobs import commands_for, flags_for
 from ttft.predict.tuning import Trial, Tuning
-from ttft.render.blocks import Block, Charts, Commands, Grid, Headline, Report, Section, Text
+from ttft.render.blocks import (
+    Block,
+    Cell,
+    Charts,
+    Commands,
+    Grid,
+    Headline,
+    Report,
+    Section,
+    Text,
+    Tone,
+)
 from ttft.render.charts import GREY, PALETTE, RED, Axis, Chart, Mark, Plot
+from ttft.render.fix_commands import fix_commands_section
 from ttft.units import counted, duration
 
 
-def tuning_report(tuning: Tuning) -> Report:
+def tuning_report(tuning: Tuning, fix: FixCommands) -> Report:
     machine, start = tuning.machine, tuning.start
     best = advice.chosen(tuning)
     subject = (
         f"{machine.model} on {machine.hardware}, {len(tuning.trials)} simulations, "
         f"for {tuning.ttft.text} and {tuning.itl.text}"
     )
-    blocks: list[Block] = [Headline(advice.verdict(tuning))]
+    blocks: list[Block] = [Headline(advice.verdict(tuning)), Text(advice.on_range(tuning))]
     if commands := commands_for(machine, best.setup):
         blocks.append(Section("Run" if best.meets else "The nearest miss", [Commands(commands)]))
     notes = [Text(advice.on_pools(tuning))]
     if start is not best:
-        before = f"The starting set-up, {advice.size_of(start)}, gives {advice.figures_of(start)}."
+        figures = advice.figures_of(tuning, start)
+        before = f"The starting set-up, {advice.size_of(start)}, gives {figures}."
         notes.insert(0, Text(before))
     blocks += [Section("", notes), Charts(lambda: [_chart(tuning)])]
-    if rows := [_row(tuning, trial) for trial in tuning.frontier(best.setup.workers)]:
+    if rows := [row for t in tuning.frontier(best.setup.workers) for row in _rows(tuning, t)]:
         title = f"The frontier with {counted(best.setup.workers, 'worker')}"
         blocks.append(Section(title, [Grid(["", "TTFT", "between tokens", ""], rows)]))
+    blocks += fix_commands_section(fix)
     return Report("ttft tune", subject, blocks, advice.doubts(tuning))
 
 
-def _row(tuning: Tuning, trial: Trial) -> list[str]:
+def _rows(tuning: Tuning, trial: Trial) -> list[list[Cell]]:
     pools = f"{advice.size_of(trial)}: " if trial.setup.prefill_workers else ""
     flags = pools + flags_for(tuning.machine.engine, trial.setup)
-    return [flags, duration(trial.ttft_ms), duration(trial.itl_ms), "meets" if trial.meets else ""]
+    ends = tuning.ranges[trial.setup]
+    ranges = ("  range", advice.span(ends.ttft_ms), advice.span(ends.itl_ms))
+    return [
+        [flags, duration(trial.ttft_ms), duration(trial.itl_ms), "meets" if trial.meets else ""],
+        [Text(each, Tone.MUTED) for each in ranges],
+    ]
 
 
 def _chart(tuning: Tuning) -> Chart:

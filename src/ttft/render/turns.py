@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ttft.diagnose.fix_commands import NO_FIX_COMMANDS, FixCommands
 from ttft.diagnose.turns.settings import client_settings
 from ttft.diagnose.turns.turn import ExplainedTurn, RequestKind
 from ttft.diagnose.verdicts.turns import TurnsDiagnosis
@@ -85,13 +86,15 @@ def legend_of(turns: Sequence[ExplainedTurn]) -> str:
     return " ".join(notes)
 
 
-def turns_report(diagnosis: TurnsDiagnosis, source: str) -> Report:
+def turns_report(
+    diagnosis: TurnsDiagnosis, source: str, fix: FixCommands = NO_FIX_COMMANDS
+) -> Report:
     """The table comes after the headline, and before the findings."""
     section = turns_section(diagnosis.turns)
     if diagnosis.traffic is None:
         subject = counted(len(diagnosis.turns), "request")
         return Report(f"ttft diagnose {source}", subject, [section], diagnosis.warnings)
-    report = traffic_report(diagnosis.traffic, source)
+    report = traffic_report(diagnosis.traffic, source, fix)
     headline, *rest = report.blocks
     report.blocks = [headline, section, *rest]
     return report

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ttft.diagnose.fix_commands import FixCommands
 from ttft.diagnose.verdicts.doctor import DoctorDiagnosis, diagnose_probes
 from ttft.engine.process import engine_process
 from ttft.engine.settings import DEMO_MODEL
@@ -22,6 +23,7 @@ from ttft.runs.doctor.examine import choose_caps, examine
 from ttft.runs.doctor.hop import endpoint_behind
 from ttft.runs.doctor.own import describe_sending
 from ttft.runs.files import open_records, to_json, write_file, write_page
+from ttft.runs.follow_up import after_doctor
 from ttft.runs.observer import UNOBSERVED, Observer
 
 EMBEDDED = ""  # In place of a URL: start the embedded engine, and examine that.
@@ -36,6 +38,7 @@ class DoctorSettings:
     hardware: str | None = None  # The server's, to price other models and GPUs.
     weights: str | None = None
     like: OwnRequests | None = None
+    like_file: Path | None = None  # That they came from, unless flags gave other lengths.
     # The next hop: its URL, its name for the model, and the variable that holds its key.
     behind: str | None = field(default=None, repr=False)
     behind_model: str | None = None
@@ -48,10 +51,11 @@ class Checkup:
     page: Path
     profile: Path
     records: Path
+    fix: FixCommands
 
     def to_json(self) -> dict[str, object]:
         files = {"page": str(self.page), "profile": str(self.profile), "records": str(self.records)}
-        return {**self.diagnosis.to_json(), "files": files}
+        return {**self.diagnosis.to_json(), **self.fix.to_json(), "files": files}
 
 
 def doctor(
@@ -63,6 +67,7 @@ def doctor(
     if settings.behind is None and (settings.behind_model or settings.behind_api_key_env):
         raise InputError("--behind-model and --behind-api-key-env need --behind.")
     own_model = (target.model or DEMO_MODEL) if target.url == EMBEDDED else None
+    own_command = ["ttft", "serve", *filter(None, [target.model])] if own_model else []
     pricer = None
     if settings.hardware:
         pricer = _Pricer(settings.hardware, settings.weights or own_model)
@@ -102,11 +107,15 @@ def doctor(
             pricer.add_alternatives(run.info)
             writer.write(run.info)
 
-    checkup = Checkup(
-        diagnose_probes(run), folder / "report.html", folder / "profile.json", writer.path
-    )
+    diagnosis = diagnose_probes(run)
+    given_caps: dict[str, object] = {
+        "--max-in-flight": settings.max_in_flight,
+        "--max-total-tokens": settings.max_total_tokens,
+    }
+    fix = after_doctor(diagnosis, target, settings.like_file, given_caps, own_command)
+    checkup = Checkup(diagnosis, folder / "report.html", folder / "profile.json", writer.path, fix)
     write_file(checkup.profile, to_json(checkup.diagnosis.evidence.profile()) + "\n")
-    write_page(checkup.page, doctor_report(checkup.diagnosis))
+    write_page(checkup.page, doctor_report(diagnosis, fix))
     return checkup
 
 
