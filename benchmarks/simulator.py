@@ -58,8 +58,12 @@ def against(start_server):
         real, simulated = folder / f"real-{share}", folder / f"simulated-{share}-{taken_at}"
         # The same arrivals, and the lengths that the server counted.
         flags = ("--profile", folder / f"doctor-{taken_at}", "--trace", real, "--out", simulated)
-        ttft_json("simulate", *flags)
+        ranges_ms = ttft_json("simulate", *flags)["ttft_range_ms"]
         print(f"{share:.0%}, profile {taken_at}:", errors(*map(percentiles, (real, simulated))))
+        for name, real_ms in percentiles(real).items():
+            low_ms, high_ms = ranges_ms[name]
+            is_within = low_ms <= real_ms <= (high_ms or real_ms)
+            print(f"  {name} is {'within' if is_within else 'outside'} {ranges_ms[name]}")
 
 
 def tune():

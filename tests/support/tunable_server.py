@@ -65,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         if does("dies"):
             print("ggml_abort: fatal error in flash attention", flush=True)
             os._exit(134)
-        text = "".join(f"<{each['role']}>{each['content']}" for each in body["messages"])
+        first, *rest = (f"<{each['role']}>{each['content']}" for each in body["messages"])
+        text = "".join([first, *map(json.dumps, body.get("tools", ())), *rest])
         text = text[:200] if does("truncates") else text
         with slots, suppress(OSError):
             self.answer(body, text)

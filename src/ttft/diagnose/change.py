@@ -102,5 +102,5 @@ def _label(edit: Edit, before: Arrangement, after: Arrangement) -> str:
         case RequestField():
             return f'"{edit.name}": {json.dumps(edit.value)}'
         case Mend():
-            return f"the mend {edit}"
+            return f"mend {edit}"
     return "long texts cut by half"

@@ -119,10 +119,7 @@ def on_range(tuning: Tuning) -> str:
 def doubts(tuning: Tuning) -> list[str]:
     found = list(tuning.machine.assumptions)
     if (best := chosen(tuning)).meets and "slow" not in tuning.ranges[best.setup].met_at:
-        found.append(
-            "That is within the simulator's error of a target. Confirm it with `ttft fix` or "
-            "`ttft bench`."
-        )
+        found.append("That is within the simulator's error of a target. Measure before you buy.")
     if tuning.machine.engine is None:
         found.append("The server's settings are unknown, so only its number varied. See --engine.")
     return found

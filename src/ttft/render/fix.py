@@ -46,7 +46,8 @@ def fix_report(verdict: FixVerdict, explains: bool = False) -> Report:
     by_outcome = {each: [t for t in verdict.trials if t.outcome is each] for each in TrialOutcome}
     blocks += _gains("What helped", by_outcome[TrialOutcome.KEPT])
     blocks += _gains("Not applied, as it changes the answers", by_outcome[TrialOutcome.OFFERED])
-    if useless := [each for each in verdict.trials if each.outcome in _OUTCOMES]:
+    latest = {each.change: each for each in verdict.trials}.values()  # Some are tried twice.
+    if useless := [each for each in latest if each.outcome in _OUTCOMES]:
         blocks.append(Section("What did not help", [Text(trial_line(e)) for e in useless]))
     if verdict.untried:
         lines = [Text(f"{each.change}: {each.why}.") for each in verdict.untried]
@@ -55,7 +56,7 @@ def fix_report(verdict: FixVerdict, explains: bool = False) -> Report:
         blocks.append(Section("To get it", _instructions(verdict)))
     elif traffic := verdict.first_look.traffic:
         blocks.append(findings_section(traffic.groups[0].findings))
-    blocks.append(Text(_method(verdict), Tone.MUTED))
+    blocks.append(Section("", [Text(_method(verdict), Tone.MUTED)]))
     if verdict.is_confirmed and (duel := verdict.confirmation):
         blocks.append(Charts(lambda: [_chart(duel)]))
     if not explains:
@@ -81,10 +82,10 @@ def _gains(title: str, trials: Sequence[ChangeTrial]) -> list[Block]:
     for each in trials:
         low_ms, high_ms = each.interval_ms or (float("nan"), float("nan"))
         interval = f"{duration(low_ms)} to {duration(high_ms)}"
-        rows.append([each.change, duration(each.measured_ms or 0), interval, each.why])
-    notes = [Text(f"{each.change}: {each.note}", Tone.MUTED) for each in trials if each.note]
-    table = Grid(("", "saves", "99% interval", "because"), rows, ends_in_words=True)
-    return [Section(title, [table, *notes])] if rows else []
+        words = f"{each.why[0].upper()}{each.why[1:]}. {each.note}".rstrip()
+        rows.append([each.change, duration(each.measured_ms or 0), interval, words])
+    table = Grid(("", "saves", "99% interval", ""), rows, ends_in_words=True)
+    return [Section(title, [table])] if rows else []
 
 
 def _instructions(verdict: FixVerdict) -> list[Block]:

@@ -7,18 +7,7 @@ from ttft.diagnose.fix_commands import FixCommands
 from ttft.predict import advice
 from ttft.predict.knobs import commands_for, flags_for
 from ttft.predict.tuning import Trial, Tuning
-from ttft.render.blocks import (
-    Block,
-    Cell,
-    Charts,
-    Commands,
-    Grid,
-    Headline,
-    Report,
-    Section,
-    Text,
-    Tone,
-)
+from ttft.render.blocks import Block, Charts, Commands, Grid, Headline, Report, Section, Text
 from ttft.render.charts import GREY, PALETTE, RED, Axis, Chart, Mark, Plot
 from ttft.render.fix_commands import fix_commands_section
 from ttft.units import counted, duration
@@ -40,22 +29,21 @@ def tuning_report(tuning: Tuning, fix: FixCommands) -> Report:
         before = f"The starting set-up, {advice.size_of(start)}, gives {figures}."
         notes.insert(0, Text(before))
     blocks += [Section("", notes), Charts(lambda: [_chart(tuning)])]
-    if rows := [row for t in tuning.frontier(best.setup.workers) for row in _rows(tuning, t)]:
+    if rows := [_row(tuning, trial) for trial in tuning.frontier(best.setup.workers)]:
         title = f"The frontier with {counted(best.setup.workers, 'worker')}"
-        blocks.append(Section(title, [Grid(["", "TTFT", "between tokens", ""], rows)]))
+        header = ["", "TTFT", "range", "gap", "range", ""]
+        blocks.append(Section(title, [Grid(header, rows, ends_in_words=True)]))
     blocks += fix_commands_section(fix)
     return Report("ttft tune", subject, blocks, advice.doubts(tuning))
 
 
-def _rows(tuning: Tuning, trial: Trial) -> list[list[Cell]]:
+def _row(tuning: Tuning, trial: Trial) -> list[str]:
     pools = f"{advice.size_of(trial)}: " if trial.setup.prefill_workers else ""
     flags = pools + flags_for(tuning.machine.engine, trial.setup)
     ends = tuning.ranges[trial.setup]
-    ranges = ("  range", advice.span(ends.ttft_ms), advice.span(ends.itl_ms))
-    return [
-        [flags, duration(trial.ttft_ms), duration(trial.itl_ms), "meets" if trial.meets else ""],
-        [Text(each, Tone.MUTED) for each in ranges],
-    ]
+    ttft = [duration(trial.ttft_ms), advice.span(ends.ttft_ms)]
+    gap = [duration(trial.itl_ms), advice.span(ends.itl_ms)]
+    return ["meets" if trial.meets else "", *ttft, *gap, flags]
 
 
 def _chart(tuning: Tuning) -> Chart:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ttft.diagnose.candidates import Candidates, together
 from ttft.diagnose.change import Alteration, Arrangement
@@ -44,13 +44,14 @@ class Search:
     deadline_s: float
     observer: Observer
     _keeps_pauses: bool = False  # A change that was kept shows only with them.
+    _tried: set[str] = field(default_factory=set)
+    # Changes to the cache that did nothing, perhaps as another fault hid their own.
+    _maybe_hidden: set[str] = field(default_factory=set)
 
     async def run(self) -> None:
         verdict = self.verdict
-        while alteration := self._next(offers=False):
+        while alteration := self._next(offers=False) or self._hidden_ones_together():
             await self._try(alteration)
-        if not self._is_on_target:
-            await self._try_together()
         if verdict.is_changed:
             await self._confirm()
         while alteration := self._next(offers=True):
@@ -62,7 +63,7 @@ class Search:
 
     def _untouched(self, offers: bool) -> list[Alteration]:
         verdict = self.verdict
-        seen = {each.change for each in verdict.trials} | {each.change for each in verdict.untried}
+        seen = self._tried | {each.change for each in verdict.untried}
         return [
             each
             for each in self.candidates.remaining(verdict.winner)
@@ -76,15 +77,14 @@ class Search:
             self.verdict.untried.append(Untried(each.label(self.verdict.winner), obstacle))
         return None
 
-    async def _try_together(self) -> None:
+    def _hidden_ones_together(self) -> Alteration | None:
         """A cache that is off hides a prefix that changes, and the other way round."""
-        verdict = self.verdict
-        idle = {each.change for each in verdict.trials if each.outcome in _IDLE}
-        remaining = self.candidates.remaining(verdict.winner)
-        parts = [e for e in remaining if e.is_about_cache and e.label(verdict.winner) in idle]
-        parts = [each for each in parts if not each.changes_answers]
-        if len(parts) > 1 and self._obstacle(together(parts)) is None:
-            await self._try(together(parts))
+        winner, hidden = self.verdict.winner, self._maybe_hidden
+        parts = [each for each in self.candidates.remaining(winner) if each.label(winner) in hidden]
+        hidden.clear()
+        if len(parts) < 2 or self._is_on_target or self._obstacle(together(parts)):
+            return None
+        return together(parts)
 
     def _bout(self, alteration: Alteration) -> Bout:
         before = self.verdict.winner
@@ -161,8 +161,15 @@ class Search:
         failure = await self._fight(bout, is_settled, max(ends_s, own_ends_s) + least_s / 2)
         trial = self._judged(alteration, bout, failure)
         verdict.trials.append(trial)
+        self._tried.add(label)
         if trial.kept:
             verdict.winner, self._keeps_pauses = bout.after, bout.keeps_pauses
+        if alteration.is_about_cache and not alteration.changes_answers:
+            if trial.kept:
+                self._tried -= self._maybe_hidden
+                self._maybe_hidden.clear()
+            elif trial.outcome in _IDLE:
+                self._maybe_hidden.add(label)
         self.observer.on_trial_end(trial)
         await ring.venues.keep_only(verdict.winner)
 
