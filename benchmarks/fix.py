@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 import openai
 
+from benchmarks.cut_model import with_fewer_layers
 from benchmarks.servers import THREADS, demo_folder, demo_gguf, free_port, serving, vllm_variables
 from tests.support.processes import ttft
 from ttft.workload.text import FreshText
@@ -135,9 +136,11 @@ class Program(NamedTuple):
 
 
 @contextmanager
-def program_named(name, vllm):
+def program_named(name, vllm, layers):
     with tempfile.TemporaryDirectory() as home:
-        environment = os.environ | {"HOME": home}
+        environment, gguf = os.environ | {"HOME": home}, demo_gguf()
+        if layers:
+            gguf = with_fewer_layers(gguf, layers, f"{home}/cut.gguf")
         if name == "vllm":
             flags = "--served-model-name demo --max-model-len 2048 --dtype float32 --enforce-eager"
             yield Program(
@@ -145,14 +148,14 @@ def program_named(name, vllm):
             )
         elif name == "ollama":
             program = Program(["ollama", "serve"], environment | {"OLLAMA_NO_CLOUD": "1"})
-            (modelfile := Path(home, "Modelfile")).write_text(f"FROM {demo_gguf()}\n")
+            (modelfile := Path(home, "Modelfile")).write_text(f"FROM {gguf}\n")
             with program.serving() as url:
                 create = ["ollama", "create", "demo", "-f", modelfile]
                 at = program.environment | {"OLLAMA_HOST": url}
                 subprocess.run(create, env=at, check=True, capture_output=True)
             yield program
         else:
-            yield Program(["llama-server", "-m", demo_gguf()], environment)
+            yield Program(["llama-server", "-m", gguf], environment)
 
 
 def fixed(program, workload, budget_s):
@@ -242,12 +245,13 @@ def main():
     parser.add_argument("--case", type=int, action="append", help="Only these, from 0.")
     parser.add_argument("--vllm", default="vllm")
     parser.add_argument("--budget", type=float, default=600)
+    parser.add_argument("--layers", type=int, help="Keep only so many of a GGUF's layers.")
     parser.add_argument("--laps", type=int, default=2)
     parser.add_argument("--runs", type=int, default=10)
     arguments = parser.parse_args()
     name = arguments.what if arguments.what in CASES else "llama-server"
     cases = [CASES[name][number] for number in arguments.case or range(len(CASES[name]))]
-    with program_named(name, arguments.vllm) as program:
+    with program_named(name, arguments.vllm, arguments.layers) as program:
         if arguments.what == "well-set":
             well_set(program, arguments)
         elif arguments.what == "random":

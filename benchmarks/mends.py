@@ -19,8 +19,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks import servers
+from benchmarks.cut_model import with_fewer_layers
 from benchmarks.mends_cases import CASES, go_template, jinja_template
-from benchmarks.mends_model import with_fewer_layers
 from benchmarks.real_faults_apps import OllamaChat, OpenAiChat
 from tests.support.processes import proxied
 

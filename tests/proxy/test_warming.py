@@ -9,6 +9,8 @@ import pytest
 from tests.support.chats import CHAT_APIS, as_read, chat_body, prose, tool
 from tests.support.scripted import models, posted, scripted, sse
 from ttft.apis.known import api_named
+from ttft.apis.outline import outline_of
+from ttft.apis.segments import segments_of
 from ttft.mend.names import Mend
 from ttft.mend.warming import AnsweredTurn, Learnt, Warming, WarmingPlan
 from ttft.mend.work import Work
@@ -302,3 +304,19 @@ def test_a_cache_that_was_seen_to_expire_is_refreshed_in_time_but_not_for_ever()
         plan.on_warmed(warming, Work(2000, 1, 1.0, True), 0, 0)
     assert pauses_s == [100] * 15
     assert plan.on_turn(answered(learnt, 1800, 10)).spared_tokens == 1990
+
+
+def test_a_slow_turn_after_a_short_answer_is_no_reason_to_warm():
+    """Without cached counts, the work is judged by its time, which is noisy."""
+    plan, learnt, history = WarmingPlan(list(Mend), pytest.fail), Learnt(), []
+    for turn, computed_tokens in enumerate((3000, 400)):
+        history.append(("user", f"Question {turn}"))
+        segments = segments_of(body := chat_body("ollama-chat", RULES, history))
+        outline = outline_of("", segments)
+        work = Work(outline.tokens, min(computed_tokens, outline.tokens), 2.0, is_counted=False)
+        api = api_named("ollama-chat")
+        plan.on_turn(
+            AnsweredTurn(learnt, api, "m", body, segments, outline, 0, "Yes.", work, 0, 0, 0)
+        )
+        history.append(("assistant", "Yes."))
+    assert plan.next_warming() is None

@@ -287,6 +287,8 @@ def _learn(before: _Kept, turn: AnsweredTurn) -> None:
                 turn.work.prompt_tokens - before.turn.work.prompt_tokens - answer_tokens
             )
             again_tokens -= max(question_tokens, 0)
+            if not is_miss:  # Any more than the answer is noise in the time.
+                again_tokens = min(again_tokens, answer_tokens)
         is_costly = again_tokens * turn.work.token_ms >= _LEAST_GAIN_MS
         is_most = again_tokens >= max(answer_tokens / 2, _LEAST_ANSWER_TOKENS)
         learnt.recomputes_answers = is_costly and is_most
