@@ -50,7 +50,7 @@ def after_doctor(
         server=server,
         command=command,
         model=None if command else _model(info.model),
-        api=_api(info.api) if given is None else given.api and given.api.name,
+        api=_api(info.api) if given is None else _api(given.api.name if given.api else None),
         speaks_own_api=bool(server.own_api and server.own_api.name == info.api),
         url_flags=caps or {},
     )
@@ -75,7 +75,7 @@ def after_traffic(
     index = next(index for index, group in enumerate(diagnosis.groups) if group.findings)
     table, server = diagnosis.tables[index], diagnosis.traffics[index].server
     workload = _workload_of(table, paths, is_whole=len(diagnosis.groups) == 1)
-    api = _api(table.labels("api").commonest() or (info and info.api))
+    api = _api(table.labels("api").commonest() or (info.api if info else None))
     models = table.labels("model")
     has_several_models = len(np.unique(models.codes)) > 1
     target = FixTarget(
