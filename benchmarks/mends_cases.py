@@ -97,6 +97,7 @@ def titles(chat):
 
 
 def long_answers(chat):
+    chat.temperature = 2  # Or a model with few layers repeats itself, which Ollama cuts short.
     for history in _turns(chat):
         yield _answer(chat, history, tokens=_THOUGHT_OUT_ANSWER_TOKENS)
 

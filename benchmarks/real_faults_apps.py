@@ -30,6 +30,7 @@ class Chat:
         self.url = url
         self.fields = fields  # For the body of each request.
         self.random = random.Random(1)
+        self.temperature = 0
         self.waits_ms = []
 
     def words(self, count):
@@ -57,7 +58,7 @@ class OpenAiChat(Chat):
             model="demo",
             messages=messages,
             max_tokens=tokens,
-            temperature=0,
+            temperature=self.temperature,
             stream=True,
             stream_options={"include_usage": True},
             extra_body=self.fields,
@@ -72,7 +73,7 @@ class OllamaChat(Chat):
         self._client = ollama.Client(host=url)
 
     def stream(self, messages, tokens, model="demo", **options):
-        options |= {"num_predict": tokens, "temperature": 0}
+        options |= {"num_predict": tokens, "temperature": self.temperature}
         fields = {"options": options} | self.fields
         for chunk in self._client.chat(model=model, messages=messages, stream=True, **fields):
             yield chunk.message.content

@@ -26,14 +26,14 @@ from ttft.net import loop
 from ttft.net.detect import Detected
 from ttft.net.endpoint import Endpoint, EndpointOptions
 from ttft.record.record import Record
-from ttft.record.run import Reference, RunInfo
+from ttft.record.run import RunInfo
 from ttft.record.slo import Slo
 from ttft.render.fix import fix_report
 from ttft.runs.doctor.budget import Budget, Caps, ProbeStoppedError
 from ttft.runs.files import check_writable, open_records, write_page
 from ttft.runs.fix import host
 from ttft.runs.fix.bouts import Ring
-from ttft.runs.fix.player import Manner
+from ttft.runs.fix.player import Manner, usual_answer_tokens
 from ttft.runs.fix.search import Search
 from ttft.runs.fix.server_copy import NotStartedError
 from ttft.runs.fix.venues import Venues
@@ -213,7 +213,7 @@ class _FixRun:
             smaller_weights=smaller_weights(self._start.command, self._launch),
         )
         typical = script.typical
-        answer_tokens = typical.output_tokens or Reference().output_tokens
+        answer_tokens = usual_answer_tokens(typical)
         return Search(
             ring=ring,
             verdict=verdict,
@@ -259,7 +259,7 @@ class _FixRun:
     def _demand(self, endpoint: Endpoint, detected: Detected, manner: Manner) -> Demand:
         script, is_here = self._settings.script, endpoint.is_loopback
         longest = max(script.lines, key=lambda line: line.outline.tokens)
-        answer_tokens = longest.output_tokens or Reference().output_tokens
+        answer_tokens = usual_answer_tokens(longest)
         gpu_share = detected.facts.gpu_share
         return Demand(
             concurrency=script.concurrency,

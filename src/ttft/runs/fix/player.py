@@ -51,9 +51,14 @@ class Manner:
         return self.spoken.api
 
     def answer_tokens(self, line: ScriptLine) -> int:
-        limit = output_limit(line.body)
-        usual = line.output_tokens or min(limit or _THINKING_TOKENS, Reference().output_tokens)
-        return min(usual, _MOST_ANSWER_TOKENS if self.is_overlapping else _LONE_ANSWER_TOKENS)
+        most = _MOST_ANSWER_TOKENS if self.is_overlapping else _LONE_ANSWER_TOKENS
+        return min(usual_answer_tokens(line), most)
+
+
+def usual_answer_tokens(line: ScriptLine) -> int:
+    """Of the user's own traffic, where it is not cut short as a replay's is."""
+    limit = output_limit(line.body) or _THINKING_TOKENS
+    return line.output_tokens or min(limit, Reference().output_tokens)
 
 
 class Player:
