@@ -311,10 +311,10 @@ def test_a_slow_turn_after_a_short_answer_is_no_reason_to_warm():
     plan, learnt, history = WarmingPlan(list(Mend), pytest.fail), Learnt(), []
     for turn, computed_tokens in enumerate((3000, 400)):
         history.append(("user", f"Question {turn}"))
-        segments = segments_of(body := chat_body("ollama-chat", RULES, history))
+        segments = segments_of(body := chat_body("ollama", RULES, history))
         outline = outline_of("", segments)
         work = Work(outline.tokens, min(computed_tokens, outline.tokens), 2.0, is_counted=False)
-        api = api_named("ollama-chat")
+        api = api_named("ollama")
         plan.on_turn(
             AnsweredTurn(learnt, api, "m", body, segments, outline, 0, "Yes.", work, 0, 0, 0)
         )

@@ -8,6 +8,7 @@ from tests.support.chats import CHAT_APIS, as_read, chat_body, prose
 from ttft.diagnose.change import Alteration, Arrangement
 from ttft.diagnose.duel import SEARCH_CONFIDENCE, Duel, Pair
 from ttft.inputs.scripts import read_script
+from ttft.runs.fix.server_copy import telling_line
 from ttft.servers.launch import Demand
 from ttft.servers.launches import LAUNCHES, read_command
 from ttft.workload.script import Script, ScriptLine, salted
@@ -176,3 +177,14 @@ def test_records_without_prompts_keep_their_lengths_sharing_and_overlap(tmp_path
     assert list(map(len, words)) == [500, 900, 600] and words[1][:400] == words[2][:400]
     assert [len(wave.cues) for wave in script.waves] == [2, 1]
     assert script.longest_pause_s == pytest.approx(3.9) and "--keep-prompts" in script.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "0.1 I may fail\n0.00.27 E the cause\n0.00.29 E failed to go on\n0.00.30 E exiting",
+        "loading\nthe cause",
+    ],
+)
+def test_a_failed_start_is_told_by_its_cause_and_not_by_what_followed(output):
+    assert telling_line(output) == "the cause"

@@ -27,6 +27,8 @@ _MESSAGE_CHARS = 300
 _COMPLAINT = re.compile(r"(?i)error|fail|invalid|unknown|unrecogni[sz]ed|out of memory|can'?no?t")
 # Where a server only says that it gives up, the line before says why.
 _LAST_WORDS = re.compile(r"(?i)exiting due to|see root cause|for (more )?(usage|help)|^usage")
+_LLAMA_ERROR = re.compile(r"^[\d.]+ E ")  # A time, and the level.
+_LAST_LINES = 12
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _QUIET_SAMPLE_S, _QUIET_WITHIN_S = 0.03, 2.0
 _QUIET_CORES = 0.5
@@ -77,17 +79,9 @@ class ServerCopy:
         """The line of its output that best says why it ended."""
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), size, max(size - _LAST_OUTPUT_BYTES, 0))
-        lines = [
-            each.strip() for each in _COLOUR.sub("", tail.decode(errors="replace")).split("\n")
-        ]
-        lines = list(filter(None, lines))
-        complaints = [e for e in lines if _COMPLAINT.search(e) and not _LAST_WORDS.search(e)]
-        # Python gives the cause last. The others give it first, and then each step that gave up.
-        is_python = any("Traceback" in each for each in lines)
-        chosen = complaints[-1:] if is_python else complaints[-3:]
-        if not (chosen := chosen or lines[-1:]):
+        if not (line := telling_line(tail.decode(errors="replace"))):
             return f"It ended with status {self._guard.returncode}, and said nothing."
-        return without_credentials(" / ".join(chosen), self._secrets)[:_MESSAGE_CHARS]
+        return without_credentials(line, self._secrets)[:_MESSAGE_CHARS]
 
     def memory_bytes(self) -> int:
         total = 0
@@ -120,6 +114,20 @@ class ServerCopy:
         with contextlib.suppress(psutil.Error):
             return list(psutil.Process(self._guard.pid).children(recursive=True))
         return []
+
+
+def telling_line(output: str) -> str:
+    """Python gives the cause last. The others give it first, and then each step that gave up."""
+    lines = list(filter(None, map(str.strip, _COLOUR.sub("", output).split("\n"))))
+    complaints = [
+        each for each in lines if _COMPLAINT.search(each) and not _LAST_WORDS.search(each)
+    ]
+    if "Traceback" in output:
+        chosen = complaints[-1:]
+    else:
+        chosen = [each for each in lines if _LLAMA_ERROR.match(each)][:1]
+        chosen = chosen or [each for each in complaints if each in lines[-_LAST_LINES:]][:1]
+    return _LLAMA_ERROR.sub("", next(iter(chosen or lines[-1:]), ""))
 
 
 def _cpu_s(processes: list[psutil.Process]) -> float:

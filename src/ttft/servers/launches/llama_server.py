@@ -137,7 +137,8 @@ def _hunches(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
         yield hunch("a GPU is often quicker with larger batches", "-b", 2048, "-ub", 2048)
     else:
         yield hunch("a smaller batch may stay in the CPU's cache", "-ub", 128)
-        if command.value("-fa") not in _OFF:
+        needs_flash_attention = command.value("-ctv") not in (None, "f16", "bf16", "f32")
+        if command.value("-fa") not in _OFF and not needs_flash_attention:
             yield hunch("some CPUs are quicker without flash attention", "-fa", "off")
 
 
