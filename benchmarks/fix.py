@@ -50,10 +50,10 @@ CASES = {
         Case(
             "documents",
             "OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q4_0",
-            "OLLAMA_FLASH_ATTENTION=1",
+            "OLLAMA_FLASH_ATTENTION=0",
         ),
         Case(
-            "two chats", "OLLAMA_NUM_PARALLEL=1", "OLLAMA_FLASH_ATTENTION=1 OLLAMA_NUM_PARALLEL=2"
+            "two chats", "OLLAMA_NUM_PARALLEL=1", "OLLAMA_MULTIUSER_CACHE=1 OLLAMA_NUM_PARALLEL=2"
         ),
     ],
     "vllm": [

@@ -32,7 +32,7 @@ def with_faults_mended(line, inherited=(), **demand):
     arrangement = Arrangement(command)
     for knob in LAUNCHES[server].knobs(command, Demand(**ALONE | demand)):
         if not knob.is_hunch:
-            arrangement = Alteration((knob.remedy,), "").made_of(arrangement)
+            arrangement = Alteration((knob.remedy, *knob.along_with), "").made_of(arrangement)
     return arrangement.command.line()
 
 
@@ -58,7 +58,8 @@ def with_faults_mended(line, inherited=(), **demand):
         (
             "env OLLAMA_KEEP_ALIVE=0 OLLAMA_FLASH_ATTENTION=true ollama serve",
             {"conversations": 2},
-            "OLLAMA_KEEP_ALIVE=-1 OLLAMA_FLASH_ATTENTION=true OLLAMA_NUM_PARALLEL=2 ollama serve",
+            "OLLAMA_KEEP_ALIVE=-1 OLLAMA_FLASH_ATTENTION=true OLLAMA_NUM_PARALLEL=2 "
+            "OLLAMA_MULTIUSER_CACHE=1 ollama serve",
         ),
         (
             "python3 -m sglang.launch_server --disable-radix-cache --chunked-prefill-size 64",

@@ -78,13 +78,16 @@ class Candidates:
     def _of_finding(self, finding: Finding) -> Iterator[Alteration]:
         why = finding.summary[0].lower() + finding.summary[1:]
         is_thinking = finding.cause == reasoning.CAUSE.name
+        variables = [e for e in finding.remedies if isinstance(e, Variable) and self._is_ours(e)]
         for remedy in finding.remedies:
             if isinstance(remedy, ThroughProxy):
                 if Mend(remedy.mend) in _MEND_REASONS and self._grounds.script.is_own_text:
                     yield replace(self._mend(Mend(remedy.mend)), predicted_ms=remedy.gain_ms)
             elif isinstance(remedy, Flags | Variable | RequestField) and self._is_ours(remedy):
+                # A finding's variables go together, where its flags and fields are alternatives.
+                edits = variables if isinstance(remedy, Variable) else [remedy]
                 yield Alteration(
-                    (_without_advice(remedy),),
+                    tuple(map(_without_advice, edits)),
                     why,
                     finding.gain_ms,
                     is_about_cache=True,
@@ -166,7 +169,7 @@ def together(alterations: Sequence[Alteration]) -> Alteration:
 
 def _of_knob(knob: Knob) -> Alteration:
     return Alteration(
-        (knob.remedy,),
+        (knob.remedy, *knob.along_with),
         knob.why,
         is_hunch=knob.is_hunch,
         is_about_cache=knob.is_about_cache,

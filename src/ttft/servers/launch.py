@@ -39,6 +39,7 @@ class Knob:
     is_hunch: bool = False  # Nothing is known to be wrong, so it is tried last.
     is_about_cache: bool = False  # It may help only together with another such change.
     needs_pause_s: float = 0.0  # It helps only after so long a pause.
+    along_with: tuple[Variable, ...] = ()  # It does nothing without these.
 
 
 @dataclass(frozen=True, kw_only=True)

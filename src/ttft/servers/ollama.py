@@ -27,6 +27,14 @@ _ONE_SLOT_MODELS = re.compile(
 _DEFAULT_MODELS = 3  # That it keeps loaded, for each GPU.
 
 
+SLOT_FOR_EACH_PROMPT = Variable(
+    _NAME,
+    "OLLAMA_MULTIUSER_CACHE",
+    "1",
+    note="Without it, prompts that take turns overwrite one slot, and leave the others empty.",
+)
+
+
 def _levers(use: LeverUse) -> Levers:
     return {
         Lever.KEEP_LOADED: _keep_loaded(use.facts),
@@ -63,7 +71,7 @@ def _levers(use: LeverUse) -> Levers:
         Lever.PREFIX_CACHE: [
             Advice("Ollama's cache is always on, so this model can't use it. Choose another.")
         ],
-        Lever.CACHE_CAPACITY: [_more_slots(use, use.at_least(2))],
+        Lever.CACHE_CAPACITY: _more_prompts_kept(use),
         Lever.CHECKPOINTS: [
             Advice(
                 "Ollama has no setting for context checkpoints. Run the model with llama-server, "
@@ -91,6 +99,11 @@ def _levers(use: LeverUse) -> Levers:
 def _keep_loaded(facts: ServerFacts) -> list[Remedy]:
     preload = Advice("Load the model at start-up with an empty request.")
     return [preload] if facts.stays_loaded else [_KEEP_ALIVE, preload]
+
+
+def _more_prompts_kept(use: LeverUse) -> list[Remedy]:
+    slots = _more_slots(use, use.at_least(2))
+    return [slots, SLOT_FOR_EACH_PROMPT] if isinstance(slots, Variable) else [slots]
 
 
 def _more_slots(use: LeverUse, slots: str) -> Remedy:

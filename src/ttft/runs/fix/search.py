@@ -45,6 +45,7 @@ class Search:
     observer: Observer
     _keeps_pauses: bool = False  # A change that was kept shows only with them.
     _tried: set[str] = field(default_factory=set)
+    _beaten: list[Arrangement] = field(default_factory=list)
     # Changes to the cache that did nothing, perhaps as another fault hid their own.
     _maybe_hidden: set[str] = field(default_factory=set)
 
@@ -67,7 +68,9 @@ class Search:
         return [
             each
             for each in self.candidates.remaining(verdict.winner)
-            if each.changes_answers == offers and each.label(verdict.winner) not in seen
+            if each.changes_answers == offers
+            and each.label(verdict.winner) not in seen
+            and each.made_of(verdict.winner) not in self._beaten
         ]
 
     def _next(self, offers: bool) -> Alteration | None:
@@ -163,6 +166,7 @@ class Search:
         verdict.trials.append(trial)
         self._tried.add(label)
         if trial.kept:
+            self._beaten.append(bout.before)
             verdict.winner, self._keeps_pauses = bout.after, bout.keeps_pauses
         if alteration.is_about_cache and not alteration.changes_answers:
             if trial.kept:

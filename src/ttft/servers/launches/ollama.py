@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ttft.servers.command import ServerCommand
 from ttft.servers.launch import Demand, Knob, ServerLaunch
-from ttft.servers.ollama import OLLAMA
+from ttft.servers.ollama import OLLAMA, SLOT_FOR_EACH_PROMPT
 from ttft.servers.remedy import RequestField, Variable
 
 _KEEP_ALIVE_S = 300
@@ -43,9 +43,14 @@ def _knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
     if 0 < count("MAX_LOADED_MODELS") < demand.models:
         both = _variable("MAX_LOADED_MODELS", demand.models, _MORE_MEMORY)
         yield Knob(both, "models take turns in memory")
+    takes_turns = demand.conversations > 1 and setting("MULTIUSER_CACHE") not in _ON
+    spreading = (SLOT_FOR_EACH_PROMPT,) if takes_turns else ()
     if (slots := count("NUM_PARALLEL") or 1) < (wanted := demand.prompts_to_hold):
         why = f"{wanted} prompts share {slots} slot{'s' if slots > 1 else ''}"
-        yield Knob(_variable("NUM_PARALLEL", wanted, _MORE_MEMORY), why, is_about_cache=True)
+        more = _variable("NUM_PARALLEL", wanted, _MORE_MEMORY)
+        yield Knob(more, why, is_about_cache=True, along_with=spreading)
+    elif takes_turns:
+        yield Knob(SLOT_FOR_EACH_PROMPT, "conversations take turns", is_about_cache=True)
     if (count("CONTEXT_LENGTH") or _LEAST_CONTEXT_TOKENS) < demand.longest_tokens:
         tokens = 1 << demand.longest_tokens.bit_length()
         why = "a prompt that is cut to fit loses its cache"
