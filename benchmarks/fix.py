@@ -143,9 +143,10 @@ def program_named(name, vllm, layers):
             gguf = with_fewer_layers(gguf, layers, f"{home}/cut.gguf")
         if name == "vllm":
             flags = "--served-model-name demo --max-model-len 2048 --dtype float32 --enforce-eager"
-            yield Program(
-                [vllm, "serve", demo_folder(), *flags.split()], environment | vllm_variables()
-            )
+            if layers:
+                flags += f' --load-format dummy --hf-overrides {{"num_hidden_layers":{layers}}}'
+            command = [vllm, "serve", demo_folder(), *flags.split()]
+            yield Program(command, environment | vllm_variables())
         elif name == "ollama":
             program = Program(["ollama", "serve"], environment | {"OLLAMA_NO_CLOUD": "1"})
             (modelfile := Path(home, "Modelfile")).write_text(f"FROM {gguf}\n")
@@ -245,7 +246,7 @@ def main():
     parser.add_argument("--case", type=int, action="append", help="Only these, from 0.")
     parser.add_argument("--vllm", default="vllm")
     parser.add_argument("--budget", type=float, default=600)
-    parser.add_argument("--layers", type=int, help="Keep only so many of a GGUF's layers.")
+    parser.add_argument("--layers", type=int, help="Keep only so many of the model's layers.")
     parser.add_argument("--laps", type=int, default=2)
     parser.add_argument("--runs", type=int, default=10)
     arguments = parser.parse_args()

@@ -8,6 +8,7 @@ from tests.support.chats import CHAT_APIS, as_read, chat_body, prose
 from ttft.diagnose.change import Alteration, Arrangement
 from ttft.diagnose.duel import SEARCH_CONFIDENCE, Duel, Pair
 from ttft.inputs.scripts import read_script
+from ttft.record.record import Record
 from ttft.runs.fix.server_copy import telling_line
 from ttft.servers.launch import Demand
 from ttft.servers.launches import LAUNCHES, read_command
@@ -189,3 +190,14 @@ def test_records_without_prompts_keep_their_lengths_sharing_and_overlap(tmp_path
 )
 def test_a_failed_start_is_told_by_its_cause_and_not_by_what_followed(output):
     assert telling_line(output) == "the cause"
+
+
+def test_a_price_is_in_doubt_until_slower_answers_come_many_in_a_row():
+    def answers(*gaps_ms):
+        return [Record(id="", due_at=0, ttft_ms=1, token_gaps_ms=[gap] * 9) for gap in gaps_ms]
+
+    duel = Duel(200)
+    duel.add(answers(100, 100, 100), answers(200, 90, 200), turn=0)
+    assert duel.price(None) and duel.is_price_in_doubt(None)
+    duel.add(answers(*[100] * 5), answers(*[200] * 5), turn=1)
+    assert duel.price(None) and not duel.is_price_in_doubt(None)

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from ttft.apis.api import Api
-from ttft.diagnose.causes import context_truncated, long_prompt, reasoning, request_feature
+from ttft.diagnose.causes import (
+    context_truncated,
+    long_prompt,
+    reasoning,
+    request_feature,
+    unexplained,
+)
 from ttft.diagnose.change import Alteration, Arrangement, HalvedPrompts
 from ttft.diagnose.finding import Finding
 from ttft.diagnose.traffic.mend_offers import MOVES_TEXT
@@ -48,7 +54,9 @@ class Candidates:
     def __init__(self, grounds: Grounds) -> None:
         self._grounds = grounds
         self._launch = LAUNCHES.get(grounds.server)
-        found = [each for finding in grounds.findings for each in self._of_finding(finding)]
+        # What is unexplained has remedies that would tell more, and none that would be quicker.
+        findings = (each for each in grounds.findings if each.cause != unexplained.CAUSE.name)
+        found = [each for finding in findings for each in self._of_finding(finding)]
         self._found = sorted(found, key=lambda each: -(each.predicted_ms or 0))
         self._mends = list(self._foreseen_mends())
 

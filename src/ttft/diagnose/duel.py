@@ -25,6 +25,7 @@ _LEAST_GAIN_SHARE = 0.05
 _LEAST_GAIN_MS = 3.0
 _LITTLE_GAP_SHARE = 0.25
 _LITTLE_GAP_MS = 2.0
+_SURE_GAP_PAIRS = 6  # So many slower answers in a row are seldom chance.
 _CUT_PROMPT_SHARE = 0.9
 
 
@@ -140,6 +141,17 @@ class Duel:
             for side in (self.before, self.after)
         )
         return (statistics.median(before), statistics.median(after)) if before and after else None
+
+    def is_price_in_doubt(self, slo: Slo | None) -> bool:
+        """It seems too much, but the gaps vary so that more requests may show otherwise."""
+        if not self.price(slo):
+            return False
+        growths_ms = [
+            new.itl_ms - (1 + _LITTLE_GAP_SHARE) * old.itl_ms
+            for old, new in zip(self.before, self.after, strict=True)
+            if old.itl_ms is not None and new.itl_ms is not None
+        ]
+        return len(growths_ms) < _SURE_GAP_PAIRS or min(growths_ms[-_SURE_GAP_PAIRS:]) <= 0
 
     def price(self, slo: Slo | None) -> str | None:
         """What it costs in the answer's pace, if that is too much."""

@@ -149,7 +149,9 @@ class Search:
         reserved_tokens = 0.0 if alteration.changes_answers else self._least_tokens(bout)
 
         def is_settled(has_lap_ended: bool) -> bool:
-            if duel.breakage(self.slo) or duel.shows_gain(SEARCH_CONFIDENCE):
+            if duel.breakage(self.slo):
+                return True
+            if duel.shows_gain(SEARCH_CONFIDENCE) and not duel.is_price_in_doubt(self.slo):
                 return True
             # A finding's fault may meet only some of a lap's requests.
             if duel.is_hopeless and (has_lap_ended or alteration.predicted_ms is None):
