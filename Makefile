@@ -19,7 +19,7 @@ example: install
 
 # Most tests wait on sockets, and so run side by side. Those with a model need every core.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine --ignore tests/cluster
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore tests/engine --ignore tests/cluster
 	$(BIN)/pytest tests/engine tests/cluster
 
 lint: .venv/dev-installed

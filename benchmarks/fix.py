@@ -52,9 +52,7 @@ CASES = {
             "OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q4_0",
             "OLLAMA_FLASH_ATTENTION=0",
         ),
-        Case(
-            "two chats", "OLLAMA_NUM_PARALLEL=1", "OLLAMA_MULTIUSER_CACHE=1 OLLAMA_NUM_PARALLEL=2"
-        ),
+        Case("burst", "OLLAMA_NUM_PARALLEL=1", "OLLAMA_NUM_PARALLEL=4"),
     ],
     "vllm": [
         Case("chat", "--no-enable-prefix-caching", ""),

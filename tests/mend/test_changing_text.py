@@ -93,8 +93,33 @@ def test_a_clock_that_ticks_seldom_is_moved_at_its_second_change():
 @pytest.mark.parametrize("separator", ["\n", "\n\n"])
 def test_a_long_user_message_stays_and_its_changes_are_listed(separator):
     asked, sent = converse(lambda _: RULES, context_at=lambda turn: listing(turn, separator))
-    assert misses(sent) == []
+    assert misses(sent) == [1]
     assert len(as_read(sent[-1])) < len(as_read(asked[-1])) + 3000
+
+
+def test_a_like_document_under_the_same_first_question_is_another_conversations():
+    mender, api = Mender(list(Mend)), api_named("openai-chat")
+
+    def sent(owner, *later):
+        record = f"Name: {owner}\n{listing(0)}" + "\nALICE owes 9000" * (owner == "ALICE")
+        history = [("user", record), ("assistant", "Ok."), ("user", "Sum it up."), *later]
+        return as_read(mender.mend(api, chat_body(api.name, RULES, history), "m", "", UNKNOWN).body)
+
+    sent("ALICE")
+    assert "ALICE" not in sent("BOB", ("assistant", "Bob is fine."), ("user", "And so?"))
+
+
+def test_two_long_texts_that_begin_alike_each_keep_their_new_lines():
+    mender, api, history = Mender(list(Mend)), api_named("openai-chat"), []
+    for turn in range(5):
+        texts = [f"<reminder>\n{listing(0)}" + f"\n{name} {turn}" for name in ("first", "second")]
+        context = {"role": "user", "content": [{"type": "text", "text": each} for each in texts]}
+        history.append({"role": "user", "content": f"Question {turn}?"})
+        body = {"messages": [context, {"role": "assistant", "content": RULES}, *history]}
+        mended = mender.mend(api, body, "m", "", UNKNOWN)
+        assert f"first {turn}" in as_read(mended.body) and f"second {turn}" in as_read(mended.body)
+        history.append({"role": "assistant", "content": "Yes."})
+    assert mended.is_rewritten
 
 
 @pytest.mark.parametrize("api", CHAT_APIS)

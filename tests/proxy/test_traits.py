@@ -55,7 +55,9 @@ def test_a_refused_request_has_its_traits_and_fingerprints(behind, http):
         features=["tools"],
         attempt=2,
         marks_cache=True,
+        tool_digests=record.traits.tool_digests,
     )
+    assert record.traits.tool_digests.startswith("f:")
     assert record.gateway_ms == 7.5
     assert [each.role for each in record.fingerprints] == ["tools", "system", "system", "user"]
     remedies = client_named(record.traits.client).prefix_remedies(record.fingerprints[1].where)
@@ -70,7 +72,8 @@ def test_no_text_key_or_header_value_reaches_a_record(behind, http):
     body = {
         "model": "m",
         "messages": [{"role": secret, "content": secret, "images": [secret]}],
-        "tools": [{"type": secret, "function": {"name": secret}}],
+        # A tool's name is kept, so that a turn can say which one changed.
+        "tools": [{"type": secret, "function": {"name": "read", "description": secret}}],
         "options": {"num_ctx": 8192, "use_mmap": False, "num_gpu": secret, secret: 1, "seed": 3},
         **dict.fromkeys(("cache_salt", "user", "grammar", "keep_alive", secret), secret),
     }

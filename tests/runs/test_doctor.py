@@ -132,7 +132,8 @@ def test_the_report_is_a_function_of_the_records(examined):
     assert ttft_json("report", result["folder"])["findings"] == result["findings"]
     for name in ("no cache", "buffering", "2 slots, held"):
         text = ttft("report", examined[name]["folder"], env=os.environ | {"COLUMNS": "200"}).stdout
-        assert "Fix:" in text and max(map(len, text.splitlines())) <= 80
+        prose = [line for line in text.splitlines() if not line.startswith("  ttft fix ")]
+        assert "Fix:" in text and max(map(len, prose)) <= 80  # A command is kept whole, to paste.
 
 
 def test_ctrl_c_reports_what_was_measured(tmp_path):

@@ -145,7 +145,7 @@ def test_at_a_url_a_field_and_a_mend_that_hide_each_other_are_tried_together(pro
     assert result["request_fields"] == {"cache_prompt": None} and result["mends"] == [
         "changing-text"
     ]
-    assert result["after_ms"] < result["before_ms"] / 2
+    assert result["after_ms"] < result["before_ms"] / 2 and not result["untried"]
     assert shlex.split(result["proxy_command"])[:3] == ["ttft", "proxy", f"http://{url}"]
 
 
@@ -252,3 +252,10 @@ def test_no_process_is_left_behind_and_no_other_is_touched(program, number):
 def test_what_cannot_be_fixed_gets_one_message(program, arguments, status, message):
     done = ttft("fix", *arguments)
     assert done.returncode == status and message in done.stderr.splitlines()[-1]
+
+
+def test_a_findings_command_names_the_users_server_and_not_a_copy(program):
+    like = saved(conversation(has_clock=True))
+    result = fixed("--like", like, "--target", 10_000, "--", program, "--port", 8123)
+    (mend,) = (each for each in result["findings"][0]["remedies"] if each["kind"] == "mend")
+    assert mend["upstream"].endswith("localhost:8123")

@@ -92,6 +92,7 @@ def _moved(chat: Chat, previous: Moved) -> tuple[Body | None, Moved]:
     sent_keys = list(chat.keys)
     values: dict[str, str] = {}  # Current ones, by name.
     in_place: dict[str, str] = {}  # The versions that kept messages show.
+    texts_before: list[str] = []
     for index in range(min(asking, EARLY_MESSAGES) if chat.can_hold_note(asking) else 0):
         is_cached = previous.sent_keys[:index] == sent_keys[:index]
         swaps = {}
@@ -100,8 +101,9 @@ def _moved(chat: Chat, previous: Moved) -> tuple[Body | None, Moved]:
             if now.kept is None:
                 sent = _without_stretches(now, values)
             else:
-                sent, name = now.kept, notes.name_of_message(now.kept)
+                sent, name = now.kept, notes.name_of_message(now.kept, texts_before)
                 in_place[name], values[name] = sent, text
+            texts_before.append(sent)
             if sent != text:
                 sent_texts[path] = swaps[text] = sent
         if swaps:
@@ -190,6 +192,10 @@ def _learnt(
 def _version_to_keep(
     before: EarlyText, now: EarlyText, previous: Moved, spared_chars: int
 ) -> str | None:
+    # Two conversations may ask one first question about two documents that are much alike. Only
+    # an answer that both requests hold shows that the earlier text is this conversation's own.
+    if previous.is_first:
+        return None
     was_sent_whole = now.index < len(previous.sent_keys) and not _moved_chars(before)
     only_shrinks = set(now.text.splitlines()) < set(before.text.splitlines())
     if only_shrinks or not was_sent_whole or spared_chars < _LEAST_SPARED_CHARS:

@@ -1,6 +1,7 @@
 """The words that a model reads in the place of moved text, and with its current value."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from ttft.mend.differences import PARAGRAPH_BREAK, differences
 
@@ -14,8 +15,12 @@ def name_of_stretch(number: int) -> str:
     return f"Part {number}"
 
 
-def name_of_message(text: str) -> str:
-    return f'The message above that begins "{_quoted(text)}"'
+def name_of_message(text: str, texts_before: Iterable[str]) -> str:
+    """No two texts get the same."""
+    opening = _quoted(text)
+    if alike := sum(_quoted(each) == opening for each in texts_before):
+        return f'Number {alike + 1} of the texts above that begin "{opening}"'
+    return f'The message above that begins "{opening}"'
 
 
 def placeholder(name: str) -> str:
@@ -91,4 +96,4 @@ def _last_words(text: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    return _first_line(text.lstrip())[:_QUOTED_CHARS]
+    return _first_line(text[:_LEAST_LISTED_CHARS].lstrip())[:_QUOTED_CHARS]

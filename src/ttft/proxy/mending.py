@@ -21,6 +21,7 @@ from ttft.servers.server import Server
 _SEALING_HEADERS = (
     b"content-md5",
     b"content-digest",
+    b"repr-digest",
     b"digest",
     b"signature",
     b"x-amz-content-sha256",

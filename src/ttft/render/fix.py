@@ -47,7 +47,9 @@ def fix_report(verdict: FixVerdict, explains: bool = False) -> Report:
     blocks += _gains("What helped", by_outcome[TrialOutcome.KEPT])
     blocks += _gains("Not applied, as it changes the answers", by_outcome[TrialOutcome.OFFERED])
     latest = {each.change: each for each in verdict.trials}.values()  # Some are tried twice.
-    if useless := [each for each in latest if each.outcome in _OUTCOMES]:
+    kept_parts = "".join(f", {each.change}, " for each in by_outcome[TrialOutcome.KEPT])
+    useless = [e for e in latest if e.outcome in _OUTCOMES and f", {e.change}, " not in kept_parts]
+    if useless:
         blocks.append(Section("What did not help", [Text(trial_line(e)) for e in useless]))
     if verdict.untried:
         lines = [Text(f"{each.change}: {each.why}.") for each in verdict.untried]

@@ -6,7 +6,7 @@ from ttft.mend.totals import MendTotals, WarmingCost
 from ttft.record.record import Mending
 from ttft.units import counted, duration
 
-NOTHING_MENDED = "No request needed a mend that could be made."
+NOTHING_MENDED = "No request was mended."
 
 
 def closing_lines(totals: MendTotals) -> list[str]:

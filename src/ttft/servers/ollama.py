@@ -31,7 +31,8 @@ SLOT_FOR_EACH_PROMPT = Variable(
     _NAME,
     "OLLAMA_MULTIUSER_CACHE",
     "1",
-    note="Without it, prompts that take turns overwrite one slot, and leave the others empty.",
+    note="Without it, prompts that take turns overwrite one slot. Try it first: with some models "
+    "it crashes Ollama 0.24.",
 )
 
 

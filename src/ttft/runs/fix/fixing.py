@@ -187,6 +187,8 @@ class _FixRun:
 
         info = _info_of(venue.endpoint, detected, script)
         waits_ms = _waits_ms(records)
+        for record in records if venue.copy else ():  # A finding's command must outlive the copy.
+            record.host = self._upstream(venue.endpoint)
         _write(path := self._folder / FILE_NAMES["first_look"], info, records, self._observer)
         if failed := sum(not each.ok for each in records):
             self._warn(f"{failed} of {len(records)} requests fail as things are, and are left out.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ttft.diagnose.candidates import Candidates, together
 from ttft.diagnose.change import Alteration, Arrangement
@@ -51,7 +51,7 @@ class Search:
 
     async def run(self) -> None:
         verdict = self.verdict
-        while alteration := self._next(offers=False) or self._hidden_ones_together():
+        while alteration := self._next(offers=False):
             await self._try(alteration)
         if verdict.is_changed:
             await self._confirm()
@@ -74,20 +74,23 @@ class Search:
         ]
 
     def _next(self, offers: bool) -> Alteration | None:
-        for each in [] if self._is_on_target else self._untouched(offers):
+        waiting = self._untouched(offers)
+        if not offers and all(each.is_hunch for each in waiting):
+            waiting[:0] = self._hidden_ones_together()
+        for each in [] if self._is_on_target else waiting:
             if (obstacle := self._obstacle(each)) is None:
                 return each
             self.verdict.untried.append(Untried(each.label(self.verdict.winner), obstacle))
         return None
 
-    def _hidden_ones_together(self) -> Alteration | None:
+    def _hidden_ones_together(self) -> list[Alteration]:
         """A cache that is off hides a prefix that changes, and the other way round."""
         winner, hidden = self.verdict.winner, self._maybe_hidden
         parts = [each for each in self.candidates.remaining(winner) if each.label(winner) in hidden]
+        if len(parts) < 2:
+            return []
         hidden.clear()
-        if len(parts) < 2 or self._is_on_target or self._obstacle(together(parts)):
-            return None
-        return together(parts)
+        return [together(parts)]
 
     def _bout(self, alteration: Alteration) -> Bout:
         before = self.verdict.winner
@@ -244,6 +247,13 @@ class Search:
             if laps * self._least_s(bout) > 0.8 * spare_s or not has_tokens:
                 bout.counted_waves -= 1
                 break
+        full_lap = ring.lap_of(replace(bout, counted_waves=_CONFIRMING_WAVES))
+        counted, most = (sum(w.is_counted for w in lap) for lap in (ring.lap_of(bout), full_lap))
+        if counted < most:
+            verdict.warnings.append(
+                f"The budget let only {counted} of a lap's {most} turns be confirmed, so the gain "
+                "on the whole traffic may differ."
+            )
         self.observer.on_trial("confirming the winner", laps * self._least_s(bout))
         lap_began_s = time.monotonic()
 

@@ -44,7 +44,8 @@ def _knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
         both = _variable("MAX_LOADED_MODELS", demand.models, _MORE_MEMORY)
         yield Knob(both, "models take turns in memory")
     takes_turns = demand.conversations > 1 and setting("MULTIUSER_CACHE") not in _ON
-    spreading = (SLOT_FOR_EACH_PROMPT,) if takes_turns else ()
+    # Requests that overlap gain from slots alone, which a crash of the other must not hide.
+    spreading = (SLOT_FOR_EACH_PROMPT,) if takes_turns and demand.concurrency == 1 else ()
     if (slots := count("NUM_PARALLEL") or 1) < (wanted := demand.prompts_to_hold):
         why = f"{wanted} prompts share {slots} slot{'s' if slots > 1 else ''}"
         more = _variable("NUM_PARALLEL", wanted, _MORE_MEMORY)
