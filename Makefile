@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/engine-installed
 
-demo: install
+demo: .venv/serve-installed
 	$(BIN)/ttft fix
 
 example: install
@@ -36,17 +36,20 @@ $(BIN)/python:
 		{ echo "ttft needs Python 3.11 or later. Name one: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
-.venv/engine-installed: pyproject.toml constraints.txt | $(BIN)/python
+.venv/serve-installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing ttft and its Python dependencies into .venv."
+	@$(INSTALL) --editable '.[serve]'
+	@$(BIN)/python -m compileall -q src
+	@touch $@
+
+.venv/engine-installed: .venv/serve-installed
 	@$(BIN)/python -c 'import llama_cpp' 2>/dev/null || command -v $(firstword $(CXX)) >/dev/null || { \
-		echo "The embedded engine needs a C++ compiler, and '$(CXX)' was not found. Install one:"; \
+		echo "llama.cpp needs a C++ compiler, and '$(CXX)' was not found. Install one:"; \
 		echo "  Debian, Ubuntu: sudo apt install build-essential"; \
 		echo "  Fedora: sudo dnf install gcc-c++      macOS: xcode-select --install"; \
-		echo "To examine a server of yours, none is needed: $(BIN)/pip install ."; exit 1; }
-	@echo "Installing ttft and its Python dependencies into .venv."
-	@$(INSTALL) --editable .
+		echo "Without it, $(BIN)/ttft still works, and serves Llama and Qwen models on a CPU."; exit 1; }
 	@echo "Compiling llama.cpp for this machine, unless pip has it cached: about 3 minutes on 2 cores."
 	@CMAKE_ARGS="$(LIBRARY_ONLY) $(CMAKE_ARGS)" $(BIN)/python scripts/with_heartbeat.py $(INSTALL) --editable '.[engine]'
-	@$(BIN)/python -m compileall -q src
 	@touch $@
 	@echo "Installed: $(BIN)/ttft"
 

@@ -96,6 +96,12 @@ async def idle(visitor, tokens, count):
     return {f"idle, {tokens:,} tokens ms": ttft_ms(records, 50)}
 
 
+async def after_cached(visitor):
+    system = visitor.words(4000 - TEMPLATE_TOKENS)
+    records = [await visitor.ask(TextPrompt(visitor.words(58), 2, system)) for _ in range(6)]
+    return {"64 tokens after 4,000 cached ms": ttft_ms(records[1:], 50)}
+
+
 async def decoding(visitor):
     """From the first token of any stream to the last of all, per token."""
     figures = {}

@@ -38,5 +38,5 @@ with tempfile.TemporaryDirectory() as scratch:
     run(ttft, "estimate", "--model", "Qwen3-8B", "--hardware", "L4")  # Reads the package's tables.
     assert "not a URL" in run(ttft, "proxy", "ftp://", check=False).stderr
     missing = run(ttft, "serve", check=False)
-    assert missing.returncode == 2 and "ttft[engine] @ file://" in missing.stderr, missing.stderr
+    assert missing.returncode == 2 and "ttft[serve] @ file://" in missing.stderr, missing.stderr
     print(f"The wheel works on its own, in {size_mb:.0f} MB.")

@@ -8,16 +8,37 @@ import sys
 
 from ttft.errors import InputError
 
-_ENGINE_MODULES = ("llama_cpp", "gguf", "granian", "huggingface_hub", "llguidance", "starlette")
+_ENGINE_MODULES = ("gguf", "granian", "huggingface_hub", "llguidance", "starlette")
+
+
+def has_llama() -> bool:
+    return bool(importlib.util.find_spec("llama_cpp"))
+
+
+def has_openvino() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("openvino", "tokenizers"))
 
 
 def require_engine(instead: str = "") -> None:
-    if all(importlib.util.find_spec(name) for name in _ENGINE_MODULES):
-        return
-    raise InputError(
-        f"The embedded engine is not installed. {instead}Run `make install` in the checkout, or "
-        f"(this compiles llama.cpp): {_install_command('engine')}"
-    )
+    has_kernels = has_openvino() or has_llama()
+    if not (has_kernels and all(importlib.util.find_spec(name) for name in _ENGINE_MODULES)):
+        raise InputError(
+            f"The embedded engine is not installed. {instead}Run `make install` in the checkout, "
+            f"or (for a CPU, with no compiler): {_install_command('serve')}"
+        )
+
+
+def require_llama(why: str) -> None:
+    if not has_llama():
+        raise InputError(
+            f"{why} Run `make install` in the checkout, or (this compiles it): "
+            f"{_install_command('engine')}"
+        )
+
+
+def require_openvino() -> None:
+    if not has_openvino():
+        raise InputError(f"These kernels need an extra. Run: {_install_command('serve')}")
 
 
 def require_tokenizers() -> None:

@@ -144,8 +144,10 @@ def test_a_hang_up_stops_the_worker(pools):
     assert "ttft_engines_up 2" in page()
 
 
-def test_logits_through_both_pools_are_those_of_one_engine(cluster, demo_gguf):
-    script = [sys.executable, "-m", "tests.support.pool_logits", cluster.address, demo_gguf]
+@pytest.mark.parametrize("kernels", ["openvino", "llama"])
+def test_logits_through_both_pools_are_those_of_one_engine(cluster, demo_gguf, kernels):
+    module = "tests.support.pool_logits"
+    script = [sys.executable, "-m", module, cluster.address, demo_gguf, kernels]
     done = subprocess.run([*cluster.launcher, *script], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
@@ -156,6 +158,7 @@ def test_a_machine_with_another_model_is_refused(two_nodes, tiny_gguf):
     gguf = tiny_gguf()
     two_nodes.far.run(f"mount --bind {tiny_gguf('llama3')} {gguf}")
     flags = ("--replicas", 2, "--threads", 3, "--port", 0, "--ray", two_nodes.address)
+    flags += ("--kernels", "llama")
     done = ttft("serve", gguf, *flags, launcher=two_nodes.launcher, timeout=60)
     assert done.returncode == 2
     assert re.search(r"on 10\.0\.0\.2 .* can't serve\. Its model file differs", done.stderr)

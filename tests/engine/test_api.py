@@ -27,9 +27,12 @@ def connect(server):
     return openai.OpenAI(base_url=server.url, api_key="none", max_retries=0)
 
 
-@pytest.fixture(scope="module")
-def client(demo_gguf):
-    with served(demo_gguf, "--context", 1024) as server, connect(server) as client:
+@pytest.fixture(scope="module", params=["openvino", "llama"])
+def client(request, demo_gguf):
+    with (
+        served(demo_gguf, "--context", 1024, kernels=request.param) as server,
+        connect(server) as client,
+    ):
         yield client
 
 

@@ -4,7 +4,8 @@ import stat
 import numpy as np
 import pytest
 
-from ttft.engine.disk import Disk, layout_key
+from ttft.engine.cache_keys import layout_key
+from ttft.engine.disk import Disk
 from ttft.schedule.shelf import Shelf, Stored
 
 TOKENS = list(range(100))

@@ -7,24 +7,32 @@ import pytest
 
 from tests.support.logits import Stepper
 from tests.support.tiny_models import UNCUTTABLE, write_uncuttable_gguf
-from ttft.engine.backends.llama import load_model
+from ttft.engine.backends import backend_of
+from ttft.engine.backends.openvino.model import has_bfloat16
 from ttft.engine.disk import Disk
+from ttft.engine.settings import Kernels
 from ttft.schedule.shelf import Shelf
 
 # The root mean square of the difference, over the logits' own spread. The kernels round
 # differently for each shape of batch, and 8-bit activations magnify that.
 TOLERANCES = {"demo": 0.1, "tiny": 0.01, **dict.fromkeys(UNCUTTABLE, 0.01)}
 PREFIX = 100
+SUBJECTS = [
+    *((kind, Kernels.LLAMA) for kind in TOLERANCES),
+    ("tiny", Kernels.OPENVINO),
+    ("demo", Kernels.OPENVINO),
+    *([("demo", Kernels.OPENVINO_BF16)] if has_bfloat16() else []),
+]
 
 
-@pytest.fixture(scope="module", params=TOLERANCES)
+@pytest.fixture(scope="module", params=SUBJECTS, ids=" on ".join)
 def subject(request, demo_gguf, tiny_gguf, tmp_path_factory):
-    kind = request.param
+    kind, kernels = request.param
     if kind in UNCUTTABLE:
         path = write_uncuttable_gguf(tmp_path_factory.mktemp("tiny"), kind)
     else:
         path = demo_gguf if kind == "demo" else tiny_gguf()
-    model = load_model(path)
+    model = backend_of(kernels).load_model(path)
     assert model.can_cut == (kind not in UNCUTTABLE)
     yield Subject(model, TOLERANCES[kind])
     model.close()

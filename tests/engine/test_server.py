@@ -75,7 +75,9 @@ def test_a_prefix_outlives_the_server_unless_it_is_damaged(model, tmp_path, stop
 @pytest.mark.parametrize("kind", UNCUTTABLE)
 def test_a_warmed_system_prompt_is_reused_by_a_model_that_cannot_be_cut(tmp_path, kind):
     (tmp_path / "system.txt").write_text(SYSTEM, encoding="utf-8-sig")
-    with served(write_uncuttable_gguf(tmp_path, kind), "--warm", tmp_path / "system.txt") as server:
+    model = write_uncuttable_gguf(tmp_path, kind)
+    with served(model, "--warm", tmp_path / "system.txt", kernels="auto") as server:
+        assert server.said[0].startswith("Kernels: llama, as the model's family is")
         answer, cached = ask(server)
         with send(server, "/v1/chat/completions", question(cache_prompt=False)) as cold:
             assert json.load(cold)["choices"][0]["message"]["content"] == answer
@@ -95,7 +97,7 @@ def test_bad_settings_get_one_message(cli, model, tmp_path):
 
 def test_a_full_queue_answers_429_and_hang_ups_empty_it(model, tmp_path, rows):
     flags = ("--slots", 1, "--max-queue", 1, "--context", 65536, "--out", tmp_path / "out.jsonl")
-    with served(model, *flags, "--gpu-layers", 1) as server:
+    with served(model, *flags, "--gpu-layers", 1, kernels="auto") as server:
         assert "CPU" in server.said[0]
         with ExitStack() as streams:
             for _ in range(3):

@@ -1,10 +1,12 @@
 """The real scheduler over the real kernels, a step at a time, with the logits in view."""
 
+import numpy as np
+
 from ttft.engine.settings import KvType
 from ttft.schedule.cost import CostModel
 from ttft.schedule.limits import StepLimits
 from ttft.schedule.memory import KvMemory
-from ttft.schedule.plan import Request
+from ttft.schedule.plan import Chunk, Request
 from ttft.schedule.scheduler import Scheduler
 from ttft.schedule.shelf import Shelf
 
@@ -35,10 +37,10 @@ class Stepper:
         self.shelf.trim()
         outputs = self.runner.compute(plan.chunks)
         self.scheduler.commit(
-            plan.chunks, {request: int(out.logits.argmax()) for request, out in outputs.items()}
+            plan.chunks, {request: int(logits.argmax()) for request, logits in outputs.items()}
         )
-        for request, output in outputs.items():
-            self.history[request].append(output.logits.copy())
+        for request, logits in outputs.items():
+            self.history[request].append(logits.copy())
             if request.output_tokens == request.max_tokens:
                 self.scheduler.remove(request)
 
@@ -50,3 +52,14 @@ class Stepper:
         request = self.add(tokens)
         self.finish()
         return self.history[request][0]
+
+
+def logits_along(model, tokens, stride):
+    """Of every so many tokens, with their places."""
+    runner, rows = model.new_runner(len(tokens), slots=1, threads=2, kv_type=KvType.F16), []
+    request, starts = Request([], 0, 0.0), np.arange(0, len(tokens) - stride + 1, stride)
+    for start in starts.tolist():
+        chunk = Chunk(request, 0, start, tokens[start : start + stride], True)
+        rows.append(runner.compute([chunk])[request].copy())
+    runner.close()
+    return starts + stride - 1, np.array(rows)

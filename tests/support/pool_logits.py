@@ -1,4 +1,4 @@
-"""Print how far a decode worker's logits are from one engine's: python -m ... ADDRESS GGUF"""
+"""Print how far a decode worker's logits are from cold ones: python -m ... ADDRESS GGUF KERNELS"""
 
 import json
 import sys
@@ -8,14 +8,14 @@ import numpy as np
 
 from tests.support.logits import Stepper
 from ttft.cluster.connection import connected
-from ttft.engine.backends.llama import load_model
+from ttft.engine.backends import backend_of
 from ttft.engine.chat.requests import CompletionRequest
 from ttft.engine.generation import Order
 from ttft.engine.recipe import Recipe
-from ttft.engine.settings import EngineSettings
+from ttft.engine.settings import EngineSettings, Kernels
 
 
-def through_both_pools(gguf, prompt):
+def through_both_pools(gguf, kernels, prompt):
     import ray
 
     from ttft.cluster.engine_actor import EngineActor, Layout, Parcel
@@ -25,9 +25,9 @@ def through_both_pools(gguf, prompt):
         async def watch(self):
             sample = self._engine._sample
 
-            def watched(request, output):
-                self.seen = output.logits.copy()
-                return sample(request, output)
+            def watched(request, logits):
+                self.seen = logits.copy()
+                return sample(request, logits)
 
             self._engine._sample = watched
 
@@ -42,7 +42,7 @@ def through_both_pools(gguf, prompt):
                     return report.event
 
     settings = EngineSettings(threads=1, context_tokens=512)
-    setup = Recipe(str(gguf), None, None, settings, {}), Layout.of(gguf), 1
+    setup = Recipe(str(gguf), None, None, kernels, settings, {}), Layout.of(gguf, kernels), 1
     prefill, decode = actors = Watched.remote(), Watched.remote()
     ray.get([actor.start.remote(*setup) for actor in actors])
     ray.get(decode.watch.remote())
@@ -54,11 +54,11 @@ def through_both_pools(gguf, prompt):
     return answered, last_report(decode, []).cached_tokens, ray.get(decode.logits.remote())
 
 
-def main(address, gguf):
-    model = load_model(Path(gguf))
+def main(address, gguf, name):
+    model = backend_of(kernels := Kernels(name)).load_model(Path(gguf))
     prompt = model.tokenize("The tide comes in twice a day, and the boats wait for it. " * 4)
     with connected(address, 2):
-        answered, cached_tokens, logits = through_both_pools(Path(gguf), prompt)
+        answered, cached_tokens, logits = through_both_pools(Path(gguf), kernels, prompt)
     with Stepper(model) as stepper:
         cold = stepper.logits(prompt + answered)
     distance = float(np.std(logits - cold) / np.std(cold))

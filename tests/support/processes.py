@@ -44,8 +44,9 @@ class Served:
         return self.url.removesuffix("/v1")
 
 
-def served(*arguments, **options):
-    return _running(["serve", *arguments], "Serving", **options)
+def served(*arguments, kernels="openvino", **options):
+    """`auto` would time the kernels on each new model."""
+    return _running(["serve", *arguments, "--kernels", kernels], "Serving", **options)
 
 
 def proxied(*arguments, **options):

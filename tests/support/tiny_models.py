@@ -28,6 +28,7 @@ LLAMA3_ROPE = {
 }
 VARIANTS = {
     "qwen2": ({"model_type": "qwen2"}, r"\p{N}"),
+    "qwen3": ({"model_type": "qwen3", "head_dim": 32}, r"\p{N}"),
     "llama3": ({"model_type": "llama", "rope_scaling": LLAMA3_ROPE}, r"\p{N}{1,3}"),
     "llama2": ({"model_type": "llama"}, None),
 }
@@ -117,9 +118,11 @@ def write_safetensors_model(folder, variant, script=(), template=TEMPLATE):
     ):
         (folder / f"{name}.json").write_text(json.dumps(value))
 
-    kv_width = WIDTH * KV_HEADS // HEADS
+    head_size = family.get("head_dim", WIDTH // HEADS)
+    kv_width = KV_HEADS * head_size
     layer = {
-        **{f"self_attn.{n}_proj.weight": (WIDTH, WIDTH) for n in "qo"},
+        "self_attn.q_proj.weight": (HEADS * head_size, WIDTH),
+        "self_attn.o_proj.weight": (WIDTH, HEADS * head_size),
         **{f"self_attn.{n}_proj.weight": (kv_width, WIDTH) for n in "kv"},
         **{f"mlp.{n}_proj.weight": (HIDDEN, WIDTH) for n in ("gate", "up")},
         "mlp.down_proj.weight": (WIDTH, HIDDEN),
@@ -127,6 +130,8 @@ def write_safetensors_model(folder, variant, script=(), template=TEMPLATE):
     }
     if variant == "qwen2":
         layer |= {f"self_attn.{n}_proj.bias": (WIDTH if n == "q" else kv_width,) for n in "qkv"}
+    if variant == "qwen3":
+        layer |= {f"self_attn.{n}_norm.weight": (head_size,) for n in "qk"}
     shapes = {
         f"model.layers.{n}.{name}": shape for n in range(LAYERS) for name, shape in layer.items()
     }

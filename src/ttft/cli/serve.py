@@ -9,7 +9,7 @@ from ttft.cli.options import Host, Port, RayAddress, count_option, key_option, m
 from ttft.cli.output import say, warn
 from ttft.cli.pool_flags import PoolFlags
 from ttft.cli.pull import MODEL_HELP, Quantize
-from ttft.engine.settings import DEMO_MODEL, EngineSettings, KvType
+from ttft.engine.settings import DEMO_MODEL, EngineSettings, Kernels, KvType
 from ttft.extras import require_engine, require_ray
 from ttft.schedule.policy import Policy
 
@@ -75,6 +75,10 @@ def serve(
     api_key: Annotated[str | None, key_option("TTFT_API_KEY", "Demand this key.")] = None,
     quantize: Quantize = None,
     gpu_layers: Annotated[int | None, count_option("Layers on the GPU. Default: all.", 0)] = None,
+    kernels: Annotated[
+        Kernels,
+        typer.Option(metavar="NAME", help=f"{', '.join(Kernels)}. Auto times them, once."),
+    ] = Kernels.AUTO,
     engine_flags: EngineFlags,
     pools: PoolFlags,
     ray: RayAddress = None,
@@ -110,8 +114,9 @@ def serve(
         warn(f"Anyone who can reach {url} may use it. Set --api-key.")
     bodies = {place: body for path in warm or () for place, body in read_warm_file(path).items()}
     raise_open_file_limit()
-    recipe = Recipe(model or DEMO_MODEL, quantize, gpu_layers, engine_flags.settings(), bodies)
-    engines: AbstractContextManager[Answerer] = recipe.running(warn)
+    settings = engine_flags.settings()
+    recipe = Recipe(model or DEMO_MODEL, quantize, gpu_layers, kernels, settings, bodies)
+    engines: AbstractContextManager[Answerer] = recipe.running(say, warn)
     if is_on_ray:
         from ttft.cluster.serving import on_ray
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
-from ttft.engine.backends import default_backend
+from ttft.engine.backends import backend_of
 from ttft.engine.backends.seam import State
-from ttft.engine.disk import portable_layout_key
+from ttft.engine.cache_keys import portable_layout_key
 from ttft.engine.generation import Event, Finished, Gauges, Generation, Order
 from ttft.engine.prepare import Preparer
 from ttft.engine.recipe import Recipe
-from ttft.engine.settings import default_threads
+from ttft.engine.settings import Kernels, default_threads
 from ttft.errors import InputError, TtftError
 from ttft.schedule.shelf import Stored
 
@@ -37,11 +37,11 @@ class Layout(NamedTuple):
     ttft: str
 
     @classmethod
-    def of(cls, path: Path) -> "Layout":
-        return cls(portable_layout_key(path), default_backend().STATE_FORMAT, version("ttft"))
+    def of(cls, path: Path, kernels: Kernels) -> "Layout":
+        return cls(portable_layout_key(path), backend_of(kernels).STATE_FORMAT, version("ttft"))
 
     def check(self, other: "Layout") -> None:
-        names = ("model file", "version of llama-cpp-python", "version of ttft")
+        names = ("model file", "version of the kernels' library", "version of ttft")
         for name, own, others in zip(names, self, other, strict=True):
             if own != others:
                 raise InputError(f"Its {name} differs from this machine's.")
@@ -90,7 +90,7 @@ class EngineActor:
     def _load(self, recipe: Recipe, layout: Layout, cpus: int) -> None:
         path = recipe.pull()
         settings = recipe.settings
-        layout.check(Layout.of(path))
+        layout.check(Layout.of(path, recipe.kernels))
         # Ray counts a core's second thread as a CPU.
         cores = cpus * default_threads() // (os.cpu_count() or 1)
         threads = settings.threads or min(max(cores, 1), default_threads())

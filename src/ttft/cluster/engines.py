@@ -11,7 +11,7 @@ from ttft.cluster.answer import Answer
 from ttft.cluster.engine_actor import Layout
 from ttft.cluster.engine_link import EngineLink
 from ttft.cluster.nodes import cpus_each, gpu_share, live_nodes
-from ttft.engine.backends import default_backend
+from ttft.engine.backends import backend_of
 from ttft.engine.generation import STOPPING, Gauges, Generation
 from ttft.engine.recipe import Recipe
 from ttft.schedule.policy import Routing
@@ -28,7 +28,7 @@ class Engines:
         routing: Routing,
         warn: Callable[[str], None],
     ) -> None:
-        backend = default_backend()
+        backend = backend_of(recipe.kernels)
         self.model = backend.load_model(gguf, has_weights=False)
         self.context_tokens = 0
         self.slots = recipe.settings.slots * (prefillers + decoders)
@@ -39,7 +39,7 @@ class Engines:
         cpus = cpus_each(nodes, len(names), recipe.settings.threads)
         uses_gpu = recipe.gpu_layers != 0 and backend.has_gpu()
         gpus = gpu_share(nodes, len(names)) if uses_gpu else 0.0
-        layout = Layout.of(gguf)
+        layout = Layout.of(gguf, recipe.kernels)
         self._links = [
             EngineLink(name, _own(recipe, name), layout, cpus, gpus, warn) for name in names
         ]

@@ -32,6 +32,7 @@ def on_ray(
         recipe = replace(recipe, model=str(path), quantization=None, settings=settings)
     elif Path(recipe.model).exists():
         recipe = replace(recipe, model=str(Path(recipe.model).absolute()))
+    recipe = recipe.with_kernels_chosen(path, say)  # Here, as every engine must have the same.
     with connected(address, workers * (recipe.settings.threads or 1)):
         from ttft.cluster.engines import Engines
         from ttft.cluster.nodes import live_nodes

@@ -4,7 +4,6 @@ A file is a JSON line, the state, and a CRC-32 of both.
 """
 
 import contextlib
-import hashlib
 import os
 import secrets
 import time
@@ -24,8 +23,6 @@ STATE_VERSION = 1
 _MAX_HEADER_BYTES = 1 << 24
 _MAX_PENDING_WRITES = 8
 _ABANDONED_AFTER_S = 60
-_SAMPLES = 256
-_SAMPLE_BYTES = 1 << 16
 _CHECKSUM_BYTES = 4
 
 
@@ -34,22 +31,6 @@ class _Header(msgspec.Struct):
     layout: str
     salt: str
     tokens: list[int]
-
-
-def layout_key(model: Path, *settings: object) -> str:
-    """For one machine, where the file's date covers what the samples miss."""
-    return portable_layout_key(model, model.stat().st_mtime_ns, *settings)
-
-
-def portable_layout_key(model: Path, *settings: object) -> str:
-    """Samples the weights, as hashing them all would slow each start."""
-    size_bytes = model.stat().st_size
-    digest = hashlib.sha256(repr((size_bytes, settings)).encode())
-    with model.open("rb") as file:
-        for number in range(_SAMPLES):
-            file.seek(size_bytes * number // _SAMPLES)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:32]
 
 
 class Disk:

@@ -8,9 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from ttft.engine.backends.seam import Model, Output, State, StepError
+from ttft.engine.backends.seam import Logits, Model, State, StepError
+from ttft.engine.cache_keys import layout_key
 from ttft.engine.constraint import ConstraintError
-from ttft.engine.disk import Disk, layout_key
+from ttft.engine.disk import Disk
 from ttft.engine.generation import STOPPING, Failed, Gauges, Generation
 from ttft.engine.pace import timed_compute, warm_up
 from ttft.engine.settings import DEFAULT_CONTEXT_TOKENS, EngineSettings, default_threads
@@ -169,7 +170,7 @@ class Engine:
 
     def _run(self, chunks: list[Chunk]) -> None:
         outputs = timed_compute(self._runner, self._learner, chunks)
-        sampled = {request: self._sample(request, output) for request, output in outputs.items()}
+        sampled = {request: self._sample(request, logits) for request, logits in outputs.items()}
         tokens = {request: token for request, token in sampled.items() if isinstance(token, int)}
         self.scheduler.commit(chunks, tokens)
         for request, token in sampled.items():
@@ -189,9 +190,9 @@ class Engine:
                     self.disk.forget(copy)
         self.scheduler.start_over()
 
-    def _sample(self, request: Request, output: Output) -> int | Failed | None:
+    def _sample(self, request: Request, logits: Logits) -> int | Failed | None:
         try:
-            return self._generations[request].sampler.sample(output) if request.max_tokens else None
+            return self._generations[request].sampler.sample(logits) if request.max_tokens else None
         except ConstraintError as error:
             return Failed(f"The schema can't be followed further: {error}", 400)
 

@@ -1,18 +1,18 @@
 """Choosing a request's next token."""
 
-import zlib
+import random
 from collections import Counter
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ttft.engine.backends.seam import Model, Output, Randomness
+from ttft.engine.backends.seam import Logits, Model
 from ttft.engine.chat.requests import ApiError, Common
 from ttft.engine.constraint import Constraint
 
 _REPETITION_WINDOW_TOKENS = 64  # As in llama-server.
 _RANDOM_SEED = -1  # As in llama-server.
 _GREEDY_BELOW = 1e-4  # A smaller temperature would overflow the logits.
+_NEGLIGIBLE_WEIGHT = 1e-10  # Against the likeliest token. Leaving such out spares sorting them.
 
 
 class Sampler:
@@ -28,14 +28,13 @@ class Sampler:
             raise ApiError("logit_bias names a token that this model lacks.", "logit_bias")
         if asked.ignore_eos and not constraint:  # A finished document has nothing else to say.
             self._bias |= dict.fromkeys(model.end_tokens, -np.inf)
-        self._picker = model.new_picker(_randomness(asked))
 
-    def sample(self, output: Output) -> int:
+    def sample(self, logits: Logits) -> int:
         """Raises ConstraintError."""
-        self._adjust(output.logits)
+        self._adjust(logits)
         if self._constraint:
-            self._constraint.forbid(output.logits)
-        token = self._picker.pick(output, self._seed())
+            self._constraint.forbid(logits)
+        token = pick(logits, self._asked, self._draw())
         self.accept(token)
         return token
 
@@ -46,13 +45,13 @@ class Sampler:
         self._counts[token] += 1
         self._recent = [*self._recent[1 - _REPETITION_WINDOW_TOKENS :], token]
 
-    def _seed(self) -> int | None:
-        """Each draw depends on its position alone, so that another engine can go on from it."""
+    def _draw(self) -> float:
+        """With a seed it depends on its position alone, so another engine can go on from it."""
         if self._asked.seed is None or self._asked.seed == _RANDOM_SEED:
-            return None
-        return zlib.crc32(b"%d %d" % (self._asked.seed, self._counts.total()))
+            return random.random()
+        return random.Random(f"{self._asked.seed} {self._counts.total()}").random()
 
-    def _adjust(self, logits: NDArray[np.float32]) -> None:
+    def _adjust(self, logits: Logits) -> None:
         asked = self._asked
         if (factor := asked.repetition_penalty or asked.repeat_penalty or 1) != 1:
             seen = logits[self._recent]
@@ -64,13 +63,20 @@ class Sampler:
             logits[list(self._bias)] += np.array(list(self._bias.values()), np.float32)
 
 
-def _randomness(asked: Common) -> Randomness | None:
+def pick(logits: Logits, asked: Common, draw: float) -> int:
+    """`draw` is uniform from 0 to 1. The filters apply in the order of OpenAI's API and vLLM."""
     temperature = 1.0 if asked.temperature is None else asked.temperature
     if temperature < _GREEDY_BELOW:
-        return None
-    return Randomness(
-        temperature=temperature,
-        top_k=asked.top_k or 0,
-        top_p=1.0 if asked.top_p is None else asked.top_p,
-        min_p=asked.min_p or 0.0,
-    )
+        return int(logits.argmax())
+    weights = np.exp((logits - logits.max()) / temperature)
+    tokens = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
+    if 0 < (top_k := asked.top_k or 0) < len(tokens):
+        tokens = np.sort(tokens[np.argpartition(weights[tokens], -top_k)[-top_k:]])
+    weights = weights[tokens]
+    least_weight = asked.min_p or 0.0
+    if asked.top_p is not None and asked.top_p < 1:
+        ranked = np.sort(weights)[::-1]
+        sums = ranked.cumsum(dtype=np.float64)
+        least_weight = max(least_weight, ranked[np.searchsorted(sums, asked.top_p * sums[-1])])
+    sums = (weights * (weights >= least_weight)).cumsum(dtype=np.float64)
+    return int(tokens[np.searchsorted(sums, draw * sums[-1], side="right")])

@@ -17,6 +17,14 @@ class KvType(StrEnum):
     Q4_0 = "q4_0"
 
 
+class Kernels(StrEnum):
+    AUTO = "auto"
+    LLAMA = "llama"
+    OPENVINO = "openvino"
+    OPENVINO_BF16 = "openvino-bf16"
+    OPENVINO_F32 = "openvino-f32"
+
+
 @dataclass(frozen=True, slots=True)
 class EngineSettings:
     threads: int | None = None

@@ -1,30 +1,48 @@
-"""The settings at the head of a GGUF file. The `gguf` package takes seconds over a vocabulary."""
+"""The head of a GGUF file. The `gguf` package takes seconds over a vocabulary."""
 
 import struct
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ttft.errors import InputError
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_ITEMS = 1 << 24
-_MAX_KEPT_ITEMS = 1024  # A longer array stands for its length.
+_ALIGNMENT_BYTES = 32
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], set[str]]:
-    """The settings, and the names of the tensors."""
+class TensorPlace(NamedTuple):
+    shape: tuple[int, ...]  # Rows first, as in NumPy.
+    kind: int
+    start_byte: int
+
+
+class GgufHeader(NamedTuple):
+    settings: dict[str, Any]
+    tensors: dict[str, TensorPlace]
+
+
+def read_header(path: Path) -> GgufHeader:
     try:
         with path.open("rb") as file:
-            _, _, tensors, settings = _unpack(file, "4sIQQ")
-            values = {_text(file): _value(file, *_unpack(file, "I")) for _ in _times(settings)}
-            names = set()
-            for _ in _times(tensors):
-                names.add(_text(file))
-                file.seek(8 * _unpack(file, "I")[0] + 12, 1)
-            return values, names
-    except (struct.error, KeyError, ValueError, RecursionError):
+            _, _, tensor_count, setting_count = _unpack(file, "4sIQQ")
+            settings = {
+                _text(file): _value(file, *_unpack(file, "I")) for _ in _times(setting_count)
+            }
+            places = {_text(file): _place(file) for _ in _times(tensor_count)}
+            alignment = settings.get("general.alignment", _ALIGNMENT_BYTES)
+            data_byte = -(-file.tell() // alignment) * alignment
+    except (struct.error, LookupError, ValueError, TypeError, ArithmeticError, RecursionError):
         raise InputError(f"{path} is a damaged or incomplete GGUF file.") from None
+    tensors = {name: p._replace(start_byte=data_byte + p.start_byte) for name, p in places.items()}
+    return GgufHeader(settings, tensors)
+
+
+def _place(file: IO[bytes]) -> TensorPlace:
+    dimensions = len(_times(*_unpack(file, "I")))
+    *sizes, kind, offset = _unpack(file, f"{dimensions}QIQ")
+    return TensorPlace(tuple(reversed(sizes)), kind, offset)
 
 
 def _unpack(file: IO[bytes], form: str) -> tuple[Any, ...]:
@@ -48,7 +66,5 @@ def _value(file: IO[bytes], kind: int) -> Any:
         return _unpack(file, _SCALARS[kind])[0]
     kind, count = _unpack(file, "IQ")
     if kind in _SCALARS:
-        items = list(_unpack(file, f"{len(_times(count))}{_SCALARS[kind]}"))
-    else:
-        items = [_value(file, kind) for _ in _times(count)]
-    return items if count <= _MAX_KEPT_ITEMS else count
+        return list(_unpack(file, f"{len(_times(count))}{_SCALARS[kind]}"))
+    return [_value(file, kind) for _ in _times(count)]

@@ -1,10 +1,16 @@
-"""All that imports a kernel library: one module for each, which provides what `seam.py` asks."""
+"""All that imports a kernel library. Each provides what `seam.py` asks."""
 
 from ttft.engine.backends.seam import Backend
+from ttft.engine.settings import Kernels
 
 
-def default_backend() -> Backend:
+def backend_of(kernels: Kernels) -> Backend:
     """Imported late, as a kernel library is slow to load."""
-    from ttft.engine.backends import llama
+    if kernels is Kernels.LLAMA:
+        from ttft.engine.backends import llama
 
-    return llama
+        return llama
+    assert kernels is not Kernels.AUTO
+    from ttft.engine.backends.openvino.model import OpenVinoBackend
+
+    return OpenVinoBackend(kernels)

@@ -4,10 +4,8 @@ import ctypes
 import functools
 import shutil
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ import numpy as np
 from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
-from ttft.engine.backends.seam import Model, Output, Picker, Randomness, Runner, State, StepError
+from ttft.engine.backends.seam import Logits, Model, Runner, State, StepError
 from ttft.engine.settings import KvType
 from ttft.errors import InputError
 from ttft.schedule.limits import MAX_STEP_TOKENS
@@ -149,9 +147,6 @@ class LlamaModel:
             self._pieces[token, with_control] = buffer.raw
         return self._pieces.get((token, with_control), b"")
 
-    def new_picker(self, randomness: Randomness | None) -> Picker:
-        return LlamaPicker(randomness)
-
     def new_runner(self, cells: int, slots: int, threads: int, kv_type: KvType) -> Runner:
         return LlamaRunner(self, cells, slots, threads, kv_type)
 
@@ -161,39 +156,6 @@ class LlamaModel:
 
     def close(self) -> None:
         llama.llama_model_free(self.handle)
-
-
-@dataclass(frozen=True, slots=True)
-class LlamaOutput(Output):
-    context: llama.llama_context_p
-    row: int
-
-
-class LlamaPicker:
-    def __init__(self, randomness: Randomness | None) -> None:
-        self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
-        weakref.finalize(self, llama.llama_sampler_free, self._chain)
-        if randomness is None:
-            stages = [llama.llama_sampler_init_greedy()]
-        else:
-            stages = [
-                llama.llama_sampler_init_temp(randomness.temperature),
-                llama.llama_sampler_init_top_k(randomness.top_k),
-                llama.llama_sampler_init_top_p(randomness.top_p, 1),
-                llama.llama_sampler_init_min_p(randomness.min_p, 1),
-                llama.llama_sampler_init_dist(llama.LLAMA_DEFAULT_SEED),  # Asks for a random one.
-            ]
-        for stage in stages:
-            llama.llama_sampler_chain_add(self._chain, stage)
-
-    def pick(self, output: Output, seed: int | None) -> int:
-        assert isinstance(output, LlamaOutput)
-        last = llama.llama_sampler_chain_n(self._chain) - 1
-        if seed is not None and last > 0:  # A greedy chain has one stage, and nothing to seed.
-            llama.llama_sampler_free(llama.llama_sampler_chain_remove(self._chain, last))
-            draw = llama.llama_sampler_init_dist(seed % llama.LLAMA_DEFAULT_SEED)
-            llama.llama_sampler_chain_add(self._chain, draw)
-        return int(llama.llama_sampler_sample(self._chain, output.context, output.row))
 
 
 class LlamaRunner:
@@ -232,7 +194,7 @@ class LlamaRunner:
         for move in moves:
             self._move(move)
 
-    def compute(self, chunks: list[Chunk]) -> dict[Request, Output]:
+    def compute(self, chunks: list[Chunk]) -> dict[Request, Logits]:
         if not chunks:
             return {}
         batch = self._batch
@@ -249,7 +211,7 @@ class LlamaRunner:
         if status := llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, batch):
             raise _step_error(f"llama.cpp failed a step (status {status})")
         llama.llama_synchronize(self._context)
-        return {request: self._output(row) for request, row in rows.items()}
+        return {request: self._logits(row) for request, row in rows.items()}
 
     def copy_out(self, slot: int, salt: int, tokens: list[int]) -> Stored[State] | None:
         size = llama.llama_state_seq_get_size(self._context, slot)
@@ -258,10 +220,9 @@ class LlamaRunner:
             return Stored(salt, tokens, size, state)
         return None
 
-    def _output(self, row: int) -> Output:
+    def _logits(self, row: int) -> Logits:
         pointer = llama.llama_get_logits_ith(self._context, row)
-        logits = np.ctypeslib.as_array(pointer, (self._vocabulary_size,))
-        return LlamaOutput(logits, self._context, row)
+        return np.ctypeslib.as_array(pointer, (self._vocabulary_size,))
 
     def _move(self, move: Move) -> None:
         match move:

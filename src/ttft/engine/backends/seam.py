@@ -1,7 +1,6 @@
 """What the engine needs of a kernel library. Importing this loads none."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +14,7 @@ from ttft.schedule.plan import Chunk, Move, Request
 from ttft.schedule.shelf import Stored
 
 State = NDArray[np.uint8]  # One sequence's KV cache, in bytes that only its backend can read.
+Logits = NDArray[np.float32]  # A view, which may be changed, and which the next step overwrites.
 
 
 class StepError(TtftError):
@@ -25,35 +25,13 @@ class StepError(TtftError):
         self.culprit = culprit
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
-    """What a step computed for a request's next token."""
-
-    logits: NDArray[np.float32]  # A view, which may be changed, and which the next step overwrites.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Randomness:
-    """Applied in this order, as in OpenAI's API and vLLM."""
-
-    temperature: float
-    top_k: int  # 0 or less keeps every token.
-    top_p: float
-    min_p: float
-
-
-class Picker(Protocol):
-    def pick(self, output: Output, seed: int | None) -> int:
-        """With a seed, the token depends on nothing but it and the logits."""
-
-
 class Runner(Protocol):
     """Carries out the scheduler's plans, from one thread at a time. Raises StepError."""
 
     on_saved: Callable[[Stored[State]], object]  # Gets the state of each `Save` move.
 
     def move(self, moves: list[Move]) -> None: ...
-    def compute(self, chunks: list[Chunk]) -> dict[Request, Output]: ...
+    def compute(self, chunks: list[Chunk]) -> dict[Request, Logits]: ...
     def copy_out(self, slot: int, salt: int, tokens: list[int]) -> Stored[State] | None: ...
     def close(self) -> None: ...
 
@@ -80,16 +58,13 @@ class Model(Protocol):
     def piece(self, token: int, with_control: bool = False) -> bytes:
         """A token's bytes, which may be part of a character."""
 
-    def new_picker(self, randomness: Randomness | None) -> Picker:
-        """With no randomness, it picks the likeliest token."""
-
     def new_runner(self, cells: int, slots: int, threads: int, kv_type: KvType) -> Runner: ...
     def grammar_tokenizer(self) -> LLTokenizer: ...
     def close(self) -> None: ...
 
 
 class Backend(Protocol):
-    """A module of this package."""
+    """A kernel library, set up in one way."""
 
     # States pass only between engines that agree on this, so no two backends may share a value.
     STATE_FORMAT: str

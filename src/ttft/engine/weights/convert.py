@@ -1,4 +1,4 @@
-"""Converting Llama and Qwen2 safetensors to GGUF, one tensor in memory at a time."""
+"""Converting Llama and Qwen safetensors to GGUF, one tensor in memory at a time."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
+from ttft.engine.gguf_file import Kind
 from ttft.engine.weights.vocabulary import write_vocabulary
 from ttft.errors import InputError
 
@@ -20,6 +21,12 @@ _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+# Those that need no llama.cpp.
+DIRECT_QUANTIZATIONS = {
+    "f16": gguf.LlamaFileType.MOSTLY_F16,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
 _STORED_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
@@ -33,28 +40,32 @@ def read_config(path: Path, model: str) -> Config:
         raise InputError(f"{model} has no readable config.json ({error}).") from None
     if family not in _ARCHITECTURES:
         raise InputError(
-            f"{model} is of the {family!r} family, and only Llama and Qwen2 can be converted. "
-            "Use a GGUF of it."
+            f"{model} is of the {family!r} family, and only Llama, Qwen2 and Qwen3 can be "
+            "converted. Use a GGUF of it."
         )
     if "quantization_config" in config:
         raise InputError(f"{model} is already quantised. Use its original weights, or a GGUF.")
     return config
 
 
-def convert(folder: Path, target: Path, on_progress: Callable[[int, int], None]) -> None:
-    """Write the model in `folder` as an F16 GGUF. Progress is in tensors done, of all."""
+def convert(
+    folder: Path, target: Path, quantization: str, on_progress: Callable[[int, int], None]
+) -> None:
+    """Write the model in `folder` as a GGUF. Progress is in tensors done, of all."""
     config = read_config(folder / "config.json", str(folder))
     architecture = _ARCHITECTURES[config["model_type"]]
     writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
     try:
         tensors = _find_tensors(folder, architecture, config)
+        writer.add_file_type(DIRECT_QUANTIZATIONS[quantization])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _write_shape(writer, config)
         write_vocabulary(writer, folder, config["vocab_size"])
         rope_factors = _write_rope(writer, config)
         if rope_factors is not None:
-            _declare(writer, "rope_freqs.weight", rope_factors.shape)
+            _declare(writer, "rope_freqs.weight", rope_factors.shape, quantization)
         for name, tensor in tensors.items():
-            _declare(writer, name, tensor.shape)
+            _declare(writer, name, tensor.shape, quantization)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -64,7 +75,8 @@ def convert(folder: Path, target: Path, on_progress: Callable[[int, int], None])
             values = _load(tensor)
             if architecture is gguf.MODEL_ARCH.LLAMA and (".attn_q." in name or ".attn_k." in name):
                 values = _interleave_rotary_halves(values, _head_size(config))
-            writer.write_tensor_data(values.astype(_written_type(tensor.shape)))
+            kind = _written_kind(tensor.shape, quantization)
+            writer.write_tensor_data(gguf.quantize(values.astype(np.float32), kind))
             on_progress(done, len(tensors))
     except FileNotFoundError as error:
         raise InputError(f"{folder} lacks {Path(error.filename).name}.") from None
@@ -98,7 +110,6 @@ def _head_size(config: Config) -> int:
 
 def _write_shape(writer: gguf.GGUFWriter, config: Config) -> None:
     heads = config["num_attention_heads"]
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -138,13 +149,17 @@ def _write_rope(writer: gguf.GGUFWriter, config: Config) -> NDArray[np.float32] 
     return None
 
 
-def _written_type(shape: tuple[int, ...]) -> np.dtype[Any]:
-    return np.dtype(np.float32 if len(shape) == 1 else np.float16)
+def _written_kind(shape: tuple[int, ...], quantization: str) -> Kind:
+    if len(shape) == 1:
+        return Kind.F32
+    kind = Kind.Q8_0 if quantization == "q8_0" else Kind.F16
+    return Kind.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
 
 
-def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...]) -> None:
-    dtype = _written_type(shape)
-    writer.add_tensor_info(name, shape, dtype, math.prod(shape) * dtype.itemsize)
+def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], quantization: str) -> None:
+    kind = _written_kind(shape, quantization)
+    sizes = gguf.quant_shape_to_byte_shape(shape, kind)
+    writer.add_tensor_info(name, sizes, np.dtype(np.uint8), math.prod(sizes), kind)
 
 
 def _load(tensor: LocalTensor) -> NDArray[Any]:

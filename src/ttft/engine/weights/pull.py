@@ -9,7 +9,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
+from ttft.engine.cache_keys import cache_home
 from ttft.errors import InputError
+from ttft.extras import require_llama
 
 DEFAULT_QUANTIZATION = "q8_0"
 QUANTIZATIONS = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
@@ -17,10 +19,6 @@ _MOST_LISTED_FILES = 12
 _CONVERTED_FILE = re.compile(r"[^/]*\.(json|jinja)|model[^/]*\.safetensors")
 _SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ttft"
 
 
 def pull(model: str, quantization: str | None = None) -> Path:
@@ -140,10 +138,12 @@ def _check_quantization(name: str) -> None:
 
 def _build(source: Path, target: Path, quantization: str) -> Path:
     """Work in a scratch folder, so that an interrupted run leaves no half-written model."""
-    from ttft.engine.backends.llama import quantize
-    from ttft.engine.weights.convert import convert
+    from ttft.engine.weights.convert import DIRECT_QUANTIZATIONS, convert
 
     _check_quantization(quantization)
+    is_direct = source.is_dir() and quantization in DIRECT_QUANTIZATIONS
+    if not is_direct:
+        require_llama(f"Quantising this to {quantization} needs llama.cpp.")
     with (
         tempfile.TemporaryDirectory(dir=target.parent) as scratch,
         Progress(console=Console(stderr=True)) as progress,
@@ -151,12 +151,17 @@ def _build(source: Path, target: Path, quantization: str) -> Path:
         if source.is_dir():
             task = progress.add_task("Converting to GGUF")
             folder = source
-            source = Path(scratch) / "f16.gguf"
+            source = Path(scratch) / "converted.gguf"
             convert(
-                folder, source, lambda n, total: progress.update(task, completed=n, total=total)
+                folder,
+                source,
+                quantization if is_direct else "f16",
+                lambda n, total: progress.update(task, completed=n, total=total),
             )
-            if quantization == "f16":
+            if is_direct:
                 return source.replace(target)
+        from ttft.engine.backends.llama import quantize
+
         task = progress.add_task(f"Quantising to {quantization}", total=None)
         result = Path(scratch) / "quantised.gguf"
         quantize(source, result, quantization)

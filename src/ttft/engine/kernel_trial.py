@@ -1,0 +1,53 @@
+"""A short timing of some kernels: `python -m ttft.engine.kernel_trial KERNELS GGUF THREADS`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from ttft.engine.backends import backend_of
+from ttft.engine.pace import made_up_chunk
+from ttft.engine.settings import Kernels, KvType
+from ttft.errors import TtftError
+
+_CHUNK_TOKENS, _MOST_CHUNKS = 96, 4
+_ANSWER_TOKENS = 5
+_ENOUGH_S = 1.5
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Pace(msgspec.Struct):
+    """Of the quickest step, as a neighbour can only slow one."""
+
+    prompt_token_ms: _Positive
+    answer_token_ms: _Positive
+
+
+def measure(kernels: Kernels, gguf: Path, threads: int) -> Pace:
+    model = backend_of(kernels).load_model(gguf, gpu_layers=0)
+    runner = model.new_runner(_CHUNK_TOKENS * (_MOST_CHUNKS + 1), 1, threads, KvType.F16)
+    start = 0
+
+    def step_ms(count: int) -> float:
+        nonlocal start
+        began_s = time.perf_counter()
+        runner.compute([made_up_chunk(start, count, model.vocabulary_size)])
+        start += count
+        return 1000 * (time.perf_counter() - began_s)
+
+    step_ms(2)  # It pages the weights in.
+    chunks_ms = [step_ms(_CHUNK_TOKENS)]
+    while len(chunks_ms) < _MOST_CHUNKS and sum(chunks_ms) < 1000 * _ENOUGH_S:
+        chunks_ms.append(step_ms(_CHUNK_TOKENS))
+    return Pace(min(chunks_ms) / _CHUNK_TOKENS, min(step_ms(1) for _ in range(_ANSWER_TOKENS)))
+
+
+if __name__ == "__main__":
+    try:
+        pace = measure(Kernels(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    except TtftError as error:
+        sys.exit(str(error))
+    print(msgspec.json.encode(pace).decode())
