@@ -109,7 +109,7 @@ def genai(python, gguf):
 
 
 def cold(gguf, options):
-    with running(gguf, OURS, LLAMA_SERVER) as urls, ExitStack() as stack:
+    with running(gguf, OURS, OWN_LLAMA, LLAMA_SERVER) as urls, ExitStack() as stack:
         timers = {"the float32 limit": partial(limit_ms, gguf)}
         if options.genai:
             timers["GenAI"] = stack.enter_context(genai(options.genai, gguf))
