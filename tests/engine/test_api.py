@@ -77,6 +77,7 @@ def test_sampling_options_take_effect(client):
     def story(**options):
         return said(client, STORY, temperature=options.pop("temperature", 1.5), **options)
 
+    story()  # A cached prompt rounds differently, and two first words are nearly tied.
     greedy = story(temperature=0)
     assert story(seed=1) == story(seed=1) != story(seed=2) != greedy
     assert story(top_p=0) == story(extra={"top_k": 1}) == story(extra={"min_p": 1}) == greedy

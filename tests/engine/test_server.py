@@ -98,7 +98,7 @@ def test_bad_settings_get_one_message(cli, model, tmp_path):
 def test_a_full_queue_answers_429_and_hang_ups_empty_it(model, tmp_path, rows):
     flags = ("--slots", 1, "--max-queue", 1, "--context", 65536, "--out", tmp_path / "out.jsonl")
     with served(model, *flags, "--gpu-layers", 1, kernels="auto") as server:
-        assert "CPU" in server.said[0]
+        assert "--gpu-layers" in server.said[0] and "CPU" in server.said[1]
         with ExitStack() as streams:
             for _ in range(3):
                 last = streams.enter_context(
