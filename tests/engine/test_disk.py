@@ -1,3 +1,4 @@
+import os
 import random
 import stat
 
@@ -81,3 +82,12 @@ def test_a_disk_that_fails_is_reported_once(tmp_path):
         disk.write(state([name, *TOKENS]))
     disk.close()
     assert len(warnings) == 1 and "Can't write" in warnings[0]
+
+
+def test_a_later_shard_is_part_of_the_layout(tmp_path):
+    first, second = (tmp_path / f"m[1]-0000{number}-of-00002.gguf" for number in (1, 2))
+    first.write_bytes(b"a")
+    second.write_bytes(b"b")
+    before = layout_key(first)
+    os.utime(second, ns=(1, 1))
+    assert layout_key(first) != before

@@ -1,7 +1,9 @@
 """Where what is made from a model is kept, and the keys that tie it to that model."""
 
+import glob
 import hashlib
 import os
+import re
 from pathlib import Path
 
 _SAMPLES = 256
@@ -12,9 +14,16 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ttft"
 
 
+def shards_of(model: Path) -> list[Path]:
+    """All its files, in their order. Most models have one."""
+    pattern = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(model.name))
+    return sorted(model.parent.glob(pattern)) or [model]
+
+
 def layout_key(model: Path, *settings: object) -> str:
     """For one machine, where the file's date covers what the samples miss."""
-    return portable_layout_key(model, model.stat().st_mtime_ns, *settings)
+    dates_ns = (each.stat().st_mtime_ns for each in shards_of(model))
+    return portable_layout_key(model, *dates_ns, *settings)
 
 
 def portable_layout_key(model: Path, *settings: object) -> str:

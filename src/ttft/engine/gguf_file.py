@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +9,11 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from ttft.engine.cache_keys import shards_of
 from ttft.errors import InputError
 from ttft.predict.gguf_header import GgufHeader, read_header
 
 Kind = gguf.GGMLQuantizationType
-_SHARD_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 
 
 class StoredTensor(NamedTuple):
@@ -35,16 +34,18 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        header = read_header(path)
+        shards = shards_of(path)
+        header = read_header(shards[0])
         self.settings: dict[str, Any] = header.settings
         self.family = str(self.settings.get("general.architecture"))
         self.tensors: dict[str, StoredTensor] = {}
         self._maps: list[mmap.mmap] = []
         try:
-            self._map(path, header)
-            for number in range(2, self.settings.get("split.count", 1) + 1):
-                shard = path.with_name(_SHARD_NUMBER.sub(f"-{number:05}", path.name))
+            self._map(shards[0], header)
+            for shard in shards[1:]:
                 self._map(shard, read_header(shard))
+            if len(shards) < self.settings.get("split.count", 1):
+                raise InputError(f"Some of the files that go with {path} are missing.")
         except OSError as error:
             raise InputError(f"Can't load {error.filename or path}: {error.strerror}.") from None
         except (ValueError, TypeError, LookupError):

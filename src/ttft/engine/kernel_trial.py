@@ -1,5 +1,6 @@
 """A short timing of some kernels: `python -m ttft.engine.kernel_trial KERNELS GGUF THREADS`."""
 
+import signal
 import sys
 import time
 from pathlib import Path
@@ -46,6 +47,7 @@ def measure(kernels: Kernels, gguf: Path, threads: int) -> Pace:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that a draft is removed.
     try:
         pace = measure(Kernels(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
     except TtftError as error:

@@ -5,9 +5,12 @@ of them (`.scales`). Those of Q4_K also have an offset (`.offsets`). Q8_0, Q4_0 
 numbers. Other types are widened to 8 bits.
 """
 
+import contextlib
 import hashlib
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,7 @@ PACKING_VERSION = 1
 GROUP = 32
 _FLOAT_KINDS = (Kind.F32, Kind.F16, Kind.BF16)
 _ROWS_AT_ONCE = 1024
+_ABANDONED_AFTER_S = 60
 
 Parts = dict[str, NDArray[Any]]
 
@@ -50,8 +54,13 @@ def packed(source: GgufFile) -> GgufFile:
 
 
 def forget_packed(model: Path) -> None:
+    """Also the drafts that a killed start has left."""
     for path in _folder_for(model).glob("*.gguf"):
         path.unlink(missing_ok=True)
+    for draft in _folder_for(model).glob("*/*.gguf"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_S:
+                shutil.rmtree(draft.parent)
 
 
 def _folder_for(model: Path) -> Path:
