@@ -13,6 +13,7 @@ import os
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -31,8 +32,9 @@ COLUMNS = ("input_tokens", "cached_tokens", "new_tokens", "recomputed_tokens", "
 _SESSION_TIMEOUT_S = 600
 
 
-def run_sessions(make_sessions, program, url, out, flags):
-    """Returns the turns, and all that `ttft run` and the agent said on standard error."""
+@contextmanager
+def clean_home(program):
+    """With a repository in `project`. Also yields an environment that holds nothing of ours."""
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         environment = {
@@ -43,6 +45,12 @@ def run_sessions(make_sessions, program, url, out, flags):
             "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         }
         agents_sessions.make_repository(home / "project", environment)
+        yield home, environment
+
+
+def run_sessions(make_sessions, program, url, out, flags):
+    """Returns the turns, and all that `ttft run` and the agent said on standard error."""
+    with clean_home(program) as (home, environment):
         out.unlink(missing_ok=True)
         said = ""
         for session in make_sessions(program, url, home):

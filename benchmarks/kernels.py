@@ -28,7 +28,6 @@ from ttft.engine.gguf_file import GgufFile
 from ttft.engine.kernel_choice import choose_kernels
 from ttft.engine.settings import EngineSettings, Kernels
 
-BEST_LLAMA_FLAGS = "-fa on -np 1"
 OURS, OWN_LLAMA, LLAMA_SERVER = "ttft", "--kernels llama", "llama-server"
 _TEXT = Path(__file__).parents[1] / "docs" / "proxy.md"
 _KL_TOKENS, _KL_STRIDE = 2000, 20
@@ -52,7 +51,7 @@ def starters(gguf):
     return {
         OURS: partial(servers.ttft_serve, gguf),
         OWN_LLAMA: partial(servers.ttft_serve, gguf, "--kernels llama"),
-        LLAMA_SERVER: partial(servers.llama_server, gguf, BEST_LLAMA_FLAGS),
+        LLAMA_SERVER: partial(servers.llama_server, gguf, servers.BEST_LLAMA_FLAGS),
     }
 
 

@@ -113,16 +113,16 @@ async def decoding(visitor):
     return figures
 
 
-def after_restart(start_server, seed):
-    """`start_server()` is called twice, and both see the same system prompt of 2,000 tokens."""
+def after_restart(start_server, seed, tokens=2000, starts=2):
+    """Each start of the server sees the same system prompt of so many tokens."""
 
     def asking(question):
         async def restart(visitor):
-            return (await visitor.ask(TextPrompt(question, 4, visitor.words(2000)))).ttft_ms
+            return (await visitor.ask(TextPrompt(question, 4, visitor.words(tokens)))).ttft_ms
 
         return restart
 
-    for question in ("What is first on the list?", "Which word comes last?"):
+    for question in ("What is first on the list?", "Which word comes last?")[:starts]:
         with start_server() as url:
             waited_ms = measure(asking(question), url, seed)
     return {"after a restart ms": waited_ms}

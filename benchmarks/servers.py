@@ -17,6 +17,7 @@ from tests.support.processes import TTFT, ttft
 from ttft.engine.settings import DEMO_MODEL
 
 THREADS = str(len(os.sched_getaffinity(0)))
+BEST_LLAMA_FLAGS = "-fa on -np 1"
 LITELLM_KEY = "sk-benchmark-on-loopback"
 _START_TIMEOUT_S = 600  # vLLM takes minutes on a CPU.
 

@@ -2,14 +2,35 @@ import json
 
 import pytest
 
-from ttft.engine.chat.answer import AnswerParser, joined
+from ttft.apis.openai_chat import ChatServing
+from ttft.apis.serving import Ending, Piece, PieceKind
+from ttft.engine.chat.answer import AnswerParser
+from ttft.engine.chat.harmony import HarmonyParser
 from ttft.engine.chat.requests import Function, nesting
+from ttft.record.record import ServerTimings
 
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = {"functions": [Function("weather", parameters=SCHEMA)]}
 CALL = '{"name": "weather", "arguments": {"city": "1", "days": 2}}'
 XML = "<function=weather><parameter=city>\n1\n</parameter><parameter=days>2</parameter></function>"
 UNKNOWN = '<tool_call>{"name": "rm"}</tool_call>'
+ARGUMENTS = '{"city": "1", "days": 2}'
+KEYED = "<arg_key>city</arg_key><arg_value>1</arg_value><arg_key>days</arg_key><arg_value>2"
+GEMMA = '<|tool_call>call:weather{city:<|"|>1<|"|>,days:2}<tool_call|>'
+PYTHON = "weather(city='1', days=2)"
+KIMI = f"functions.weather:0<|tool_call_argument_begin|>{ARGUMENTS}"
+HARMONY = {"harmony": True}
+ANALYSIS = "<|channel|>analysis<|message|>x<|end|><|start|>assistant"
+
+
+def read(pieces, harmony=False, **options):
+    parser, serving = (
+        (HarmonyParser if harmony else AnswerParser)(**options),
+        ChatServing({}, "", "", 0),
+    )
+    for piece in [*(p for text in pieces for p in parser.feed(text)), *parser.feed("", True)]:
+        serving.take(piece)
+    return serving.whole(Ending("stop", 0, 0, 0, ServerTimings()))["choices"][0]["message"]
 
 
 @pytest.mark.parametrize(
@@ -31,13 +52,27 @@ UNKNOWN = '<tool_call>{"name": "rm"}</tool_call>'
         ('<tool_call>{"name": "wea', TOOLS, None, '<tool_call>{"name": "wea', 0),
         (CALL, TOOLS | {"is_json": True}, None, CALL, 0),
         (f"x</think>{CALL[:-1]}", TOOLS | {"must_call": True, "in_thought": True}, "x", None, 1),
+        (f"<|channel>thought\nx<channel|>{GEMMA}{GEMMA}", TOOLS, "x", None, 2),
+        ("<|channel>thought\nx<channel|>Yes", {}, "x", "Yes", 0),
+        (f"<|tool_call_start|>[{PYTHON}, {PYTHON}]<|tool_call_end|>So.", TOOLS, None, "So.", 2),
+        (f"[TOOL_CALLS]weather[CALL_ID]a1[ARGS]{ARGUMENTS}" * 2, TOOLS, None, None, 2),
+        (f"[THINK]x[/THINK][TOOL_CALLS]weather[ARGS]{ARGUMENTS}", TOOLS, "x", None, 1),
+        (f"<tool_call>weather\n{KEYED}</arg_value></tool_call>" * 2, TOOLS, None, None, 2),
+        (f"<|tool_calls_section_begin|>{KIMI}{KIMI}", TOOLS, None, None, 2),
+        (f"{ANALYSIS}<|channel|>final<|message|>a < b", HARMONY, "x", "a < b", 0),
+        ("<|channel|>analysis<|message|>cut", HARMONY, "cut", "", 0),
+        (
+            f"{ANALYSIS}<|channel|>commentary to=functions.weather json<|message|>{ARGUMENTS}",
+            TOOLS | HARMONY,
+            "x",
+            None,
+            1,
+        ),
     ],
 )
 def test_an_answer_reads_the_same_however_it_is_split(text, options, thought, content, calls):
     for pieces in (list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))):
-        parser = AnswerParser(**options)
-        deltas = [delta for piece in pieces for delta in parser.feed(piece)]
-        message = joined(deltas + parser.feed("", is_last=True))
+        message = read(pieces, **options)
         assert (message.get("reasoning_content"), message["content"]) == (thought, content)
         found = [call["function"] for call in message.get("tool_calls", [])]
         decoded = [{**call, "arguments": json.loads(call["arguments"])} for call in found]
@@ -45,7 +80,27 @@ def test_an_answer_reads_the_same_however_it_is_split(text, options, thought, co
 
 
 def test_plain_text_is_not_held_back():
-    assert AnswerParser(**TOOLS).feed("Hi") == [{"content": "Hi"}]
+    assert AnswerParser(**TOOLS).feed("Hi") == [Piece(PieceKind.TEXT, "Hi")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<|tool_call>call:weather{city:<|"|>a:{"b",\n<|"|>,days:[{n:true},null]}<tool_call|>',
+        """<|tool_call_start|>[weather(city='a:{"b",\\n', days=[{"n": true}, None])]""",
+    ],
+)
+def test_nested_arguments_keep_their_values(text):
+    (call,) = read([text], **TOOLS)["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {
+        "city": 'a:{"b",\n',
+        "days": [{"n": True}, None],
+    }
+
+
+def test_a_python_call_is_never_run():
+    text = "<|tool_call_start|>[weather(city=print('a'))]<|tool_call_end|>"
+    assert read([text], **TOOLS) == {"role": "assistant", "content": text}
 
 
 def test_nesting_ignores_brackets_in_text():

@@ -2,17 +2,27 @@
 
 import http.client
 import json
+import shutil
 import signal
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import httpx
+import psutil
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.processes import served
+from tests.support.raw_http import eventually
 from tests.support.tiny_models import UNCUTTABLE, write_uncuttable_gguf
+from ttft.engine.backends import backend_of
+from ttft.engine.engine import Engine
+from ttft.engine.settings import EngineSettings, Kernels
 
 SYSTEM = "You answer for the harbour office, and only from its tide tables. " * 4
 ENDLESS = {"stream": True, "ignore_eos": True, "max_tokens": 60_000}
@@ -174,3 +184,48 @@ def test_a_web_page_elsewhere_cannot_open_a_socket(keyed):
     with connect(url, additional_headers={"x-api-key": "open-sesame"}) as socket:
         socket.send("{")
         assert json.loads(socket.recv())["error"]["status"] == 400 and socket.recv() == "[DONE]"
+
+
+def test_a_cache_dir_that_is_deleted_is_made_again(model, tmp_path):
+    folder = tmp_path / "prefixes"
+    with served(model, "--cache-dir", folder) as server:
+        for first_token in (5, 6):
+            body = {"prompt": [first_token] * 100, "max_tokens": 1}
+            httpx.post(f"{server.url}/completions", json=body).raise_for_status()
+            eventually(lambda: list(folder.glob("*/*.kv")))
+            assert folder.stat().st_mode & 0o077 == 0
+            shutil.rmtree(folder)
+
+
+def test_ctrl_c_within_llama_cpps_log_ends_the_loading(model):
+    script = f"""
+import signal, sys
+from ttft.cli.main import main
+from ttft.engine.backends import llama
+def log(*_):
+    if not sent:
+        sent.append(1)
+        signal.raise_signal(signal.SIGINT)
+sent, llama._log_callback = [], llama.llama.llama_log_callback(log)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.argv = ["ttft", "serve", {str(model)!r}, "--kernels", "llama", "--port", "0"]
+main()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode == 130 and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("trained_tokens", "free_bytes", "tokens"),
+    [(2048, 1 << 40, 2048), (100_000, 1 << 40, 32_768), (100_000, 1 << 20, 16_384)],
+)
+def test_the_default_context_fits_an_agent_where_it_can(
+    model, monkeypatch, trained_tokens, free_bytes, tokens
+):
+    loaded = backend_of(Kernels.OPENVINO).load_model(model)
+    loaded.trained_context_tokens = trained_tokens
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free_bytes))
+    with closing(Engine(loaded, EngineSettings(), pytest.fail)) as engine:
+        assert engine.context_tokens == tokens

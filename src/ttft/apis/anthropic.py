@@ -1,9 +1,26 @@
 """Anthropic's Messages."""
 
+from collections.abc import Iterator
+
 from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, count_in
 from ttft.apis.reading import Reading
 from ttft.apis.request import Body, TextPrompt, objects_in
+from ttft.apis.serving import (
+    TOO_LONG,
+    AnswerBlock,
+    ApiError,
+    Ending,
+    Piece,
+    PieceKind,
+    Serving,
+    field_of,
+    function_tool,
+    objects_of,
+    tool_call,
+    unsupported,
+    unsupported_content,
+)
 
 _OWN_FIELDS = {"system", "stop_sequences", "output_config", "mcp_servers"}
 _OWN_PARTS = ("image", "document", "tool_use", "tool_result")
@@ -89,3 +106,165 @@ def _read_input(usage: Event | None, reading: Reading) -> None:
         written_tokens = count_in(usage, "cache_creation_input_tokens")
         total = plain_tokens + (reading.cached_tokens or 0) + (written_tokens or 0)
         reading.input_tokens = max(total, reading.input_tokens or 0)
+
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    PieceKind.THOUGHT: ("thinking_delta", "thinking"),
+    PieceKind.TEXT: ("text_delta", "text"),
+    PieceKind.CALL: ("input_json_delta", "partial_json"),
+}
+_SAME_FIELDS = ("max_tokens", "temperature", "top_p", "top_k", "cache_salt", "priority")
+
+
+class MessagesServing(Serving):
+    api = ANTHROPIC
+    path = "/v1/messages"
+    id_prefix = "msg_"
+
+    def neutral(self) -> Body:
+        body, config = self.body, field_of(self.body, "output_config", dict)
+        for name in ("container", "mcp_servers"):
+            if body.get(name):
+                raise unsupported(name)
+        messages = [each for turn in objects_of(body, "messages") for each in _messages_of(turn)]
+        if messages and messages[-1]["role"] == "assistant":
+            raise ApiError("An answer can't be begun for the model: end with the user.", "messages")
+        if system := _text_of(body, "system"):
+            messages.insert(0, {"role": "system", "content": system})
+        neutral = {name: body.get(name) for name in _SAME_FIELDS} | self._tools()
+        if answer_format := config.get("format") or body.get("output_format"):
+            neutral["response_format"] = answer_format
+        if thinking := field_of(body, "thinking", dict):
+            neutral["chat_template_kwargs"] = {
+                "enable_thinking": thinking.get("type") != "disabled"
+            }
+        return neutral | {"messages": messages, "stop": body.get("stop_sequences")}
+
+    def _tools(self) -> Body:
+        """Those with no schema are run by Anthropic's servers, and so are left out."""
+        choice = field_of(self.body, "tool_choice", dict)
+        named = function_tool(choice.get("name"), None, None)
+        kind = field_of(choice, "type", str) or None
+        return {
+            "tools": [
+                function_tool(each.get("name"), each.get("description"), each["input_schema"])
+                for each in objects_of(self.body, "tools")
+                if "input_schema" in each
+            ],
+            "tool_choice": {"any": "required", "tool": named}.get(kind or "", kind),
+            "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
+        }
+
+    def opening(self, prompt_tokens: int) -> list[Body]:
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        message = self._message() | {"stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [{"type": "message_start", "message": message}]
+
+    def whole(self, end: Ending) -> Body:
+        return self._message() | _stop(end) | {"usage": _usage(end)}
+
+    @staticmethod
+    def error_body(error: ApiError) -> Body:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+        # Clients that shorten a conversation do so at these words.
+        message = f"prompt is too long: {error}" if error.code == TOO_LONG else str(error)
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    @staticmethod
+    def listing_fields(model: str) -> Body:
+        return {"type": "model", "display_name": model, "created_at": "1970-01-01T00:00:00Z"}
+
+    def keep_alive(self) -> bytes:
+        return self.framed({"type": "ping"})
+
+    def _message(self) -> Body:
+        envelope = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
+        return envelope | {"content": list(map(_content, self.blocks))}
+
+    def _block_event(self, name: str, **fields: object) -> list[Body]:
+        return [{"type": f"content_block_{name}", "index": len(self.blocks) - 1, **fields}]
+
+    def _block_begins(self, block: AnswerBlock) -> list[Body]:
+        return self._block_event("start", content_block=_content(block))
+
+    def _piece_comes(self, piece: Piece) -> list[Body]:
+        kind, name = _DELTAS[piece.kind]
+        return self._block_event("delta", delta={"type": kind, name: piece.text})
+
+    def _block_ends(self, block: AnswerBlock) -> list[Body]:
+        return self._block_event("stop")
+
+    def _ends(self, end: Ending) -> list[Body]:
+        last = {"type": "message_delta", "delta": _stop(end), "usage": _usage(end)}
+        return [last, {"type": "message_stop"}]
+
+
+def _text_of(holder: Body, name: str) -> str:
+    if isinstance(text := holder.get(name), str):
+        return text
+    return "\n".join(map(_block_text, objects_of(holder, name)))
+
+
+def _block_text(block: Body) -> str:
+    if block.get("type") != "text":
+        raise unsupported_content(block.get("type"), "messages")
+    return field_of(block, "text", str)
+
+
+def _messages_of(turn: Body) -> Iterator[Body]:
+    """Each result of a tool is a message of its own."""
+    if isinstance(turn.get("content"), str):
+        yield {"role": turn.get("role"), "content": turn["content"]}
+        return
+    texts, thoughts, calls, has_results = [], [], [], False
+    for block in objects_of(turn, "content"):
+        match block.get("type"):
+            case "tool_result":
+                has_results, result = True, _text_of(block, "content")
+                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
+            case "tool_use":
+                calls.append(tool_call(block.get("id"), block.get("name"), block.get("input")))
+            case "thinking" | "redacted_thinking":
+                thoughts.append(field_of(block, "thinking", str))
+            case _:
+                texts.append(_block_text(block))
+    if texts or not has_results:
+        message = {"role": turn.get("role"), "content": "\n".join(texts), "tool_calls": calls}
+        yield message | {"reasoning_content": "".join(thoughts)}
+
+
+def _content(block: AnswerBlock) -> Body:
+    if block.kind is PieceKind.CALL:
+        return {
+            "type": "tool_use",
+            "id": block.call_id,
+            "name": block.name,
+            "input": block.arguments,
+        }
+    if block.kind is PieceKind.THOUGHT:
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
+
+
+def _stop(end: Ending) -> Body:
+    stop_text = end.stop_text if end.reason == "stop" else None
+    reason = "stop_sequence" if stop_text else _STOP_REASONS[end.reason]
+    return {"stop_reason": reason, "stop_sequence": stop_text}
+
+
+def _usage(end: Ending) -> Body:
+    return {
+        "input_tokens": end.prompt_tokens - end.cached_tokens,
+        "cache_read_input_tokens": end.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": end.output_tokens,
+    }

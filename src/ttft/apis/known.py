@@ -14,6 +14,7 @@ from ttft.apis import (
 )
 from ttft.apis.api import Api
 from ttft.apis.request import Body
+from ttft.apis.serving import Serving
 
 # The first whose path fits wins. An unknown server is tried with them in this order.
 APIS: list[Api] = [
@@ -25,6 +26,16 @@ APIS: list[Api] = [
     gemini.GEMINI,
     llama_completion.LLAMA_COMPLETION,
     sglang_generate.SGLANG_GENERATE,
+]
+
+# The routes on which `ttft serve` generates.
+SERVED: list[type[Serving]] = [
+    openai_chat.ChatServing,
+    openai_completions.CompletionsServing,
+    openai_responses.ResponsesServing,
+    anthropic.MessagesServing,
+    ollama.OllamaChatServing,
+    ollama.OllamaGenerateServing,
 ]
 
 API_NAMES = [api.name for api in APIS]

@@ -4,6 +4,7 @@ from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, count_in, ms_in
 from ttft.apis.reading import Reading
 from ttft.apis.request import Body, TextPrompt
+from ttft.apis.serving import Ending, Piece, PieceKind, Serving, field_of
 from ttft.record.record import ServerTimings
 
 
@@ -139,3 +140,89 @@ def _read_content_parts(parts: list[Event], reading: Reading) -> None:
             reading.on_reasoning()
         elif text := part.get("text"):
             reading.on_text(text)
+
+
+class ChatServing(Serving):
+    api = OPENAI_CHAT
+    path = "/v1/chat/completions"
+    last_bytes = b"data: [DONE]\n\n"
+    id_prefix = "chatcmpl-"
+    _object = "chat.completion.chunk"
+    _has_begun = False
+
+    def neutral(self) -> Body:
+        return self.body
+
+    def whole(self, end: Ending) -> Body:
+        answer = self._with_choice(self._whole_part(), end.reason)
+        answer["object"] = self._object.removesuffix(".chunk")
+        return {**answer, "usage": _usage(end), "timings": _timings(end)}
+
+    def _whole_part(self) -> Body:
+        message: Body = {"role": "assistant", "content": self.text_of(PieceKind.TEXT)}
+        if thought := self.text_of(PieceKind.THOUGHT):
+            message["reasoning_content"] = thought
+        if calls := [_call(each.call_id, each.name, each.text) for each in self.calls]:
+            message |= {"content": message["content"].strip() or None, "tool_calls": calls}
+        return {"message": message}
+
+    def _piece_comes(self, piece: Piece) -> list[Body]:
+        delta: Body = {"content": piece.text}
+        if piece.kind is PieceKind.THOUGHT:
+            delta = {"reasoning_content": piece.text}
+        elif piece.kind is PieceKind.CALL:
+            call: Body = {"function": {"arguments": piece.text}}
+            if piece.call_id:
+                call = _call(piece.call_id, piece.name, piece.text)
+            delta = {"tool_calls": [{"index": len(self.calls) - 1, **call}]}
+        return [self._chunk(delta)]
+
+    def _ends(self, end: Ending) -> list[Body]:
+        chunks = [self._chunk({}, end.reason)]
+        if field_of(self.body, "stream_options", dict).get("include_usage"):
+            chunks.append({**self._with_choice({}, None), "choices": [], "usage": _usage(end)})
+        chunks[-1]["timings"] = _timings(end)
+        return chunks
+
+    def _chunk(self, delta: Body, finish_reason: str | None = None) -> Body:
+        if not self._has_begun:
+            self._has_begun = True
+            delta = {"role": "assistant", **(delta or {"content": ""})}
+        return self._with_choice({"delta": delta}, finish_reason)
+
+    def _with_choice(self, part: Body, finish_reason: str | None) -> Body:
+        return {
+            "id": self.id,
+            "object": self._object,
+            "created": int(self.unix_s),
+            "model": self.model,
+            "choices": [{"index": 0, **part, "logprobs": None, "finish_reason": finish_reason}],
+        }
+
+
+def _call(call_id: str, name: str, arguments: str) -> Body:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _timings(end: Ending) -> Body:
+    """llama-server's field, so that its clients can read it, with the waits that it omits."""
+    transfer_ms = end.timings.transfer_ms
+    return {
+        **({} if transfer_ms is None else {"transfer_ms": transfer_ms}),
+        "tokenize_ms": end.timings.tokenize_ms,
+        "queue_ms": end.timings.queue_ms,
+        "cache_n": end.cached_tokens,
+        "prompt_n": end.prompt_tokens - end.cached_tokens,
+        "prompt_ms": end.timings.prefill_ms,
+        "predicted_n": end.output_tokens,
+        "predicted_ms": end.timings.decode_ms,
+    }
+
+
+def _usage(end: Ending) -> Body:
+    return {
+        "prompt_tokens": end.prompt_tokens,
+        "completion_tokens": end.output_tokens,
+        "total_tokens": end.prompt_tokens + end.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": end.cached_tokens},
+    }

@@ -3,9 +3,10 @@
 from ttft.apis.api import Dialect
 from ttft.apis.events import Event
 from ttft.apis.llama_completion import LLAMA_COMPLETION
-from ttft.apis.openai_chat import OpenAiChat, ignore_eos_field
+from ttft.apis.openai_chat import ChatServing, OpenAiChat, ignore_eos_field
 from ttft.apis.reading import Reading
 from ttft.apis.request import Body, TextPrompt
+from ttft.apis.serving import PieceKind
 
 
 class OpenAiCompletions(OpenAiChat):
@@ -29,3 +30,20 @@ class OpenAiCompletions(OpenAiChat):
 
 
 OPENAI_COMPLETIONS = OpenAiCompletions()
+
+
+class CompletionsServing(ChatServing):
+    api = OPENAI_COMPLETIONS
+    path = "/v1/completions"
+    id_prefix = "cmpl-"
+    _object = "text_completion"
+
+    @property
+    def is_chat(self) -> bool:
+        return False
+
+    def _whole_part(self) -> Body:
+        return {"text": self.text_of(PieceKind.TEXT)}
+
+    def _chunk(self, delta: Body, finish_reason: str | None = None) -> Body:
+        return self._with_choice({"text": delta.get("content", "")}, finish_reason)

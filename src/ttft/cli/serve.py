@@ -1,3 +1,4 @@
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -5,11 +6,13 @@ from typing import Annotated
 
 import typer
 
+from ttft.cli.mend_flags import AllMends, SomeMends, chosen_mends
 from ttft.cli.options import Host, Port, RayAddress, count_option, key_option, milliseconds_option
 from ttft.cli.output import say, warn
 from ttft.cli.pool_flags import PoolFlags
 from ttft.cli.pull import MODEL_HELP, Quantize
 from ttft.engine.settings import DEMO_MODEL, EngineSettings, Kernels, KvType
+from ttft.errors import InputError
 from ttft.extras import require_engine, require_ray
 from ttft.schedule.policy import Policy
 
@@ -23,7 +26,8 @@ class EngineFlags:
         count_option("Of each engine. Default: its share of the physical cores.", 1, 512),
     ] = None
     context: Annotated[
-        int | None, count_option("Tokens of KV cache, shared by all requests. Default: 16384.", 64)
+        int | None,
+        count_option("Tokens of KV cache, shared by all requests. Default: up to 32768.", 64),
     ] = None
     slots: Annotated[int, count_option("Requests that run at once.", 1, 128)] = _DEFAULT.slots
     policy: Annotated[
@@ -73,6 +77,12 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_key: Annotated[str | None, key_option("TTFT_API_KEY", "Demand this key.")] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let web pages of this origin use it. Repeatable."),
+    ] = None,
+    mend: AllMends = False,
+    mend_only: SomeMends = None,
     quantize: Quantize = None,
     gpu_layers: Annotated[int | None, count_option("Layers on the GPU. Default: all.", 0)] = None,
     kernels: Annotated[
@@ -93,7 +103,7 @@ def serve(
         Path | None, typer.Option(metavar="FILE", help="Append a record of each request.")
     ] = None,
 ) -> None:
-    """Serve a model through the OpenAI API."""
+    """Serve a model through the APIs of OpenAI, Anthropic and Ollama."""
     require_engine()
     if is_on_ray := bool(ray or pools.replicas or pools.decode_workers):
         require_ray()
@@ -108,6 +118,7 @@ def serve(
     from ttft.net.open_files import raise_open_file_limit
     from ttft.record.outbox import appending
 
+    origins = list(map(_origin, allow_origin or ()))
     address = free_address(host, port)
     url = f"{url_of(address)}/v1"
     if not (api_key or is_loopback(address[0])):
@@ -122,5 +133,17 @@ def serve(
 
         engines = on_ray(recipe, ray, pools.prefillers, pools.decoders, pools.routing, say, warn)
     with appending(out, warn) as on_record, engines as engine:
-        service = Service(engine, recipe.name, max_queue, on_record)
-        run(server.serve(service, address, api_key, lambda: say(f"Serving {recipe.name} at {url}")))
+        mends = chosen_mends(mend, mend_only)
+        service = Service(engine, recipe.name, max_queue, mends, on_record, say)
+        if warning := service.preparer.format_warning():
+            warn(warning)
+        ready = f"Serving {recipe.name} at {url}"
+        run(server.serve(service, address, api_key, origins, lambda: say(ready)))
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/?#*@\s]+", origin):
+        raise InputError("--allow-origin takes a scheme and a host, such as http://localhost:3000.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)

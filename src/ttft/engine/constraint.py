@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ttft.engine.backends.seam import Model
-from ttft.engine.chat.answer import CALL_OPEN, THINK_CLOSE, call_opening
+from ttft.engine.chat.answer import THOUGHT_CLOSES, call_opening
+from ttft.engine.chat.calls import CALL_OPEN
 from ttft.engine.chat.requests import Function, Json
 
 # Given free whitespace, a model that is stuck fills its answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_REASON_CHARS = 300
+_LONGEST_CLOSE_BYTES = max(map(len, THOUGHT_CLOSES))
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -39,8 +41,8 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         if self._thought is not None:
-            tail = self._thought[-len(THINK_CLOSE) :] + self._model.piece(token, True)
-            self._thought = None if THINK_CLOSE.encode() in tail else tail
+            tail = self._thought[-_LONGEST_CLOSE_BYTES:] + self._model.piece(token, True)
+            self._thought = None if any(c.encode() in tail for c in THOUGHT_CLOSES) else tail
         elif token not in self._model.end_tokens:
             self._matcher.consume_token(token)
             self._check()

@@ -4,6 +4,7 @@ A file is a JSON line, the state, and a CRC-32 of both.
 """
 
 import contextlib
+import errno
 import os
 import secrets
 import time
@@ -48,11 +49,7 @@ class Disk:
         self._writer = ThreadPoolExecutor(1, "disk-writer")
         self._reader = ThreadPoolExecutor(1, "disk-reader")
         try:
-            root.mkdir(0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(0o700, exist_ok=True)
-            if hasattr(os, "getuid") and self._folder.lstat().st_uid != os.getuid():
-                raise InputError(f"{self._folder} belongs to another user. Choose another folder.")
-            self._folder.chmod(0o700)
+            self._make_folder()
             self._scan()
         except OSError as error:
             raise InputError(f"Can't use {root} as --cache-dir: {error.strerror}.") from None
@@ -64,6 +61,8 @@ class Disk:
 
     def write(self, stored: Stored[State]) -> None:
         """Skipped if the disk has fallen behind, as each waiting state is held in memory."""
+        if not self._folder.is_dir():  # It was deleted, as it may be.
+            self.shelf.clear()
         header = self._header(stored.salt, stored.tokens)
         size_bytes = len(header) + stored.size_bytes + _CHECKSUM_BYTES
         if (
@@ -88,6 +87,13 @@ class Disk:
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
         self._writer.shutdown()
+
+    def _make_folder(self) -> None:
+        self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._folder.mkdir(0o700, exist_ok=True)
+        if hasattr(os, "getuid") and self._folder.lstat().st_uid != os.getuid():
+            raise PermissionError(errno.EPERM, f"{self._folder} belongs to another user")
+        self._folder.chmod(0o700)
 
     def _header(self, salt: int, tokens: list[int]) -> bytes:
         header = _Header(STATE_VERSION, self._layout, f"{salt:x}", tokens)
@@ -125,6 +131,7 @@ class Disk:
         # Not synced: after a power cut, the checksum makes a torn file a miss.
         partial = path.with_suffix(".part")
         try:
+            self._make_folder()
             partial.touch(0o600, exist_ok=False)
             with partial.open("wb") as file:
                 file.writelines((header, state.data, _checksum(header, state)))
@@ -133,7 +140,8 @@ class Disk:
             if not self._has_warned:
                 self._has_warned = True
                 self._warn(f"Can't write to {self._folder} ({error.strerror}). Serving goes on.")
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
     def _read(self, stored: Stored[Path]) -> Stored[State] | None:
         header = self._header(stored.salt, stored.tokens)

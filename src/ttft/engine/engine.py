@@ -1,5 +1,6 @@
 """The engine's thread: plan a step, run it, commit it."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -8,13 +9,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from ttft.engine.backends.seam import Logits, Model, State, StepError
+import psutil
+
+from ttft.engine.backends.seam import Logits, Model, Runner, State, StepError
 from ttft.engine.cache_keys import layout_key
 from ttft.engine.constraint import ConstraintError
 from ttft.engine.disk import Disk
 from ttft.engine.generation import STOPPING, Failed, Gauges, Generation
 from ttft.engine.pace import timed_compute, warm_up
-from ttft.engine.settings import DEFAULT_CONTEXT_TOKENS, EngineSettings, default_threads
+from ttft.engine.settings import (
+    AGENT_CONTEXT_TOKENS,
+    DEFAULT_CONTEXT_TOKENS,
+    EngineSettings,
+    default_threads,
+)
+from ttft.errors import InputError
 from ttft.schedule.limits import engine_limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Request
@@ -25,6 +34,20 @@ from ttft.schedule.shelf import WORTH_MOVING_TOKENS, Shelf, Stored
 _SAVE_AFTER_IDLE_S = 0.05
 _WRITE_POLL_S = 0.001
 _MAX_FAILED_STEPS = 3
+_KV_MEMORY_SHARE = 0.4
+
+
+def _largest_runner(model: Model, settings: EngineSettings, slots: int) -> tuple[int, Runner]:
+    """And its cells. By default there is room for an agent, if the model and the memory allow."""
+    threads = settings.threads or default_threads()
+    cells = min(model.trained_context_tokens, AGENT_CONTEXT_TOKENS)
+    room_bytes = _KV_MEMORY_SHARE * psutil.virtual_memory().available
+    has_room = cells * model.kv_bytes_per_token <= room_bytes
+    if not settings.context_tokens and cells > DEFAULT_CONTEXT_TOKENS and has_room:
+        with contextlib.suppress(InputError):  # A GPU may have less.
+            return cells, model.new_runner(cells, slots, threads, settings.kv_type)
+    cells = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
+    return cells, model.new_runner(cells, slots, threads, settings.kv_type)
 
 
 class Engine:
@@ -34,7 +57,8 @@ class Engine:
         self.model = model
         self.settings = settings
         self.slots = settings.slots
-        self.cells = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
+        slots = 2 * settings.slots  # The spare half holds cached prefixes.
+        self.cells, self._runner = _largest_runner(model, settings, slots)
         self.context_tokens = settings.context_tokens or min(
             self.cells, model.trained_context_tokens or self.cells
         )
@@ -45,9 +69,6 @@ class Engine:
             shelf: Shelf[Path] = Shelf(settings.cache_disk_mb << 20, model.can_cut)
             self.disk = Disk(settings.cache_dir, layout, shelf, warn)
 
-        slots = 2 * settings.slots  # The spare half holds cached prefixes.
-        threads = settings.threads or default_threads()
-        self._runner = model.new_runner(self.cells, slots, threads, settings.kv_type)
         self._runner.on_saved = self._keep
         # On a thread that then ends. A second thread that has run the kernels keeps an OpenMP team
         # of its own, and with more threads than cores they all sleep at each barrier, not spin.
@@ -206,8 +227,8 @@ class Engine:
         is_end = token in self.model.end_tokens
         is_last = is_end or request.output_tokens >= request.max_tokens
         text = generation.text.feed(None if is_end else token, is_last)
-        if is_last or generation.text.stopped:
-            reason = "stop" if is_end or generation.text.stopped else "length"
+        if is_last or generation.text.stop_text:
+            reason = "stop" if is_end or generation.text.stop_text else "length"
             generation.emit(generation.finished(reason, text, now_s))
             self._remove(generation)
         elif text:

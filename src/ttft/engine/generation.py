@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from ttft.apis.serving import Ending
 from ttft.engine.backends.seam import Model, State
 from ttft.engine.chat.requests import Common
 from ttft.engine.sampling import Sampler
@@ -25,13 +26,8 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Finished:
-    reason: str  # "stop", "length" or "tool_calls"
-    last_text: str
-    prompt_tokens: int
-    cached_tokens: int
-    output_tokens: int
-    timings: ServerTimings
+class Finished(Ending):
+    last_text: str = ""
     workers: tuple[str, ...] = ()  # Of a cluster, in the order that they had it.
 
 
@@ -70,9 +66,14 @@ class Generation:
             prefill_ms=round((first_token_s - started_s) * 1000, 3),
             decode_ms=round((now_s - first_token_s) * 1000, 3),
         )
-        cached_tokens = min(request.cached_tokens, request.prompt_tokens)
         return Finished(
-            reason, last_text, request.prompt_tokens, cached_tokens, request.output_tokens, timings
+            reason=reason,
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=min(request.cached_tokens, request.prompt_tokens),
+            output_tokens=request.output_tokens,
+            timings=timings,
+            stop_text=self.text.stop_text,
+            last_text=last_text,
         )
 
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 import msgspec
 
+from ttft.apis.serving import TOO_LONG, ApiError
 from ttft.engine.backends.seam import Model
-from ttft.engine.chat.answer import MARKERS, THINK_OPEN, AnswerParser
-from ttft.engine.chat.requests import ApiError, ChatRequest, Common, CompletionRequest, parse
+from ttft.engine.chat.answer import MARKERS, AnswerParser, Parser, ends_in_thought
+from ttft.engine.chat.format_check import format_warning
+from ttft.engine.chat.harmony import FINAL_HEADER, HARMONY_MARKERS, HarmonyParser, is_harmony
+from ttft.engine.chat.requests import ChatRequest, Common, CompletionRequest, Json, parse
 from ttft.engine.chat.template import ChatTemplate, TemplateError, with_first_token
 from ttft.engine.constraint import Constraint, ConstraintError, Constraints
 from ttft.engine.generation import Generation, Order
@@ -27,7 +30,7 @@ _SUSPECT_CHARS_PER_TOKEN = 8
 class Prepared:
     body: Common
     generation: Generation
-    parser: AnswerParser | None  # None for a plain completion.
+    parser: Parser | None  # None for a plain completion.
 
 
 class Preparer:
@@ -38,28 +41,34 @@ class Preparer:
         self._context_tokens = context_tokens
         self._template = ChatTemplate(model)
         self._constraints = Constraints(model)
+        self._is_harmony = is_harmony(model.chat_template)
+        markers = {each.encode() for each in (HARMONY_MARKERS if self._is_harmony else MARKERS)}
         spelled = ((token, model.piece(token, True)) for token in model.control_tokens)
-        self._markers = {
-            token: text for token, text in spelled if text.decode("latin-1") in MARKERS
-        }
+        self._markers = {token: text for token, text in spelled if text in markers}
 
-    def prepare(self, raw: bytes, is_chat: bool) -> Prepared:
-        started_s = time.monotonic()
+    def format_warning(self) -> str | None:
+        if not self._template.source:
+            return None
+        variables = {"enable_thinking": True}
+        return format_warning(
+            self._template.source,
+            lambda messages, tools: self._template.render(messages, tools, variables),
+        )
+
+    def count_tokens(self, fields: Json) -> int:
+        body = parse(fields, ChatRequest)
+        return len(self._template.tokenize(self._rendered(body), _salt(body)))
+
+    def prepare(self, fields: Json, is_chat: bool) -> Prepared:
         body: Common
         parser = None
         in_thought = False
         if is_chat:
-            body = parse(raw, ChatRequest)
+            body = parse(fields, ChatRequest)
             tokens, in_thought = self._chat_tokens(body)
-            parser = AnswerParser(
-                in_thought=in_thought,
-                functions=body.callable_functions,
-                must_call=body.must_call,
-                is_json=body.answer_schema is not None,
-                is_single=body.parallel_tool_calls is False,
-            )
+            parser = self._parser(body, in_thought)
         else:
-            body = parse(raw, CompletionRequest)
+            body = parse(fields, CompletionRequest)
             tokens = self._plain_tokens(body)
         self._check_length(len(tokens), is_chat)
         limit = body.token_limit
@@ -68,7 +77,6 @@ class Preparer:
             limit = room if is_chat else _DEFAULT_COMPLETION_TOKENS
         max_tokens = room if limit < 0 else min(limit, room)
         generation = self.generation(Order(body, tokens, max_tokens, _salt(body), in_thought))
-        generation.tokenize_ms = (generation.request.arrival_s - started_s) * 1000
         return Prepared(body, generation, parser)
 
     def generation(self, order: Order, answered: Sequence[int] = ()) -> Generation:
@@ -91,18 +99,38 @@ class Preparer:
             request.tokens.append(token)
         return Generation(order, request, sampler, text)
 
-    def _chat_tokens(self, body: ChatRequest) -> tuple[list[int], bool]:
-        """And whether they end inside a thought."""
+    def keep_state_before_question(self, request: Request) -> None:
+        """For a prompt whose last question only stands in for the real one."""
+        if request.checkpoints:
+            request.checkpoints = set(self._message_ends(request.tokens)[-2:-1])
+
+    def _rendered(self, body: ChatRequest) -> str:
         messages = [message.for_template() for message in body.messages]
         tools = msgspec.to_builtins(body.tools or [])
         try:
             text = self._template.render(messages, tools, body.template_variables)
         except TemplateError as error:
             raise ApiError(str(error), "messages") from None
-        self._check_sample(text, is_chat=True)
-        if not (tokens := self._template.tokenize(text)):
+        return text + FINAL_HEADER if self._is_harmony and body.is_constrained else text
+
+    def _chat_tokens(self, body: ChatRequest) -> tuple[list[int], bool]:
+        """And whether they end inside a thought."""
+        self._check_sample(text := self._rendered(body), is_chat=True)
+        if not (tokens := self._template.tokenize(text, _salt(body))):
             raise ApiError("The messages are empty.", "messages")
-        return tokens, text.rstrip().endswith(THINK_OPEN)
+        return tokens, ends_in_thought(text)
+
+    def _parser(self, body: ChatRequest, in_thought: bool) -> Parser:
+        is_single = body.parallel_tool_calls is False
+        if self._is_harmony and not body.is_constrained:
+            return HarmonyParser(body.callable_functions, is_single)
+        return AnswerParser(
+            in_thought=in_thought,
+            functions=body.callable_functions,
+            must_call=body.must_call,
+            is_json=body.answer_schema is not None,
+            is_single=is_single,
+        )
 
     def _constraint(self, body: Common, in_thought: bool) -> Constraint | None:
         schema = body.answer_schema
@@ -149,7 +177,7 @@ class Preparer:
                 f"The {qualifier}{tokens:,} tokens in {param} leave no room in the context length "
                 f"of {self._context_tokens:,}.",
                 param,
-                code="context_length_exceeded",
+                code=TOO_LONG,
             )
 
     def _checkpoints(self, tokens: list[int], is_chat: bool) -> set[int]:
@@ -157,8 +185,11 @@ class Preparer:
         next turn does."""
         if self._model.can_cut:
             return set()
-        ends = [at for at, token in enumerate(tokens[:-1], 1) if token in self._model.end_tokens]
+        ends = self._message_ends(tokens)
         return {ends[0], ends[-1]} if is_chat and ends else {len(tokens) - 1}
+
+    def _message_ends(self, tokens: list[int]) -> list[int]:
+        return [at for at, token in enumerate(tokens[:-1], 1) if token in self._model.end_tokens]
 
     def _chat_piece(self, token: int) -> bytes:
         return self._markers.get(token) or self._model.piece(token)

@@ -5,8 +5,9 @@ from collections import Counter
 
 import numpy as np
 
+from ttft.apis.serving import ApiError
 from ttft.engine.backends.seam import Logits, Model
-from ttft.engine.chat.requests import ApiError, Common
+from ttft.engine.chat.requests import Common
 from ttft.engine.constraint import Constraint
 
 _REPETITION_WINDOW_TOKENS = 64  # As in llama-server.

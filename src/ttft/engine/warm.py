@@ -5,7 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from ttft.engine.chat.requests import ApiError, Json
+from ttft.apis.serving import ApiError
+from ttft.engine.chat.requests import Json, decoded
 from ttft.engine.engine import Engine
 from ttft.engine.generation import Event, Failed
 from ttft.engine.prepare import Preparer
@@ -51,7 +52,8 @@ def prefill(engine: Engine, bodies: dict[str, Json]) -> None:
     preparer = Preparer(engine.model, engine.context_tokens)
     for place, body in bodies.items():
         try:
-            generation = preparer.prepare(msgspec.json.encode(body), "messages" in body).generation
+            checked = decoded(msgspec.json.encode(body))
+            generation = preparer.prepare(checked, "messages" in body).generation
         except (ApiError, UnicodeError) as error:
             raise InputError(f"{place}: {error}") from None
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()

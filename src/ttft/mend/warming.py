@@ -21,7 +21,7 @@ from ttft.record.record import Mending
 from ttft.schedule.replica import WORTH_SHARING_TOKENS, Outline
 
 SETTLING_S = 0.1  # A client's side requests follow an answer sooner than this.
-_LEAST_ANSWER_TOKENS = 32
+LEAST_ANSWER_TOKENS = 32
 _LEAST_GAIN_MS = 50
 _LEAST_USED_SHARE = 0.3  # Of what warming computed.
 _LONG_OPENING_TOKENS = 1024
@@ -30,7 +30,7 @@ _AFTER_LONE_REQUEST_S, _AFTER_CONVERSATION_S = 1.0, 30.0
 _REFRESHED_AT_SHARE = 0.8  # Of the time for which a cache is known to last.
 _LEAST_LASTING_S = 5.0
 _MOST_REFRESHES = 15
-_NEXT_QUESTION = "."  # Templates drop an answer's thinking only once a question follows it.
+NEXT_QUESTION = "."  # Templates drop an answer's thinking only once a question follows it.
 _THINKING = re.compile(r"^.*</think>", re.DOTALL)
 # How clients send an answer back.
 _ECHOES: tuple[Callable[[str], str], ...] = (
@@ -109,7 +109,7 @@ class Warming(NamedTuple):
             items = [api.user_message(items)]
         if not (self.answer and isinstance(items, list)):
             return body
-        sequel = [api.assistant_message(self.answer), api.user_message(_NEXT_QUESTION)]
+        sequel = [api.assistant_message(self.answer), api.user_message(NEXT_QUESTION)]
         return {**body, api.prompt_field: [*items, *sequel]}
 
 
@@ -187,7 +187,7 @@ class WarmingPlan:
                 self._fail(warming.mend, warming.turn, did_harm=True, why="they evict nothing")
         is_for_answer = warming.mend is Mend.SIDE_REQUESTS and not was_lost
         mend = Mend.WARM_AHEAD if is_for_answer and learnt.recomputes_answers else warming.mend
-        done_tokens = kept.warmed.work.computed_tokens if kept.warmed else _LEAST_ANSWER_TOKENS
+        done_tokens = kept.warmed.work.computed_tokens if kept.warmed else LEAST_ANSWER_TOKENS
         if work.computed_tokens >= done_tokens:
             kept.warmed = _Warmed(mend, work, began_s, ended_s)
         elif not (kept.warmed or kept.was_cut_short or warming.is_refresh or is_for_answer):
@@ -290,5 +290,5 @@ def _learn(before: _Kept, turn: AnsweredTurn) -> None:
             if not is_miss:  # Any more than the answer is noise in the time.
                 again_tokens = min(again_tokens, answer_tokens)
         is_costly = again_tokens * turn.work.token_ms >= _LEAST_GAIN_MS
-        is_most = again_tokens >= max(answer_tokens / 2, _LEAST_ANSWER_TOKENS)
+        is_most = again_tokens >= max(answer_tokens / 2, LEAST_ANSWER_TOKENS)
         learnt.recomputes_answers = is_costly and is_most

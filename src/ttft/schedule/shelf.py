@@ -53,6 +53,10 @@ class Shelf(Generic[Place]):
             self.used_bytes -= stored.size_bytes
             self.prefixes.remove(stored)
 
+    def clear(self) -> None:
+        for stored in list(self._by_use):
+            self.remove(stored)
+
     def trim(self) -> list[Stored[Place]]:
         """Returns those dropped. One that could never fit goes first, and spares the rest."""
         dropped = []

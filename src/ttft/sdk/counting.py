@@ -103,5 +103,7 @@ def _compile(source: str) -> Template:
 
     template = compile_template(source, bos_token="", eos_token="")
     return lambda messages, tools: template.render(
-        messages=messages, tools=tools or None, add_generation_prompt=True
+        messages=[dict(each) for each in messages],
+        tools=list(tools) if tools else None,
+        add_generation_prompt=True,
     )

@@ -3,78 +3,34 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
 
-import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
-from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from ttft.engine.api.service import Accepted, Service
+from ttft.apis.anthropic import MessagesServing
+from ttft.apis.known import SERVED
+from ttft.apis.ollama import OllamaChatServing, ollama_pages
+from ttft.apis.openai_chat import ChatServing
+from ttft.apis.openai_completions import CompletionsServing
+from ttft.apis.serving import ApiError, Serving
+from ttft.engine.api.answering import Answer, json_response
+from ttft.engine.api.card import card_of
+from ttft.engine.api.mending import caller_of
+from ttft.engine.api.service import Arrival, Service
 from ttft.engine.api.websocket import converse
-from ttft.engine.chat.requests import MAX_BODY_BYTES, ApiError
+from ttft.engine.chat.requests import MAX_BODY_BYTES, Json
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Tells nginx not to hold the stream back.
-]
 _MAX_ID_CHARS = 128
-_CHAT_PATH = "/v1/chat/completions"
-_GENERATION_PATHS = (_CHAT_PATH, "/v1/completions")
-
-
-def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
-
-
-def _is_chat(connection: HTTPConnection) -> bool:
-    return bool(connection.scope["path"] == _CHAT_PATH)
-
-
-class _Answer(Response):
-    """Generates while it sends, and stops as soon as the client hangs up, streamed or not."""
-
-    def __init__(self, service: Service, request: Request, body: bytes) -> None:
-        super().__init__()
-        self._service = service
-        request_id = request.headers.get("x-request-id", "")[:_MAX_ID_CHARS]
-        self._accepted = service.accept(body, _is_chat(request), request_id)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer() -> None:
-            async with self._accepted as job:
-                if job.prepared.body.stream:
-                    await self._stream(job, send)
-                else:
-                    await _json(await self._service.whole(job))(scope, receive, send)
-
-        async def until_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = [asyncio.create_task(job) for job in (answer(), until_disconnect())]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _stream(self, job: Accepted, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        async with aclosing(self._service.chunks(job)) as chunks:
-            async for chunk in chunks:
-                event = b"data: %b\n\n" % msgspec.json.encode(chunk)
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+_OVER_WEBSOCKETS = (ChatServing, CompletionsServing)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -100,45 +56,74 @@ def _has_key(connection: HTTPConnection, key: str | None) -> bool:
     return not key or any(hmac.compare_digest(each.encode(), key.encode()) for each in offered)
 
 
+def _spoken(request: Request) -> type[Serving]:
+    """Whose errors and listings the client expects."""
+    path = request.scope["path"]
+    if path.startswith(MessagesServing.path) or "anthropic-version" in request.headers:
+        return MessagesServing
+    return OllamaChatServing if path.startswith("/api/") else ChatServing
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = ApiError(message, status=error.status_code)
     assert isinstance(error, ApiError)
-    return _json(error.body, error.status, error.headers)
+    return json_response(_spoken(request).error_body(error), error.status, error.headers)
 
 
-def create_app(service: Service, api_key: str | None) -> Starlette:
+def create_app(service: Service, api_key: str | None, origins: Sequence[str]) -> Starlette:
+    """Pages of those origins may use it from a browser."""
+    name, context_tokens = service.model_name, service.engine.context_tokens
     entry = {
-        "id": service.model_name,
+        "id": name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "ttft",
-        "max_model_len": service.engine.context_tokens,
+        "max_model_len": context_tokens,
     }
+
+    async def greeting(_: Request) -> Response:
+        return PlainTextResponse("ttft serve is running")  # Ollama's clients ask here first.
 
     async def health(_: Request) -> Response:
         if service.is_draining or not service.engine.gauges().engines_up:
-            return _json({"status": "draining" if service.is_draining else "restarting"}, 503)
-        return _json({"status": "ok"})
+            status = "draining" if service.is_draining else "restarting"
+            return json_response({"status": status}, 503)
+        return json_response({"status": "ok"})
 
     async def models(request: Request) -> Response:
-        return _json(entry if request.path_params else {"object": "list", "data": [entry]})
+        own = entry | _spoken(request).listing_fields(name)
+        return json_response(own if request.path_params else {"object": "list", "data": [own]})
+
+    @cache
+    def pages() -> dict[str, Json]:
+        return ollama_pages(card_of(service.engine.model, name, context_tokens))
+
+    async def ollama_page(request: Request) -> Response:
+        return json_response((await asyncio.to_thread(pages))[request.scope["path"]])
 
     async def metrics(_: Request) -> Response:
         return Response(service.metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
-    async def generate(request: Request) -> Response:
-        return _Answer(service, request, await _read_body(request))
+    async def count_tokens(request: Request) -> Response:
+        raw = await _read_body(request)
+        tokens = await asyncio.to_thread(service.count_tokens, MessagesServing, raw)
+        return json_response({"input_tokens": tokens})
 
-    async def generate_over_socket(socket: WebSocket) -> None:
+    async def generate(route: type[Serving], request: Request) -> Response:
+        request_id = request.headers.get("x-request-id", "")[:_MAX_ID_CHARS]
+        raw = await _read_body(request)
+        return Answer(service, Arrival(route, raw, request_id, caller_of(request)))
+
+    async def generate_over_socket(route: type[Serving], socket: WebSocket) -> None:
         # Browsers let any page open a WebSocket and read from it, unlike a fetch.
-        origin = socket.headers.get("origin", "").partition("://")[2]
-        is_foreign = "origin" in socket.headers and origin != socket.headers.get("host")
-        if is_foreign or not _has_key(socket, api_key):
-            await socket.close()
+        origin = socket.headers.get("origin")
+        is_own = origin is None or origin.partition("://")[2] == socket.headers.get("host")
+        if (is_own or origin in origins or "*" in origins) and _has_key(socket, api_key):
+            await converse(service, socket, route)
         else:
-            await converse(service, socket, _is_chat(socket))
+            await socket.close()
 
     def guarded(path: str, answer: Callable[[Request], Awaitable[Response]], method: str) -> Route:
         async def checked(request: Request) -> Response:
@@ -149,13 +134,27 @@ def create_app(service: Service, api_key: str | None) -> Starlette:
         return Route(path, checked, methods=[method])
 
     routes: list[BaseRoute] = [
+        Route("/", greeting),
         Route("/health", health),
         guarded("/metrics", metrics, "GET"),
         guarded("/v1/models", models, "GET"),
         guarded("/v1/models/{name:path}", models, "GET"),
-        *(guarded(path, generate, "POST") for path in _GENERATION_PATHS),
-        *(WebSocketRoute(path, generate_over_socket) for path in _GENERATION_PATHS),
+        guarded(f"{MessagesServing.path}/count_tokens", count_tokens, "POST"),
+        *(guarded(f"/api/{page}", ollama_page, "GET") for page in ("version", "tags", "ps")),
+        guarded("/api/show", ollama_page, "POST"),
+        *(guarded(route.path, partial(generate, route), "POST") for route in SERVED),
+        *(WebSocketRoute(r.path, partial(generate_over_socket, r)) for r in _OVER_WEBSOCKETS),
     ]
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["retry-after"],
+    )
     return Starlette(
-        routes=routes, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
+        routes=routes,
+        middleware=[cors] if origins else [],
+        exception_handlers={ApiError: _on_error, HTTPException: _on_error},
     )

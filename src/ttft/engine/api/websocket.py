@@ -9,17 +9,19 @@ import contextlib
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from ttft.engine.api.service import Service
-from ttft.engine.chat.requests import MAX_BODY_BYTES, ApiError, Json
+from ttft.apis.serving import ApiError, Serving
+from ttft.engine.api.mending import caller_of
+from ttft.engine.api.service import Arrival, Service
+from ttft.engine.chat.requests import MAX_BODY_BYTES, Json
 
 _MAX_WAITING_MESSAGES = 8
 _POLICY_VIOLATION = 1008
 
 
-async def converse(service: Service, socket: WebSocket, is_chat: bool) -> None:
+async def converse(service: Service, socket: WebSocket, route: type[Serving]) -> None:
     await socket.accept()
     bodies: asyncio.Queue[bytes] = asyncio.Queue(_MAX_WAITING_MESSAGES)
-    answering = asyncio.create_task(_answer_each(service, socket, is_chat, bodies))
+    answering = asyncio.create_task(_answer_each(service, socket, route, bodies))
     try:  # Reading goes on during an answer, as that is how a hang-up shows.
         while (message := await socket.receive())["type"] == "websocket.receive":
             body = message.get("bytes") or (message.get("text") or "").encode()
@@ -34,7 +36,7 @@ async def converse(service: Service, socket: WebSocket, is_chat: bool) -> None:
 
 
 async def _answer_each(
-    service: Service, socket: WebSocket, is_chat: bool, bodies: asyncio.Queue[bytes]
+    service: Service, socket: WebSocket, route: type[Serving], bodies: asyncio.Queue[bytes]
 ) -> None:
     async def send(chunk: Json) -> None:
         await socket.send_text(msgspec.json.encode(chunk).decode())
@@ -46,11 +48,11 @@ async def _answer_each(
                 limit = f"the limit of {MAX_BODY_BYTES >> 20} MiB"
                 raise ApiError(f"The message is larger than {limit}.", status=413)
             async with (
-                service.accept(body, is_chat, None) as job,
+                service.accept(Arrival(route, body, caller=caller_of(socket))) as job,
                 contextlib.aclosing(service.chunks(job)) as chunks,
             ):
                 async for chunk in chunks:
                     await send(chunk)
         except ApiError as error:
-            await send({"error": {**error.body["error"], "status": error.status}})
+            await send({"error": {**route.error_body(error)["error"], "status": error.status}})
         await socket.send_text("[DONE]")

@@ -1,11 +1,14 @@
 """llama.cpp, through the low-level binding of llama-cpp-python."""
 
+import contextlib
 import ctypes
 import functools
 import shutil
+import signal
+import threading
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +33,7 @@ _KV_TYPES = {
 }
 _MICRO_BATCH_TOKENS = 512  # llama.cpp's default. Its scratch memory grows with this.
 _ADDED_TOKENS = 8  # No text has more tokens than bytes, but for the few that a tokenizer adds.
+_USUAL_HEAD_SIZE = 128  # Some models' heads are wider than their share of the width.
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 _errors: deque[str] = deque(maxlen=4)
 
@@ -46,7 +50,30 @@ _log_callback = llama.llama_log_callback(_keep_errors)
 @functools.cache
 def _start() -> None:
     llama.llama_log_set(_log_callback, ctypes.c_void_p())
-    llama.llama_backend_init()
+    with _interruptible():
+        llama.llama_backend_init()
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[list[int]]:
+    """Ctrl-C would be raised within the log's callback, and lost. So it is noted in the list, and
+    raised afterwards. A second one ends the process at once."""
+    signals: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield signals
+        return
+
+    def note(number: int, frame: object) -> None:
+        signals.append(number)
+        signal.signal(number, signal.SIG_DFL)
+
+    usual = signal.signal(signal.SIGINT, note)
+    try:
+        yield signals
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if signals:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _take_error() -> str:
@@ -69,7 +96,9 @@ def quantize(source: Path, target: Path, quantization: str) -> None:
     _start()
     params = llama.llama_model_quantize_default_params()
     params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quantization.upper()}")
-    if llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)):
+    with _interruptible():
+        status = llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params))
+    if status:
         raise InputError(f"Can't quantise to {quantization}: {_take_error()}.")
 
 
@@ -81,7 +110,9 @@ def load_model(path: Path, gpu_layers: int | None = None, has_weights: bool = Tr
     # Repacking the weights brings in the AMX kernels, which as GCC builds them die of an illegal
     # instruction at the first step: https://github.com/ggml-org/llama.cpp/pull/26954
     params.use_extra_bufts = b"AMX_INT8 = 1" not in llama.llama_print_system_info()
-    handle = llama.llama_model_load_from_file(bytes(path), params)
+    with _interruptible() as signals:
+        params.progress_callback = llama.llama_progress_callback(lambda share, _: not signals)
+        handle = llama.llama_model_load_from_file(bytes(path), params)
     vocab = llama.llama_model_get_vocab(handle) if handle else None
     if handle is None or vocab is None:
         raise InputError(f"Can't load {path}: {_take_error()}.")
@@ -90,6 +121,9 @@ def load_model(path: Path, gpu_layers: int | None = None, has_weights: bool = Tr
         # llama.cpp counts the output layer too.
         layers = llama.llama_model_n_layer(handle) + 1
         model.placement_warning = _placement_warning(gpu_layers, layers)
+        head_size = llama.llama_model_n_embd(handle) // (llama.llama_model_n_head(handle) or 1)
+        kv_heads = llama.llama_model_n_head_kv(handle)
+        model.kv_bytes_per_token = 2 * 2 * layers * kv_heads * max(head_size, _USUAL_HEAD_SIZE)
     return model
 
 
@@ -118,6 +152,7 @@ class LlamaModel:
         self._pieces: dict[tuple[int, bool], bytes] = {}
         self.state_format = STATE_FORMAT
         self.placement_warning: str | None = None
+        self.kv_bytes_per_token = 0
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(vocab)
         self.trained_context_tokens: int = llama.llama_model_n_ctx_train(handle)
         tokens = range(self.vocabulary_size)
@@ -174,7 +209,8 @@ class LlamaRunner:
         # would then pay for every other sequence's cells.
         params.kv_unified = True
         params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_AUTO
-        context = llama.llama_init_from_model(model.handle, params)
+        with _interruptible():
+            context = llama.llama_init_from_model(model.handle, params)
         if context is None:
             raise InputError(f"Can't set up {cells:,} tokens of KV cache: {_take_error()}.")
         memory = llama.llama_get_memory(context)
@@ -230,7 +266,10 @@ class LlamaRunner:
                 if not llama.llama_memory_seq_rm(self._memory, slot, start or -1, -1):
                     raise _step_error("This model's state can't be cut back")
             case Share(source, slot, length):
-                llama.llama_memory_seq_cp(self._memory, source, slot, 0, length)
+                # Some hybrid caches abort unless they are asked for a whole sequence.
+                llama.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
+                if length <= llama.llama_memory_seq_pos_max(self._memory, slot):
+                    self._move(Clear(slot, length))
             case Save(slot, salt, tokens):
                 if stored := self.copy_out(slot, salt, tokens):
                     self.on_saved(stored)

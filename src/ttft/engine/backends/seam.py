@@ -43,6 +43,7 @@ class Model(Protocol):
     state_format: str  # Its backend's.
     vocabulary_size: int
     trained_context_tokens: int
+    kv_bytes_per_token: int  # At 16 bits, and at most.
     end_tokens: list[int]
     control_tokens: list[int]
     first_token: int

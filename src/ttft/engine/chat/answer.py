@@ -3,28 +3,68 @@
 import json
 import re
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
-from ttft.engine.chat.requests import Function, Json
+from ttft.apis.serving import Piece, PieceKind
+from ttft.engine.chat.calls import BARE_CALLS, CALL_MARKS, CALL_OPEN, INNER_MARKS, read_calls
+from ttft.engine.chat.requests import Function
 from ttft.engine.text import partial_match_length
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-# Of Qwen and Hermes, Mistral, and Llama 3. Llama 3 may also answer with the bare object.
-_CALL_MARKERS = (CALL_OPEN, "[TOOL_CALLS]", "<|python_tag|>")
-_BARE_CALLS = ('{"name"', '{"type": "function"')
+# What opens a thought, and what closes it.
+THOUGHT_MARKS = {
+    "<think>": "</think>",
+    "<|channel>thought": "<channel|>",  # Gemma
+    "[THINK]": "[/THINK]",  # Mistral
+    "<|START_THINKING|>": "<|END_THINKING|>",  # Command R
+    "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",
+}
+THOUGHT_CLOSES = tuple(THOUGHT_MARKS.values())
 # Control tokens are left out of an answer's text, but for these.
-MARKERS = (THINK_OPEN, THINK_CLOSE, CALL_CLOSE, *_CALL_MARKERS)
+MARKERS = frozenset(
+    filter(None, (*THOUGHT_MARKS, *THOUGHT_CLOSES, "<|channel>", *CALL_MARKS, *CALL_MARKS.values()))
+).union(INNER_MARKS)
 
 _FORCED_OPENING = re.compile(r'\{"name": (".*?"), "arguments": ')
-_XML_CALL = re.compile(r"<function=([^>]+)>(.*?)</function>", re.DOTALL)
-_XML_ARGUMENT = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
 def call_opening(name: str) -> str:
     """How a call that the request demands is made to begin."""
     return f'{{"name": {json.dumps(name)}, "arguments": '
+
+
+def ends_in_thought(prompt: str) -> bool:
+    return prompt[-64:].rstrip().endswith(tuple(THOUGHT_MARKS))
+
+
+class Parser(ABC):
+    """It holds back only what may turn out to be a marker."""
+
+    def __init__(self, functions: Sequence[Function], is_single: bool) -> None:
+        self.calls = 0
+        self._functions = {function.name: function for function in functions}
+        self._is_single = is_single
+        self._held = ""
+
+    @abstractmethod
+    def feed(self, text: str, is_last: bool = False) -> list[Piece]: ...
+
+    def _take_until(self, markers: Sequence[str], is_last: bool) -> tuple[str, str | None]:
+        """And the marker, which is left in place."""
+        held = self._held
+        found = [(start, marker) for marker in markers if (start := held.find(marker)) >= 0]
+        undecided = 0 if is_last else partial_match_length(held, markers)
+        end, marker = min(found, default=(len(held) - undecided, None))
+        self._held = held[end:]
+        return held[:end], marker
+
+    def _call(self, name: str, arguments: str) -> Iterator[Piece]:
+        if not (self._is_single and self.calls):
+            self.calls += 1
+            # Mistral's template takes only ids of nine letters and digits.
+            yield Piece(PieceKind.CALL, arguments, secrets.token_hex(5)[:9], name)
 
 
 class _Part(Enum):
@@ -36,8 +76,8 @@ class _Part(Enum):
     FORCED_ARGUMENTS = auto()
 
 
-class AnswerParser:
-    """Yields the deltas of OpenAI's stream. It holds back only what may turn out to be a marker."""
+class AnswerParser(Parser):
+    """For the models that put marks around their thoughts and calls."""
 
     def __init__(
         self,
@@ -47,66 +87,64 @@ class AnswerParser:
         is_json: bool = False,
         is_single: bool = False,
     ) -> None:
-        self.calls = 0
-        self._functions = {function.name: function for function in functions}
-        self._is_single = is_single
+        super().__init__(functions, is_single)
         # JSON may quote any marker, so there a call counts only at the very start.
-        self._markers = _CALL_MARKERS if functions and not is_json else ()
+        self._markers = tuple(CALL_MARKS) if functions and not is_json else ()
         self._call_openings: tuple[str, ...] = ()
         if functions:
-            self._call_openings = (CALL_OPEN,) if is_json else _BARE_CALLS
+            self._call_openings = (CALL_OPEN,) if is_json else BARE_CALLS
         self._after_thought = _Part.FORCED_NAME if must_call else _Part.OPENING
         self._part = _Part.THOUGHT if in_thought else self._after_thought
         self._skips_space = in_thought
-        self._held = ""
+        self._calls_close: str | None = None
 
-    def feed(self, text: str, is_last: bool = False) -> list[Json]:
+    def feed(self, text: str, is_last: bool = False) -> list[Piece]:
         self._held += text
-        deltas: list[Json] = []
+        pieces: list[Piece] = []
         while True:
             if self._skips_space:
                 self._held = self._held.lstrip()
                 self._skips_space = not self._held
             before = self._part
-            deltas += self._advance(is_last)
+            pieces += self._advance(is_last)
             if self._part is before:
-                return deltas
+                return pieces
 
-    def _advance(self, is_last: bool) -> Iterator[Json]:
+    def _advance(self, is_last: bool) -> Iterator[Piece]:
         match self._part:
             case _Part.OPENING:
                 yield from self._opening(is_last)
             case _Part.THOUGHT:
-                thought, is_closed = self._take_until((THINK_CLOSE,), is_last)
+                thought, close = self._take_until(THOUGHT_CLOSES, is_last)
                 if thought:
-                    yield {"reasoning_content": thought}
-                if is_closed:
-                    self._drop(THINK_CLOSE, self._after_thought)
+                    yield Piece(PieceKind.THOUGHT, thought)
+                if close:
+                    self._drop(close, self._after_thought)
             case _Part.TEXT:
-                text, is_call = self._take_until(self._markers, is_last)
+                text, mark = self._take_until(self._markers, is_last)
                 if text:
-                    yield {"content": text}
-                if is_call:
-                    self._part = _Part.CALLS
-            case _Part.CALLS if is_last or CALL_CLOSE in self._held:
+                    yield Piece(PieceKind.TEXT, text)
+                if mark:
+                    self._part, self._calls_close = _Part.CALLS, CALL_MARKS[mark]
+            case _Part.CALLS:
                 yield from self._finished_calls(is_last)
             case _Part.FORCED_NAME if opening := _FORCED_OPENING.match(self._held):
                 yield from self._call(json.loads(opening[1]), "")
                 self._drop(opening[0], _Part.FORCED_ARGUMENTS)
             case _Part.FORCED_ARGUMENTS if self._held:
-                yield {"tool_calls": [{"index": 0, "function": {"arguments": self._held}}]}
+                yield Piece(PieceKind.CALL, self._held)
                 self._held = ""
 
-    def _opening(self, is_last: bool) -> Iterator[Json]:
+    def _opening(self, is_last: bool) -> Iterator[Piece]:
         text = self._held.lstrip()
         if space := self._held[: len(self._held) - len(text)]:
             self._held = text
-            yield {"content": space}
-        if text.startswith(THINK_OPEN):
-            self._drop(THINK_OPEN, _Part.THOUGHT)
+            yield Piece(PieceKind.TEXT, space)
+        if mark := next(filter(text.startswith, THOUGHT_MARKS), None):
+            self._drop(mark, _Part.THOUGHT)
         elif text.startswith(self._call_openings):
             self._part = _Part.CALLS
-        elif is_last or not any(m.startswith(text) for m in (THINK_OPEN, *self._call_openings)):
+        elif is_last or not any(m.startswith(text) for m in (*THOUGHT_MARKS, *self._call_openings)):
             self._part = _Part.TEXT
 
     def _drop(self, marker: str, then: _Part) -> None:
@@ -114,73 +152,17 @@ class AnswerParser:
         self._part = then
         self._skips_space = True
 
-    def _take_until(self, markers: Sequence[str], is_last: bool) -> tuple[str, bool]:
-        held = self._held
-        starts = [start for marker in markers if (start := held.find(marker)) >= 0]
-        undecided = 0 if is_last else partial_match_length(held, markers)
-        end = min(starts, default=len(held) - undecided)
-        self._held = held[end:]
-        return held[:end], bool(starts)
-
-    def _finished_calls(self, is_last: bool) -> Iterator[Json]:
-        end = len(self._held) if is_last else self._held.rindex(CALL_CLOSE) + len(CALL_CLOSE)
+    def _finished_calls(self, is_last: bool) -> Iterator[Piece]:
+        close, end = self._calls_close, len(self._held)
+        if close and close in self._held:
+            end = self._held.index(close) + len(close)
+        elif not is_last:
+            return
         text, self._held = self._held[:end], self._held[end:]
-        calls = list(self._read_calls(text))
+        calls = read_calls(text, self._functions)
         for name, arguments in calls:
             yield from self._call(name, json.dumps(arguments, ensure_ascii=False))
         if not calls:  # What is no call after all is the model's answer.
-            yield {"content": text}
+            yield Piece(PieceKind.TEXT, text)
         self._part = _Part.TEXT
         self._skips_space = bool(calls)
-
-    def _read_calls(self, text: str) -> Iterator[tuple[str, object]]:
-        if tagged := _XML_CALL.findall(text):
-            for name, inside in tagged:
-                if name in self._functions:
-                    yield name, _xml_arguments(inside, self._functions[name])
-            return
-        end = 0
-        while (start := text.find("{", end)) >= 0:
-            try:
-                call, end = json.JSONDecoder().raw_decode(text, start)
-            except (ValueError, RecursionError):
-                return
-            if isinstance(name := call.get("name"), str) and name in self._functions:
-                yield name, call.get("arguments") or call.get("parameters") or {}
-
-    def _call(self, name: str, arguments: str) -> Iterator[Json]:
-        if not (self._is_single and self.calls):
-            # Mistral's template takes only ids of nine letters and digits.
-            call = {"index": self.calls, "id": secrets.token_hex(5)[:9], "type": "function"}
-            self.calls += 1
-            yield {"tool_calls": [{**call, "function": {"name": name, "arguments": arguments}}]}
-
-
-def _xml_arguments(text: str, function: Function) -> Json:
-    """Values are bare text there, so only the schema tells "1" from 1."""
-    properties = (function.parameters or {}).get("properties")
-    arguments = {}
-    for name, value in _XML_ARGUMENT.findall(text):
-        schema = properties.get(name) if isinstance(properties, dict) else None
-        is_text = isinstance(schema, dict) and schema.get("type") == "string"
-        try:
-            arguments[name] = value if is_text else json.loads(value)
-        except (ValueError, RecursionError):
-            arguments[name] = value
-    return arguments
-
-
-def joined(deltas: Sequence[Json]) -> Json:
-    """The message that these deltas add up to."""
-    message: Json = {"role": "assistant", "content": "".join(d.get("content", "") for d in deltas)}
-    if thought := "".join(delta.get("reasoning_content", "") for delta in deltas):
-        message["reasoning_content"] = thought
-    calls: list[Json] = []
-    for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
-        if "id" in part:
-            calls.append({"id": part["id"], "type": "function", "function": {**part["function"]}})
-        else:
-            calls[-1]["function"]["arguments"] += part["function"]["arguments"]
-    if calls:
-        message |= {"content": message["content"].strip() or None, "tool_calls": calls}
-    return message

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's chat and completions requests."""
+"""The neutral request, which has the fields of OpenAI's chat or plain completions."""
 
 import codecs
 import re
@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
+
+from ttft.apis.serving import ApiError, unsupported, unsupported_content
 
 MAX_BODY_BYTES = 1 << 23
 MAX_NESTING = 64
@@ -36,22 +38,6 @@ _UNSUPPORTED: Json = {
     "top_n_sigma": -1,
 }
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
-
-
-class ApiError(Exception):
-    def __init__(
-        self,
-        message: str,
-        param: str | None = None,
-        status: int = 400,
-        code: str | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.headers = headers
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class StreamOptions(Struct):
@@ -138,7 +124,7 @@ class Message(Struct):
         content = self.content or ""
         if isinstance(content, list):
             if other := next((part for part in content if part.text is None), None):
-                raise ApiError(f"Content of type {other.type[:40]!r} is not supported.", "messages")
+                raise unsupported_content(other.type, "messages")
             content = "\n".join(part.text or "" for part in content)
         calls = [
             {"id": call.id, "type": "function", "function": _decoded(call.function)}
@@ -189,6 +175,10 @@ class ChatRequest(Common, kw_only=True):
         return self.tool_choice not in (None, "none", "auto")
 
     @property
+    def is_constrained(self) -> bool:
+        return self.must_call or self.answer_schema is not None
+
+    @property
     def callable_functions(self) -> list[Function]:
         functions = [tool.function for tool in self.tools or ()]
         if isinstance(self.tool_choice, Tool):
@@ -221,14 +211,20 @@ def nesting(body: bytes) -> int:
     return int(np.cumsum(steps, dtype=np.int32).max(initial=0))
 
 
-def parse(body: bytes, kind: type[Parsed]) -> Parsed:
+def decoded(body: bytes) -> Json:
     if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(body) > MAX_NESTING:
         raise ApiError(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
     try:
-        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=Json)
-        for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
-            if fields[name] not in (None, _UNSUPPORTED[name]):
-                raise ApiError(f"{name} is not supported.", name, code="unsupported_parameter")
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=Json)
+    except ValueError as error:
+        raise ApiError(f"The request can't be read: {error}") from None
+
+
+def parse(fields: Json, kind: type[Parsed]) -> Parsed:
+    for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
+        if fields[name] not in (None, _UNSUPPORTED[name]):
+            raise unsupported(name)
+    try:
         return msgspec.convert(fields, kind, str_keys=True)
     except ValueError as error:
         field = re.search(r"`\$\.(\w+)|required field `(\w+)`$", str(error))

@@ -1,18 +1,24 @@
 """From messages to tokens, by the model's own chat template, run in a sandbox."""
 
 import re
+from functools import lru_cache
+from itertools import pairwise, takewhile
 from typing import Any
 
 import jinja2
 
 from ttft.apis.templates import compile_template, to_json
 from ttft.engine.backends.seam import Model
-from ttft.engine.chat.answer import CALL_CLOSE, CALL_OPEN
+from ttft.engine.chat.calls import CALL_CLOSE, CALL_OPEN
 from ttft.engine.chat.requests import Json
 
 # A non-character, set inside any control token that a user's text spells out. The prompt is
 # tokenised piece by piece between them, so that such text stays text.
 _BREAK = "\ufdd0"
+
+# A prompt's messages are tokenised one by one, and the latest are remembered for the next turn.
+_REMEMBERED_MESSAGES = 4096
+_REMEMBERED_CHARS = 1 << 23
 
 
 class TemplateError(ValueError):
@@ -36,28 +42,46 @@ class ChatTemplate:
             self._problem = f"This model's chat template can't be read: {error}"
         spellings = [text for text in map(self._spelling, model.control_tokens) if len(text) > 1]
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._remembered = lru_cache(_REMEMBERED_MESSAGES)(self._tokens_of)
+        self._remembered_chars = 0
 
     def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
         if self._template is None:
             raise TemplateError(self._problem)
+        given = messages
         if tools and re.search(r"\btools\b", self.source):
             variables = {**variables, "tools": tools}
         elif tools:
             messages = _with_tool_instructions(messages, tools)
         if "tool_calls" not in self.source:
             messages = [_with_calls_as_text(message) for message in messages]
+        if ".thinking" in self.source:  # gpt-oss's name for it, which it refuses beside content.
+            messages = [_with_thinking(message) for message in messages]
         context = self._defuse({**variables, "add_generation_prompt": True, "messages": messages})
         try:
             return self._template.render(context)
         except Exception as error:  # A template is foreign code, and may raise anything.
+            if any(each["role"] == "system" for each in given[1:]):
+                return self.render(_with_one_system(given), tools, variables)
             raise TemplateError(
                 f"The model's chat template refuses these messages: {error}"
             ) from None
 
-    def tokenize(self, rendered: str) -> list[int]:
-        pieces = rendered.split(_BREAK)
-        tokens = [token for piece in pieces for token in self._model.tokenize(piece)]
+    def tokenize(self, rendered: str, salt: int = 0) -> list[int]:
+        """No token reaches across the start of a control token, so the text is cut there."""
+        cuts = [0, *(found.start() for found in self._control.finditer(rendered)), len(rendered)]
+        tokens: list[int] = []
+        for start, end in pairwise(cuts):
+            tokens += self._remembered(rendered[start:end], salt)
         return with_first_token(tokens, self._model)
+
+    def _tokens_of(self, text: str, salt: int) -> list[int]:
+        """The salt keeps one tenant from timing what another has sent."""
+        self._remembered_chars += len(text)
+        if self._remembered_chars > _REMEMBERED_CHARS:
+            self._remembered.cache_clear()
+            self._remembered_chars = len(text)
+        return [token for piece in text.split(_BREAK) for token in self._model.tokenize(piece)]
 
     def _spelling(self, token: int) -> str:
         return self._model.piece(token, True).decode(errors="replace")
@@ -82,6 +106,19 @@ def _with_tool_instructions(messages: list[Json], tools: list[Json]) -> list[Jso
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+
+
+def _with_one_system(messages: list[Json]) -> list[Json]:
+    """For a template that takes instructions only at the start. Later ones become the user's."""
+    opening = list(takewhile(lambda each: each["role"] == "system", messages))
+    text = "\n\n".join(each["content"] for each in opening)
+    later = (e | {"role": "user"} if e["role"] == "system" else e for e in messages[len(opening) :])
+    return [*([{"role": "system", "content": text}] if opening else []), *later]
+
+
+def _with_thinking(message: Json) -> Json:
+    thought = message.get("reasoning_content")
+    return message | {"thinking": thought} if thought and not message["content"] else message
 
 
 def _with_calls_as_text(message: Json) -> Json:
