@@ -78,6 +78,7 @@ def test_the_cap_drops_the_oldest_and_a_longer_state_replaces_its_start(tmp_path
 def test_a_disk_that_fails_is_reported_once(tmp_path):
     disk = disk_at(tmp_path, warn=(warnings := []).append)
     (tmp_path / "ours").rmdir()
+    (tmp_path / "ours").touch()  # So the folder can't be made again.
     for name in (1, 2):
         disk.write(state([name, *TOKENS]))
     disk.close()
