@@ -61,6 +61,8 @@ def read(pieces, harmony=False, **options):
         (f"<|tool_calls_section_begin|>{KIMI}{KIMI}", TOOLS, None, None, 2),
         (f"{ANALYSIS}<|channel|>final<|message|>a < b", HARMONY, "x", "a < b", 0),
         ("<|channel|>analysis<|message|>cut", HARMONY, "cut", "", 0),
+        (' to=functions.weather<|message|>{"ci', TOOLS | HARMONY, None, '{"ci', 0),
+        (json.dumps({"name": "weather", "arguments": ARGUMENTS}), TOOLS, None, None, 1),
         (
             f"{ANALYSIS}<|channel|>commentary to=functions.weather json<|message|>{ARGUMENTS}",
             TOOLS | HARMONY,
@@ -96,6 +98,40 @@ def test_nested_arguments_keep_their_values(text):
         "city": 'a:{"b",\n',
         "days": [{"n": True}, None],
     }
+
+
+def arguments_of(text, name="weather", **schemas):
+    (call,) = read([text], functions=[Function(name, parameters={"properties": schemas})])[
+        "tool_calls"
+    ]
+    return json.loads(call["function"]["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "boolean"}, "False", False),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "string"}, '"1"', '"1"'),
+        ({"type": ["string", "null"]}, "1.10", "1.10"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({}, "NaN", "NaN"),
+    ],
+)
+def test_a_bare_value_takes_the_type_of_its_schema(schema, text, value):
+    call = f"<function=weather><parameter=a>\n{text}\n</parameter></function>"
+    assert arguments_of(call, a=schema) == {"a": value}
+
+
+def test_a_call_in_python_may_have_any_names_and_line_breaks():
+    call = "<|tool_call_start|>[get-time(from='a\nb(c=1)', file-path=-1)]<|tool_call_end|>"
+    assert arguments_of(call, "get-time") == {"from": "a\nb(c=1)", "file-path": -1}
+
+
+def test_an_argument_may_quote_the_closing_mark():
+    call = '<tool_call>{"name": "weather", "arguments": {"a": "</tool_call>"}}</tool_call>'
+    assert arguments_of(call) == {"a": "</tool_call>"}
 
 
 def test_a_python_call_is_never_run():

@@ -60,3 +60,23 @@ def test_remembered_messages_give_the_tokens_of_the_whole_text(tiny_gguf, varian
     for count in range(1, len(messages) + 1):
         text = template.render(messages[:count], [], {})
         assert template.tokenize(text) == model.tokenize(text)
+
+
+def test_a_strict_template_gets_turns_short_ids_and_whole_tools(tiny_gguf):
+    source = (
+        "{{ tools[0].function.description + '.' }}{% for m in messages %}"
+        "{% if m.role == 'system' or m.role == 'user' and not loop.first"
+        " or m.tool_call_id and m.tool_call_id | length != 9 %}{{ raise_exception('No.') }}"
+        "{% endif %}{{ m.content }}{{ m.tool_call_id }}{{ m.tool_calls[0].id if m.tool_calls }}|"
+        "{% endfor %}"
+    )
+    messages = [
+        {"role": "system", "content": "a"},
+        {"role": "user", "content": "b"},
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "toolu_01", "function": {}}]},
+        {"role": "tool", "content": "c", "tool_call_id": "toolu_01"},
+        {"role": "user", "content": "d"},
+    ]
+    template = ChatTemplate(model_with(tiny_gguf, source))
+    opening, call_id, result, _ = template.render(messages, [{"function": {}}], {}).split("|")
+    assert (opening, result, len(call_id)) == (".a\n\nb", f"c\n\nd{call_id}", 9)

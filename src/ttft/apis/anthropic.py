@@ -129,6 +129,7 @@ class MessagesServing(Serving):
     api = ANTHROPIC
     path = "/v1/messages"
     id_prefix = "msg_"
+    own_names = {"stop": "stop_sequences", "response_format": "output_config"}
 
     def neutral(self) -> Body:
         body, config = self.body, field_of(self.body, "output_config", dict)
@@ -136,7 +137,8 @@ class MessagesServing(Serving):
             if body.get(name):
                 raise unsupported(name)
         messages = [each for turn in objects_of(body, "messages") for each in _messages_of(turn)]
-        if messages and messages[-1]["role"] == "assistant":
+        is_generating = "max_tokens" in body  # A request to count has none.
+        if is_generating and messages and messages[-1]["role"] == "assistant":
             raise ApiError("An answer can't be begun for the model: end with the user.", "messages")
         if system := _text_of(body, "system"):
             messages.insert(0, {"role": "system", "content": system})

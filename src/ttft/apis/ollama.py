@@ -98,6 +98,7 @@ class OllamaChatServing(Serving):
     path = "/api/chat"
     content_type = "application/x-ndjson"
     id_prefix = "ollama-"
+    own_names = {"max_tokens": "num_predict", "response_format": "format"}
     _prompt_field = "messages"
 
     def ready_answer(self) -> Body | None:
@@ -111,7 +112,9 @@ class OllamaChatServing(Serving):
         given = {name: options[name] for name in _SAME_OPTIONS if options.get(name) is not None}
         neutral = _DEFAULT_OPTIONS | given | self._prompt()
         limit = options.get("num_predict")
-        neutral["max_tokens"] = -1 if limit in (None, -2) else limit
+        if isinstance(limit, int | float):
+            limit = max(int(limit), -1)
+        neutral["max_tokens"] = -1 if limit is None else limit
         if answer_format := body.get("format"):
             schema = None if answer_format == "json" else answer_format
             neutral["response_format"] = {"type": "json_object", "schema": schema}
@@ -133,8 +136,9 @@ class OllamaChatServing(Serving):
                 function = field_of(call, "function", dict)
                 call_id = call.get("id") or f"c{number:05}{index:03}"
                 calls.append(tool_call(call_id, function.get("name"), function.get("arguments")))
-            neutral = {name: message.get(name) for name in ("role", "content")}
-            if message.get("role") == "tool":
+            role = field_of(message, "role", str).lower()
+            neutral = {"role": role, "content": message.get("content")}
+            if role == "tool":
                 answered = unanswered.pop(0) if unanswered else None
                 neutral["tool_call_id"] = message.get("tool_call_id") or answered
                 neutral["name"] = message.get("tool_name")
@@ -263,6 +267,7 @@ def ollama_pages(card: ModelCard) -> dict[str, Body]:
     }
     described = {"modified_at": _date(card.modified_unix_s), "details": details}
     entry = {"name": card.name, "model": card.name, "size": card.size_bytes, "digest": card.digest}
+    entry["owned_by"] = "ttft"  # As in OpenAI's list, so that it is not taken for Ollama.
     loaded = {"expires_at": _NEVER, "size_vram": 0, "context_length": card.context_tokens}
     return {
         "/api/version": {"version": FOLLOWED_VERSION, "server": "ttft"},

@@ -117,6 +117,7 @@ class ResponsesServing(Serving):
     api = OPENAI_RESPONSES
     path = "/v1/responses"
     id_prefix = "resp_"
+    own_names = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
 
     def neutral(self) -> Body:
         body = self.body

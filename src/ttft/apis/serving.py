@@ -4,6 +4,7 @@ Each API turns its request into one neutral body, which has the fields of OpenAI
 completions. The answer comes back as `Piece`s and an `Ending`, which the API puts in its own terms.
 """
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -122,6 +123,7 @@ class Serving(ABC):
     content_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     last_bytes: ClassVar[bytes] = b""
     id_prefix: ClassVar[str] = ""
+    own_names: ClassVar[dict[str, str]] = {}  # For the neutral body's fields, where they differ.
 
     def __init__(self, body: Body, model: str, unique: str, unix_s: float) -> None:
         self.body, self.model, self.id = body, model, self.id_prefix + unique
@@ -173,6 +175,13 @@ class Serving(ABC):
     def listing_fields(model: str) -> Body:
         """What its clients need in a list of models, beyond OpenAI's fields."""
         return {}
+
+    @classmethod
+    def in_own_terms(cls, error: ApiError) -> ApiError:
+        if not (error.param and (own := cls.own_names.get(error.param))):
+            return error
+        message = re.sub(rf"(?:(?<=\$\.)|(?<=in )){error.param}\b", own, str(error))
+        return ApiError(message, own, error.status, error.code, error.headers)
 
     def failure(self, error: ApiError) -> list[Body]:
         """In a stream that has begun."""

@@ -96,7 +96,7 @@ class Service:
             yield (job := read() if is_quick else await asyncio.to_thread(read))
         except ApiError as error:
             _note_failure(record, error)
-            raise
+            raise arrival.route.in_own_terms(error) from None
         finally:
             self.in_flight -= 1
             if record.hung_up:

@@ -8,7 +8,14 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
 from ttft.apis.serving import Piece, PieceKind
-from ttft.engine.chat.calls import BARE_CALLS, CALL_MARKS, CALL_OPEN, INNER_MARKS, read_calls
+from ttft.engine.chat.calls import (
+    BARE_CALLS,
+    CALL_MARKS,
+    CALL_OPEN,
+    INNER_MARKS,
+    WrittenCall,
+    read_calls,
+)
 from ttft.engine.chat.requests import Function
 from ttft.engine.text import partial_match_length
 
@@ -97,6 +104,7 @@ class AnswerParser(Parser):
         self._part = _Part.THOUGHT if in_thought else self._after_thought
         self._skips_space = in_thought
         self._calls_close: str | None = None
+        self._tried_chars = 0  # Of those held.
 
     def feed(self, text: str, is_last: bool = False) -> list[Piece]:
         self._held += text
@@ -153,13 +161,17 @@ class AnswerParser(Parser):
         self._skips_space = True
 
     def _finished_calls(self, is_last: bool) -> Iterator[Piece]:
-        close, end = self._calls_close, len(self._held)
-        if close and close in self._held:
-            end = self._held.index(close) + len(close)
-        elif not is_last:
+        """An argument may quote the closing mark, so one that ends no call is passed over."""
+        close, held = self._calls_close, self._held
+        calls: list[WrittenCall] = []
+        while close and not calls and (at := held.find(close, self._tried_chars)) >= 0:
+            self._tried_chars = at + len(close)
+            calls = read_calls(held[: self._tried_chars], self._functions)
+        if not (calls or is_last):
             return
-        text, self._held = self._held[:end], self._held[end:]
-        calls = read_calls(text, self._functions)
+        end = self._tried_chars if calls else len(held)
+        text, self._held, self._tried_chars = held[:end], held[end:], 0
+        calls = calls or read_calls(text, self._functions)
         for name, arguments in calls:
             yield from self._call(name, json.dumps(arguments, ensure_ascii=False))
         if not calls:  # What is no call after all is the model's answer.

@@ -3,8 +3,12 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
+
+import msgspec
 
 from ttft.engine.chat.requests import Function, Json
 
@@ -59,8 +63,20 @@ _KEYED_ARGUMENT = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_
 _GEMMA_CALL = re.compile(rf"<\|tool_call>call:{_NAME}({{.*?}})<tool_call\|>", re.DOTALL)
 _BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:]+)\s*:")
 _PYTHON_CALLS = re.compile(r"<\|tool_call_start\|>(.*?)(?:<\|tool_call_end\|>|\Z)", re.DOTALL)
-_JSON_WORDS = {"true": True, "false": False, "null": None}
-_UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+_PYTHON_WORD = re.compile(
+    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.:-])(?P<name>[A-Za-z_][\w.:-]*)(?=\s*[=(])""",
+    re.DOTALL,
+)
+_WORDS = {"true": True, "false": False, "null": None}
+_TYPES: dict[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
+_UNREADABLE = (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError)
 
 Functions = Mapping[str, Function]
 
@@ -75,8 +91,9 @@ def read_calls(text: str, functions: Functions) -> list[WrittenCall]:
     for reader in _READERS:
         calls = []
         try:
-            for call in reader(text, functions):
-                calls.append(call)
+            with warnings.catch_warnings(action="ignore"):  # Of odd escapes in Python's strings.
+                for call in reader(text, functions):
+                    calls.append(call)
         except _UNREADABLE:
             pass  # The rest is cut short, or of another format.
         if calls:
@@ -92,7 +109,10 @@ def _objects(text: str, functions: Functions) -> Iterator[WrittenCall]:
     while (start := text.find("{", end)) >= 0:
         call, end = json.JSONDecoder().raw_decode(text, start)
         if isinstance(name := call.get("name") or call.get("tool_name"), str):
-            yield WrittenCall(name, call.get("arguments") or call.get("parameters") or {})
+            arguments = call.get("arguments") or call.get("parameters") or {}
+            yield WrittenCall(
+                name, json.loads(arguments) if isinstance(arguments, str) else arguments
+            )
 
 
 def _names_and_objects(text: str, functions: Functions) -> Iterator[WrittenCall]:
@@ -123,19 +143,28 @@ def _gemma(text: str, functions: Functions) -> Iterator[WrittenCall]:
 
 
 def _python(text: str, functions: Functions) -> Iterator[WrittenCall]:
-    """Parsed, and never run."""
+    """Parsed, and never run. Names need not be Python's, and a string may span lines."""
     for inside in _PYTHON_CALLS.findall(text):
-        listed = ast.parse(inside.strip(), mode="eval").body
+        names: list[str] = []
+        source = _PYTHON_WORD.sub(partial(_as_python, names), inside.strip())
+        listed = ast.parse(source, mode="eval").body
         for call in listed.elts if isinstance(listed, ast.List) else [listed]:
             if isinstance(call, ast.Call):
-                arguments = {each.arg: _literal(each.value) for each in call.keywords}
-                yield WrittenCall(ast.unparse(call.func).replace(" ", ""), arguments)
+                arguments = {names[int(str(k.arg)[1:])]: _literal(k.value) for k in call.keywords}
+                yield WrittenCall(names[int(ast.unparse(call.func)[1:])], arguments)
+
+
+def _as_python(names: list[str], word: re.Match[str]) -> str:
+    if word["name"] is None:
+        return word[0].replace("\n", "\\n").replace("\r", "\\r")
+    names.append(word["name"])
+    return f"_{len(names) - 1}"
 
 
 def _literal(node: ast.expr) -> object:
     match node:
-        case ast.Name(id=word) if word in _JSON_WORDS:
-            return _JSON_WORDS[word]
+        case ast.Name(id=word) if word in _WORDS:
+            return _WORDS[word]
         case ast.List() | ast.Tuple():
             return list(map(_literal, node.elts))
         case ast.Dict():
@@ -147,15 +176,39 @@ def _literal(node: ast.expr) -> object:
 def _typed(pairs: list[tuple[str, str]], function: Function | None) -> Json:
     """Values are bare text there, so only the schema tells "1" from 1."""
     properties = (function.parameters or {}).get("properties") if function else None
-    arguments = {}
-    for name, value in pairs:
-        schema = properties.get(name) if isinstance(properties, dict) else None
-        is_text = isinstance(schema, dict) and schema.get("type") == "string"
+    schemas = properties if isinstance(properties, dict) else {}
+    return {name: _value(text, _types_of(schemas.get(name))) for name, text in pairs}
+
+
+def _value(text: str, types: set[str]) -> object:
+    """Templates write it as JSON, or as Python prints it."""
+    try:
+        value = msgspec.json.decode(text)
+    except _UNREADABLE:
         try:
-            arguments[name] = value if is_text else json.loads(value)
-        except (ValueError, RecursionError):
-            arguments[name] = value
-    return arguments
+            value = _literal(ast.parse(text.strip(), mode="eval").body)
+        except _UNREADABLE:
+            return text
+    if "string" in types:
+        return value if not isinstance(value, str) and types & _TYPES[type(value)] else text
+    return value
+
+
+def _types_of(schema: object) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type")
+    types = {
+        each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str)
+    }
+    if any(isinstance(each, str) for each in _listed(schema.get("enum"))):
+        types.add("string")
+    choices = (*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf")))
+    return types.union(*map(_types_of, choices))
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
 
 
 # Objects come first, as their strings may quote any other format.

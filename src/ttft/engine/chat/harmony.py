@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
 from ttft.apis.serving import Piece, PieceKind
 from ttft.engine.chat.answer import Parser
 from ttft.engine.chat.requests import Function
@@ -40,11 +42,18 @@ class HarmonyParser(Parser):
             if name and not (is_last or _END in self._held):
                 return
             text, end = self._take_until((_END,), is_last)
-            if name:
-                yield from self._call(name, text.strip() or "{}")
+            if name and _is_object(text):  # One that was cut short is no call.
+                yield from self._call(name, text.strip())
             elif text:
                 is_thought = "analysis" in self._header
                 yield Piece(PieceKind.THOUGHT if is_thought else PieceKind.TEXT, text)
             if not end:
                 return
             self._header, self._held = None, self._held.removeprefix(_END)
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(msgspec.json.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False

@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import Any
 
 import jinja2
@@ -10,6 +10,7 @@ import jinja2
 from ttft.apis.templates import compile_template, to_json
 from ttft.engine.backends.seam import Model
 from ttft.engine.chat.calls import CALL_CLOSE, CALL_OPEN
+from ttft.engine.chat.plainer import ever_plainer
 from ttft.engine.chat.requests import Json
 
 # A non-character, set inside any control token that a user's text spells out. The prompt is
@@ -46,9 +47,9 @@ class ChatTemplate:
         self._remembered_chars = 0
 
     def render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        """What the template refuses is said more plainly, a step at a time, until it is taken."""
         if self._template is None:
             raise TemplateError(self._problem)
-        given = messages
         if tools and re.search(r"\btools\b", self.source):
             variables = {**variables, "tools": tools}
         elif tools:
@@ -57,15 +58,15 @@ class ChatTemplate:
             messages = [_with_calls_as_text(message) for message in messages]
         if ".thinking" in self.source:  # gpt-oss's name for it, which it refuses beside content.
             messages = [_with_thinking(message) for message in messages]
-        context = self._defuse({**variables, "add_generation_prompt": True, "messages": messages})
-        try:
-            return self._template.render(context)
-        except Exception as error:  # A template is foreign code, and may raise anything.
-            if any(each["role"] == "system" for each in given[1:]):
-                return self.render(_with_one_system(given), tools, variables)
-            raise TemplateError(
-                f"The model's chat template refuses these messages: {error}"
-            ) from None
+        complaints = []
+        for context in ever_plainer(
+            {**variables, "add_generation_prompt": True, "messages": messages}
+        ):
+            try:
+                return self._template.render(self._defuse(context))
+            except Exception as error:  # A template is foreign code, and may raise anything.
+                complaints.append(error)
+        raise TemplateError(f"The model's chat template refuses these messages: {complaints[0]}")
 
     def tokenize(self, rendered: str, salt: int = 0) -> list[int]:
         """No token reaches across the start of a control token, so the text is cut there."""
@@ -106,14 +107,6 @@ def _with_tool_instructions(messages: list[Json], tools: list[Json]) -> list[Jso
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-
-
-def _with_one_system(messages: list[Json]) -> list[Json]:
-    """For a template that takes instructions only at the start. Later ones become the user's."""
-    opening = list(takewhile(lambda each: each["role"] == "system", messages))
-    text = "\n\n".join(each["content"] for each in opening)
-    later = (e | {"role": "user"} if e["role"] == "system" else e for e in messages[len(opening) :])
-    return [*([{"role": "system", "content": text}] if opening else []), *later]
 
 
 def _with_thinking(message: Json) -> Json:
