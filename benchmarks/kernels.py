@@ -23,7 +23,7 @@ from tests.support.float_model import float_logits, mean_divergence
 from tests.support.logits import logits_along
 from tests.support.processes import ttft
 from ttft.engine.backends import backend_of
-from ttft.engine.backends.openvino.shape import Shape
+from ttft.engine.backends.openvino.shape import ModelSizes
 from ttft.engine.gguf_file import GgufFile
 from ttft.engine.kernel_choice import choose_kernels
 from ttft.engine.settings import EngineSettings, Kernels
@@ -82,7 +82,7 @@ def show(label, by_name):
 def limit_ms(gguf, tokens):
     """What the model's multiplications would take at the rate of a large float32 product."""
     file, square = GgufFile(Path(gguf)), np.ones((2048, 2048), np.float32)
-    shape = Shape.of(file)
+    shape = ModelSizes.of(file)
     weights = sum(np.prod(t.shape) for name, t in file.tensors.items() if name.startswith("blk."))
     operations = 2 * tokens * (weights + shape.layers * shape.heads * shape.head_size * tokens)
     times_s = []

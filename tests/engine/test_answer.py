@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ttft.apis.openai_chat import ChatServing
-from ttft.apis.serving import Ending, Piece, PieceKind
+from ttft.apis.serving import AnswerPiece, Ending, PieceKind
 from ttft.engine.chat.answer import AnswerParser
 from ttft.engine.chat.harmony import HarmonyParser
 from ttft.engine.chat.requests import Function, nesting
@@ -82,7 +82,7 @@ def test_an_answer_reads_the_same_however_it_is_split(text, options, thought, co
 
 
 def test_plain_text_is_not_held_back():
-    assert AnswerParser(**TOOLS).feed("Hi") == [Piece(PieceKind.TEXT, "Hi")]
+    assert AnswerParser(**TOOLS).feed("Hi") == [AnswerPiece(PieceKind.TEXT, "Hi")]
 
 
 @pytest.mark.parametrize(

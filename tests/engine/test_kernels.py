@@ -19,7 +19,7 @@ from tests.support.logits import Stepper, logits_along
 from tests.support.processes import served
 from tests.support.tiny_models import VARIANTS
 from ttft.engine.backends import backend_of
-from ttft.engine.backends.openvino.pages import BLOCK_TOKENS, Pages
+from ttft.engine.backends.openvino.pages import BLOCK_TOKENS, BlockTables
 from ttft.engine.chat.requests import Common
 from ttft.engine.gguf_file import GgufFile
 from ttft.engine.kernel_choice import choose_kernels
@@ -107,7 +107,7 @@ def test_tokens_give_the_text_and_have_the_roles_that_they_do_in_llama_cpp(vocab
 @pytest.mark.parametrize("seed", range(5))
 def test_whatever_fits_the_cells_fits_the_blocks_and_each_slot_keeps_its_tokens(seed):
     rng, slots = random.Random(seed), 6
-    cells, pages = Cells(400, slots), Pages(400, slots)
+    cells, pages = Cells(400, slots), BlockTables(400, slots)
     cache, held = np.zeros((pages.block_count, BLOCK_TOKENS), int), [[] for _ in range(slots)]
     for step in range(1, 1500):
         slot, source = rng.sample(range(slots), 2)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ttft.engine.backends.openvino.shape import Shape, turns_per_position
+from ttft.engine.backends.openvino.shape import ModelSizes, turns_per_position
 from ttft.engine.gguf_file import GgufFile
 
 
 def float_logits(path, tokens):
     """A row for each token."""
     file = GgufFile(path)
-    shape, count = Shape.of(file), len(tokens)
+    shape, count = ModelSizes.of(file), len(tokens)
     angles = np.arange(count)[:, None] * turns_per_position(file, shape.head_size)
     turns = np.exp(1j * angles).astype(np.complex64)
     future = np.triu(np.full((count, count), -np.inf, np.float32), 1)

@@ -9,9 +9,9 @@ from ttft.apis.request import Body, TextPrompt, objects_in
 from ttft.apis.serving import (
     TOO_LONG,
     AnswerBlock,
+    AnswerPiece,
     ApiError,
     Ending,
-    Piece,
     PieceKind,
     Serving,
     field_of,
@@ -198,7 +198,7 @@ class MessagesServing(Serving):
     def _block_begins(self, block: AnswerBlock) -> list[Body]:
         return self._block_event("start", content_block=_content(block))
 
-    def _piece_comes(self, piece: Piece) -> list[Body]:
+    def _piece_comes(self, piece: AnswerPiece) -> list[Body]:
         kind, name = _DELTAS[piece.kind]
         return self._block_event("delta", delta={"type": kind, name: piece.text})
 

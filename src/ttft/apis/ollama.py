@@ -11,9 +11,9 @@ from ttft.apis.reading import Reading
 from ttft.apis.request import Body, TextPrompt, objects_in
 from ttft.apis.serving import (
     AnswerBlock,
+    AnswerPiece,
     ApiError,
     Ending,
-    Piece,
     PieceKind,
     Serving,
     field_of,
@@ -164,7 +164,7 @@ class OllamaChatServing(Serving):
     def framed(self, event: Body) -> bytes:
         return msgspec.json.encode(event) + b"\n"
 
-    def _piece_comes(self, piece: Piece) -> list[Body]:
+    def _piece_comes(self, piece: AnswerPiece) -> list[Body]:
         if piece.kind is PieceKind.CALL:
             return []
         is_thought = piece.kind is PieceKind.THOUGHT

@@ -4,7 +4,7 @@ from ttft.apis.api import Api, Dialect
 from ttft.apis.events import Event, count_in, ms_in
 from ttft.apis.reading import Reading
 from ttft.apis.request import Body, TextPrompt
-from ttft.apis.serving import Ending, Piece, PieceKind, Serving, field_of
+from ttft.apis.serving import AnswerPiece, Ending, PieceKind, Serving, field_of
 from ttft.record.record import ServerTimings
 
 
@@ -166,7 +166,7 @@ class ChatServing(Serving):
             message |= {"content": message["content"].strip() or None, "tool_calls": calls}
         return {"message": message}
 
-    def _piece_comes(self, piece: Piece) -> list[Body]:
+    def _piece_comes(self, piece: AnswerPiece) -> list[Body]:
         delta: Body = {"content": piece.text}
         if piece.kind is PieceKind.THOUGHT:
             delta = {"reasoning_content": piece.text}

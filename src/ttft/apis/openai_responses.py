@@ -11,9 +11,9 @@ from ttft.apis.reading import Reading
 from ttft.apis.request import Body, TextPrompt
 from ttft.apis.serving import (
     AnswerBlock,
+    AnswerPiece,
     ApiError,
     Ending,
-    Piece,
     PieceKind,
     Serving,
     field_of,
@@ -242,7 +242,7 @@ class ResponsesServing(Serving):
             )
         return events
 
-    def _piece_comes(self, piece: Piece) -> list[Body]:
+    def _piece_comes(self, piece: AnswerPiece) -> list[Body]:
         if name := _TEXT_EVENTS.get(piece.kind):
             return [
                 self._item_event(f"{name}.delta", content_index=0, delta=piece.text, logprobs=[])

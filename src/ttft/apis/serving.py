@@ -1,7 +1,7 @@
 """Answering a request: what the serving side of every API shares.
 
 Each API turns its request into one neutral body, which has the fields of OpenAI's chat or plain
-completions. The answer comes back as `Piece`s and an `Ending`, which the API puts in its own terms.
+completions. The answer comes back as pieces and an ending, which the API puts in its own terms.
 """
 
 import re
@@ -74,7 +74,7 @@ class PieceKind(Enum):
     CALL = auto()
 
 
-class Piece(NamedTuple):
+class AnswerPiece(NamedTuple):
     """A call's text is its arguments, in JSON. Only its first piece has its id and name."""
 
     kind: PieceKind
@@ -149,7 +149,7 @@ class Serving(ABC):
     def opening(self, prompt_tokens: int) -> list[Body]:
         return []
 
-    def take(self, piece: Piece) -> list[Body]:
+    def take(self, piece: AnswerPiece) -> list[Body]:
         events: list[Body] = []
         if piece.call_id or not self.blocks or self.blocks[-1].kind is not piece.kind:
             events += self._block_ends(self.blocks[-1]) if self.blocks else []
@@ -206,7 +206,7 @@ class Serving(ABC):
         return []
 
     @abstractmethod
-    def _piece_comes(self, piece: Piece) -> list[Body]: ...
+    def _piece_comes(self, piece: AnswerPiece) -> list[Body]: ...
 
     def _block_ends(self, block: AnswerBlock) -> list[Body]:
         return []

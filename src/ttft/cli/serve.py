@@ -27,7 +27,9 @@ class EngineFlags:
     ] = None
     context: Annotated[
         int | None,
-        count_option("Tokens of KV cache, shared by all requests. Default: up to 32768.", 64),
+        count_option(
+            "Tokens of KV cache, shared by all requests. Default: 16384, or twice that.", 64
+        ),
     ] = None
     slots: Annotated[int, count_option("Requests that run at once.", 1, 128)] = _DEFAULT.slots
     policy: Annotated[

@@ -17,7 +17,7 @@ from ttft.engine.backends.openvino.packing import forget_packed
 from ttft.engine.backends.openvino.shape import obstacle
 from ttft.engine.cache_keys import cache_home, layout_key
 from ttft.engine.gguf_file import GgufFile
-from ttft.engine.kernel_trial import Pace
+from ttft.engine.kernel_trial import KernelPace
 from ttft.engine.settings import EngineSettings, Kernels, KvType, default_threads
 from ttft.errors import InputError
 from ttft.extras import has_llama, has_openvino, require_llama, require_openvino
@@ -38,7 +38,7 @@ class KernelChoice(NamedTuple):
 
 class _Remembered(msgspec.Struct):
     version: int
-    paces: dict[Kernels, Pace]
+    paces: dict[Kernels, KernelPace]
 
 
 def choose_kernels(
@@ -86,7 +86,7 @@ def _has_room_for_openvino(gguf: Path) -> bool:
     return _MEMORY_PER_FILE_BYTE * file_bytes < psutil.virtual_memory().available
 
 
-def _paces(gguf: Path, threads: int, say: Callable[[str], None]) -> dict[Kernels, Pace]:
+def _paces(gguf: Path, threads: int, say: Callable[[str], None]) -> dict[Kernels, KernelPace]:
     libraries = [version("openvino"), has_llama() and version("llama-cpp-python")]
     key = layout_key(gguf, platform.node(), psutil.cpu_count(), threads, libraries)
     if paces := _recalled(path := cache_home() / "kernels" / f"choice-{key}.json"):
@@ -98,7 +98,7 @@ def _paces(gguf: Path, threads: int, say: Callable[[str], None]) -> dict[Kernels
         *([Kernels.LLAMA] if has_llama() else []),
     ]
     results = {kernels: _timed(kernels, gguf, threads) for kernels in candidates}
-    paces = {kernels: pace for kernels, pace in results.items() if isinstance(pace, Pace)}
+    paces = {kernels: pace for kernels, pace in results.items() if isinstance(pace, KernelPace)}
     if not paces:
         raise InputError(f"{results[Kernels.LLAMA if has_llama() else Kernels.OPENVINO]}.")
     # Most CPUs have no bfloat16. Any other failure may pass, so it is not remembered.
@@ -112,7 +112,7 @@ def _paces(gguf: Path, threads: int, say: Callable[[str], None]) -> dict[Kernels
     return paces
 
 
-def _quickest(paces: dict[Kernels, Pace]) -> KernelChoice:
+def _quickest(paces: dict[Kernels, KernelPace]) -> KernelChoice:
     best, *others = sorted(paces, key=lambda kernels: _turn_ms(paces[kernels]))
     why = f"here it reads {1000 / paces[best].prompt_token_ms:,.0f} tokens a second"
     why += f" and writes {1000 / paces[best].answer_token_ms:,.0f}"
@@ -124,11 +124,11 @@ def _quickest(paces: dict[Kernels, Pace]) -> KernelChoice:
     return KernelChoice(best, why)
 
 
-def _turn_ms(pace: Pace) -> float:
+def _turn_ms(pace: KernelPace) -> float:
     return _PROMPT_TOKENS * pace.prompt_token_ms + _ANSWER_TOKENS * pace.answer_token_ms
 
 
-def _recalled(path: Path) -> dict[Kernels, Pace] | None:
+def _recalled(path: Path) -> dict[Kernels, KernelPace] | None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
         remembered = msgspec.json.decode(path.read_bytes(), type=_Remembered)
         if remembered.version == _CHOICE_VERSION:
@@ -136,10 +136,10 @@ def _recalled(path: Path) -> dict[Kernels, Pace] | None:
     return None
 
 
-def _timed(kernels: Kernels, gguf: Path, threads: int) -> Pace | str:
+def _timed(kernels: Kernels, gguf: Path, threads: int) -> KernelPace | str:
     """In a process of its own, whose memory, threads and crashes are not ours. Text is a fault."""
-    command = [sys.executable, "-P", "-m", Pace.__module__, kernels, str(gguf), str(threads)]
+    command = [sys.executable, "-P", "-m", KernelPace.__module__, kernels, str(gguf), str(threads)]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         return done.stderr.strip().rpartition("\n")[2].rstrip(".") or f"status {done.returncode}"
-    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Pace)
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=KernelPace)

@@ -20,14 +20,14 @@ _ENOUGH_S = 1.5
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
-class Pace(msgspec.Struct):
+class KernelPace(msgspec.Struct):
     """Of the quickest step, as a neighbour can only slow one."""
 
     prompt_token_ms: _Positive
     answer_token_ms: _Positive
 
 
-def measure(kernels: Kernels, gguf: Path, threads: int) -> Pace:
+def measure(kernels: Kernels, gguf: Path, threads: int) -> KernelPace:
     model = backend_of(kernels).load_model(gguf, gpu_layers=0)
     runner = model.new_runner(_CHUNK_TOKENS * (_MOST_CHUNKS + 1), 1, threads, KvType.F16)
     start = 0
@@ -43,7 +43,9 @@ def measure(kernels: Kernels, gguf: Path, threads: int) -> Pace:
     chunks_ms = [step_ms(_CHUNK_TOKENS)]
     while len(chunks_ms) < _MOST_CHUNKS and sum(chunks_ms) < 1000 * _ENOUGH_S:
         chunks_ms.append(step_ms(_CHUNK_TOKENS))
-    return Pace(min(chunks_ms) / _CHUNK_TOKENS, min(step_ms(1) for _ in range(_ANSWER_TOKENS)))
+    return KernelPace(
+        min(chunks_ms) / _CHUNK_TOKENS, min(step_ms(1) for _ in range(_ANSWER_TOKENS))
+    )
 
 
 if __name__ == "__main__":

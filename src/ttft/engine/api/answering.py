@@ -53,7 +53,7 @@ class _Body:
                 await self.write(filler())
 
 
-class Answer(Response):
+class AnswerResponse(Response):
     """Generates while it sends, and stops as soon as the client hangs up, streamed or not."""
 
     def __init__(self, service: Service, arrival: Arrival) -> None:

@@ -22,7 +22,7 @@ from ttft.apis.ollama import OllamaChatServing, ollama_pages
 from ttft.apis.openai_chat import ChatServing
 from ttft.apis.openai_completions import CompletionsServing
 from ttft.apis.serving import ApiError, Serving
-from ttft.engine.api.answering import Answer, json_response
+from ttft.engine.api.answering import AnswerResponse, json_response
 from ttft.engine.api.card import card_of
 from ttft.engine.api.mending import caller_of
 from ttft.engine.api.service import Arrival, Service
@@ -73,7 +73,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 def create_app(service: Service, api_key: str | None, origins: Sequence[str]) -> Starlette:
-    """Pages of those origins may use it from a browser."""
+    """BlockTables of those origins may use it from a browser."""
     name, context_tokens = service.model_name, service.engine.context_tokens
     entry = {
         "id": name,
@@ -114,7 +114,7 @@ def create_app(service: Service, api_key: str | None, origins: Sequence[str]) ->
     async def generate(route: type[Serving], request: Request) -> Response:
         request_id = request.headers.get("x-request-id", "")[:_MAX_ID_CHARS]
         raw = await _read_body(request)
-        return Answer(service, Arrival(route, raw, request_id, caller_of(request)))
+        return AnswerResponse(service, Arrival(route, raw, request_id, caller_of(request)))
 
     async def generate_over_socket(route: type[Serving], socket: WebSocket) -> None:
         # Browsers let any page open a WebSocket and read from it, unlike a fetch.

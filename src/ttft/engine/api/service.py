@@ -12,7 +12,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from ttft.apis.serving import TOO_LONG, ApiError, Piece, PieceKind, Serving
+from ttft.apis.serving import TOO_LONG, AnswerPiece, ApiError, PieceKind, Serving
 from ttft.engine.api.mending import EngineMends, MendedTurn
 from ttft.engine.api.metrics import EngineMetrics
 from ttft.engine.api.progress import PrefillProgress
@@ -143,7 +143,7 @@ class Service:
         try:
             async with aclosing(self._events(job, job.prepared)) as events:
                 async for event in events:
-                    if isinstance(event, Piece):
+                    if isinstance(event, AnswerPiece):
                         chunks = serving.take(event)
                     else:
                         chunks = serving.closing(event)
@@ -163,7 +163,9 @@ class Service:
                     job.serving.take(event)
         return job.serving.ready_answer() or {}
 
-    async def _events(self, job: Accepted, prepared: Prepared) -> AsyncGenerator[Piece | Finished]:
+    async def _events(
+        self, job: Accepted, prepared: Prepared
+    ) -> AsyncGenerator[AnswerPiece | Finished]:
         loop = asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
         generation, parser = prepared.generation, prepared.parser
@@ -171,10 +173,10 @@ class Service:
         def emit(event: Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        def pieces_of(text: str, is_last: bool = False) -> list[Piece]:
+        def pieces_of(text: str, is_last: bool = False) -> list[AnswerPiece]:
             if parser:
                 return parser.feed(text, is_last)
-            return [Piece(PieceKind.TEXT, text)] if text else []
+            return [AnswerPiece(PieceKind.TEXT, text)] if text else []
 
         generation.emit = emit
         self.engine.submit(generation)
@@ -211,7 +213,7 @@ class Service:
         self._usual_queue_s += (queue_s - self._usual_queue_s) / _AVERAGED_REQUESTS
 
 
-def _timed(job: Accepted, piece: Piece) -> Piece:
+def _timed(job: Accepted, piece: AnswerPiece) -> AnswerPiece:
     record = job.record
     job.token_times_s.append(now_s := time.monotonic())
     if record.ttft_ms is None:

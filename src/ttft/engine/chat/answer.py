@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
-from ttft.apis.serving import Piece, PieceKind
+from ttft.apis.serving import AnswerPiece, PieceKind
 from ttft.engine.chat.calls import (
     BARE_CALLS,
     CALL_MARKS,
@@ -56,7 +56,7 @@ class Parser(ABC):
         self._held = ""
 
     @abstractmethod
-    def feed(self, text: str, is_last: bool = False) -> list[Piece]: ...
+    def feed(self, text: str, is_last: bool = False) -> list[AnswerPiece]: ...
 
     def _take_until(self, markers: Sequence[str], is_last: bool) -> tuple[str, str | None]:
         """And the marker, which is left in place."""
@@ -67,11 +67,11 @@ class Parser(ABC):
         self._held = held[end:]
         return held[:end], marker
 
-    def _call(self, name: str, arguments: str) -> Iterator[Piece]:
+    def _call(self, name: str, arguments: str) -> Iterator[AnswerPiece]:
         if not (self._is_single and self.calls):
             self.calls += 1
             # Mistral's template takes only ids of nine letters and digits.
-            yield Piece(PieceKind.CALL, arguments, secrets.token_hex(5)[:9], name)
+            yield AnswerPiece(PieceKind.CALL, arguments, secrets.token_hex(5)[:9], name)
 
 
 class _Part(Enum):
@@ -106,9 +106,9 @@ class AnswerParser(Parser):
         self._calls_close: str | None = None
         self._tried_chars = 0  # Of those held.
 
-    def feed(self, text: str, is_last: bool = False) -> list[Piece]:
+    def feed(self, text: str, is_last: bool = False) -> list[AnswerPiece]:
         self._held += text
-        pieces: list[Piece] = []
+        pieces: list[AnswerPiece] = []
         while True:
             if self._skips_space:
                 self._held = self._held.lstrip()
@@ -118,20 +118,20 @@ class AnswerParser(Parser):
             if self._part is before:
                 return pieces
 
-    def _advance(self, is_last: bool) -> Iterator[Piece]:
+    def _advance(self, is_last: bool) -> Iterator[AnswerPiece]:
         match self._part:
             case _Part.OPENING:
                 yield from self._opening(is_last)
             case _Part.THOUGHT:
                 thought, close = self._take_until(THOUGHT_CLOSES, is_last)
                 if thought:
-                    yield Piece(PieceKind.THOUGHT, thought)
+                    yield AnswerPiece(PieceKind.THOUGHT, thought)
                 if close:
                     self._drop(close, self._after_thought)
             case _Part.TEXT:
                 text, mark = self._take_until(self._markers, is_last)
                 if text:
-                    yield Piece(PieceKind.TEXT, text)
+                    yield AnswerPiece(PieceKind.TEXT, text)
                 if mark:
                     self._part, self._calls_close = _Part.CALLS, CALL_MARKS[mark]
             case _Part.CALLS:
@@ -140,14 +140,14 @@ class AnswerParser(Parser):
                 yield from self._call(json.loads(opening[1]), "")
                 self._drop(opening[0], _Part.FORCED_ARGUMENTS)
             case _Part.FORCED_ARGUMENTS if self._held:
-                yield Piece(PieceKind.CALL, self._held)
+                yield AnswerPiece(PieceKind.CALL, self._held)
                 self._held = ""
 
-    def _opening(self, is_last: bool) -> Iterator[Piece]:
+    def _opening(self, is_last: bool) -> Iterator[AnswerPiece]:
         text = self._held.lstrip()
         if space := self._held[: len(self._held) - len(text)]:
             self._held = text
-            yield Piece(PieceKind.TEXT, space)
+            yield AnswerPiece(PieceKind.TEXT, space)
         if mark := next(filter(text.startswith, THOUGHT_MARKS), None):
             self._drop(mark, _Part.THOUGHT)
         elif text.startswith(self._call_openings):
@@ -160,7 +160,7 @@ class AnswerParser(Parser):
         self._part = then
         self._skips_space = True
 
-    def _finished_calls(self, is_last: bool) -> Iterator[Piece]:
+    def _finished_calls(self, is_last: bool) -> Iterator[AnswerPiece]:
         """An argument may quote the closing mark, so one that ends no call is passed over."""
         close, held = self._calls_close, self._held
         calls: list[WrittenCall] = []
@@ -175,6 +175,6 @@ class AnswerParser(Parser):
         for name, arguments in calls:
             yield from self._call(name, json.dumps(arguments, ensure_ascii=False))
         if not calls:  # What is no call after all is the model's answer.
-            yield Piece(PieceKind.TEXT, text)
+            yield AnswerPiece(PieceKind.TEXT, text)
         self._part = _Part.TEXT
         self._skips_space = bool(calls)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from ttft.apis.serving import Piece, PieceKind
+from ttft.apis.serving import AnswerPiece, PieceKind
 from ttft.engine.chat.answer import Parser
 from ttft.engine.chat.requests import Function
 
@@ -25,16 +25,16 @@ class HarmonyParser(Parser):
         super().__init__(functions, is_single)
         self._header: str | None = None
 
-    def feed(self, text: str, is_last: bool = False) -> list[Piece]:
+    def feed(self, text: str, is_last: bool = False) -> list[AnswerPiece]:
         self._held += text
         return list(self._pieces(is_last))
 
-    def _pieces(self, is_last: bool) -> Iterator[Piece]:
+    def _pieces(self, is_last: bool) -> Iterator[AnswerPiece]:
         while True:
             if self._header is None:
                 if _MESSAGE not in self._held:
                     if is_last and self._held and "<|" not in self._held:
-                        yield Piece(PieceKind.TEXT, self._held)  # It wrote no header at all.
+                        yield AnswerPiece(PieceKind.TEXT, self._held)  # It wrote no header at all.
                     return
                 self._header, _, self._held = self._held.partition(_MESSAGE)
             recipient = _RECIPIENT.search(self._header)
@@ -46,7 +46,7 @@ class HarmonyParser(Parser):
                 yield from self._call(name, text.strip())
             elif text:
                 is_thought = "analysis" in self._header
-                yield Piece(PieceKind.THOUGHT if is_thought else PieceKind.TEXT, text)
+                yield AnswerPiece(PieceKind.THOUGHT if is_thought else PieceKind.TEXT, text)
             if not end:
                 return
             self._header, self._held = None, self._held.removeprefix(_END)

@@ -12,7 +12,7 @@ from openvino import opset15 as op
 from openvino.op import Constant, _PagedAttentionExtension
 
 from ttft.engine.backends.openvino.packing import GROUP, halves_apart
-from ttft.engine.backends.openvino.shape import Shape
+from ttft.engine.backends.openvino.shape import ModelSizes
 from ttft.engine.gguf_file import GgufFile
 
 Node = Any
@@ -48,7 +48,7 @@ def _shared(data: NDArray[np.uint8], kind: ov.Type, *sizes: int) -> Node:
 
 class _Graph:
     def __init__(self, source: GgufFile, packed: GgufFile) -> None:
-        self._source, self._packed, self._shape = source, packed, Shape.of(source)
+        self._source, self._packed, self._shape = source, packed, ModelSizes.of(source)
         self._inputs: list[Node] = []
         angles = [_ANY, 1, 1, self._shape.head_size]
         self._cosines = self._input("cosines", angles, ov.Type.f32)

@@ -8,7 +8,7 @@ import openvino as ov
 from ttft.engine.backends.openvino.graph import build_graph
 from ttft.engine.backends.openvino.packing import GROUP, PACKING_VERSION, packed
 from ttft.engine.backends.openvino.runner import OpenVinoRunner
-from ttft.engine.backends.openvino.shape import Shape, obstacle
+from ttft.engine.backends.openvino.shape import ModelSizes, obstacle
 from ttft.engine.backends.seam import Model, Runner
 from ttft.engine.gguf_file import GgufFile
 from ttft.engine.gguf_vocabulary import GgufVocabulary
@@ -64,7 +64,7 @@ class OpenVinoModel(GgufVocabulary):
         super().__init__(file.settings)
         self.path, self.state_format = file.path, state_format
         self.trained_context_tokens: int = file.setting("context_length", 0)
-        shape = Shape.of(file)
+        shape = ModelSizes.of(file)
         self.kv_bytes_per_token = 2 * 2 * shape.layers * shape.kv_heads * shape.head_size
         self._file, self._arithmetic = file, arithmetic
         self._compiled: dict[int, ov.CompiledModel] = {}  # By the number of threads.

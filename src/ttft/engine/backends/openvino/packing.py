@@ -19,7 +19,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ttft.engine.backends.openvino.shape import Shape
+from ttft.engine.backends.openvino.shape import ModelSizes
 from ttft.engine.cache_keys import cache_home, layout_key
 from ttft.engine.gguf_file import GgufFile, Kind, StoredTensor
 from ttft.errors import InputError
@@ -105,7 +105,9 @@ def halves_apart(source: GgufFile, name: str, count: int) -> NDArray[np.int64] |
     """The order of a projection's outputs. A Llama GGUF interleaves the halves that rotate."""
     if source.family != "llama" or not name.endswith(("attn_q", "attn_k")):
         return slice(None)
-    return np.arange(count).reshape(-1, Shape.of(source).head_size // 2, 2).swapaxes(1, 2).ravel()
+    return (
+        np.arange(count).reshape(-1, ModelSizes.of(source).head_size // 2, 2).swapaxes(1, 2).ravel()
+    )
 
 
 def _with_halves_apart(source: GgufFile, name: str, tensor: StoredTensor) -> StoredTensor:

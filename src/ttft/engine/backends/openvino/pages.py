@@ -9,7 +9,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-class Pages:
+class BlockTables:
     def __init__(self, cells: int, slots: int) -> None:
         # A slot may leave its last block part empty, and have copied a part where it branched off.
         self.block_count = blocks_for(cells) + 2 * slots

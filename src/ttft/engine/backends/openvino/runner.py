@@ -6,8 +6,8 @@ import numpy as np
 import openvino as ov
 
 from ttft.engine.backends.openvino.graph import cache_names
-from ttft.engine.backends.openvino.pages import BLOCK_TOKENS, Pages, blocks_for
-from ttft.engine.backends.openvino.shape import Shape, turns_per_position
+from ttft.engine.backends.openvino.pages import BLOCK_TOKENS, BlockTables, blocks_for
+from ttft.engine.backends.openvino.shape import ModelSizes, turns_per_position
 from ttft.engine.backends.seam import Logits, State, StepError
 from ttft.engine.gguf_file import GgufFile
 from ttft.errors import InputError
@@ -20,10 +20,10 @@ class OpenVinoRunner:
         self, compiled: ov.CompiledModel, source: GgufFile, cells: int, slots: int
     ) -> None:
         self.on_saved: Callable[[Stored[State]], object] = lambda stored: None
-        shape = Shape.of(source)
+        shape = ModelSizes.of(source)
         self._embeddings = source.tensors["token_embd.weight"]
         self._turns = np.tile(turns_per_position(source, shape.head_size), 2)
-        self._pages = Pages(cells, slots)
+        self._pages = BlockTables(cells, slots)
         self._request = compiled.create_infer_request()
         names = [name for layer in range(shape.layers) for name in cache_names(layer)]
         sizes = (self._pages.block_count, shape.kv_heads, BLOCK_TOKENS, shape.head_size)

@@ -23,7 +23,7 @@ _HEAD_SIZE_STEP = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class ModelSizes:
     layers: int
     width: int
     heads: int
@@ -32,7 +32,7 @@ class Shape:
     norm_epsilon: float
 
     @classmethod
-    def of(cls, file: GgufFile) -> "Shape":
+    def of(cls, file: GgufFile) -> "ModelSizes":
         width, heads = file.setting("embedding_length"), file.setting("attention.head_count")
         return cls(
             layers=file.setting("block_count"),
@@ -63,7 +63,7 @@ def obstacle(file: GgufFile) -> str | None:
     if file.setting("rope.scaling.type", "linear") not in ("linear", "none"):
         return "the model's positions are scaled by YaRN or the like"
     try:
-        size = Shape.of(file).head_size
+        size = ModelSizes.of(file).head_size
     except (TypeError, ZeroDivisionError):
         return "the model's sizes are missing, or differ from layer to layer"
     others = (file.setting(n, size) for n in ("attention.value_length", "rope.dimension_count"))
