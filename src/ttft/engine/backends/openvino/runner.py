@@ -11,8 +11,17 @@ from ttft.engine.backends.openvino.shape import ModelSizes, turns_per_position
 from ttft.engine.backends.seam import Logits, State, StepError
 from ttft.engine.gguf_file import GgufFile
 from ttft.errors import InputError
+from ttft.schedule.limits import MAX_STEP_TOKENS
 from ttft.schedule.plan import Chunk, Clear, Move, Request, Restore, Save, Share
 from ttft.schedule.shelf import Stored
+
+_SIZES_PER_DOUBLING = 8
+
+
+def _padding_tokens(step_tokens: int) -> int:
+    """Each new size of a step compiles kernels of its own, which takes 12 ms and a megabyte."""
+    unit = max((1 << step_tokens.bit_length()) // (2 * _SIZES_PER_DOUBLING), 1)
+    return -step_tokens % unit
 
 
 class OpenVinoRunner:
@@ -23,7 +32,8 @@ class OpenVinoRunner:
         shape = ModelSizes.of(source)
         self._embeddings = source.tensors["token_embd.weight"]
         self._turns = np.tile(turns_per_position(source, shape.head_size), 2)
-        self._pages = BlockTables(cells, slots)
+        self._pages = BlockTables(cells + MAX_STEP_TOKENS // _SIZES_PER_DOUBLING, slots + 1)
+        self._padding_slot = slots
         self._request = compiled.create_infer_request()
         names = [name for layer in range(shape.layers) for name in cache_names(layer)]
         sizes = (self._pages.block_count, shape.kv_heads, BLOCK_TOKENS, shape.head_size)
@@ -53,6 +63,8 @@ class OpenVinoRunner:
     def compute(self, chunks: list[Chunk]) -> dict[Request, Logits]:
         if not chunks:
             return {}
+        if count := _padding_tokens(sum(len(chunk.tokens) for chunk in chunks)):
+            chunks = [*chunks, Chunk(chunks[0].request, self._padding_slot, 0, [0] * count, False)]
         for chunk in chunks:
             end = chunk.start + len(chunk.tokens)
             if copy := self._pages.make_writable(chunk.slot, chunk.start, end):
