@@ -13,15 +13,16 @@ from ttft.engine.pace import made_up_chunk
 from ttft.engine.settings import Kernels, KvType
 from ttft.errors import TtftError
 
-_CHUNK_TOKENS, _MOST_CHUNKS = 96, 4
+# A small model gets far enough for attention to count, as it does in a long prompt.
+_CHUNK_TOKENS, _MOST_CHUNKS, _LAST_CHUNKS = 128, 10, 3
 _ANSWER_TOKENS = 5
-_ENOUGH_S = 1.5
+_ENOUGH_S = 2.0
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class KernelPace(msgspec.Struct):
-    """Of the quickest step, as a neighbour can only slow one."""
+    """Of the quickest of a few steps, as a neighbour can only slow one."""
 
     prompt_token_ms: _Positive
     answer_token_ms: _Positive
@@ -40,12 +41,11 @@ def measure(kernels: Kernels, gguf: Path, threads: int) -> KernelPace:
         return 1000 * (time.perf_counter() - began_s)
 
     step_ms(2)  # It pages the weights in.
+    answer_token_ms = min(step_ms(1) for _ in range(_ANSWER_TOKENS))
     chunks_ms = [step_ms(_CHUNK_TOKENS)]
     while len(chunks_ms) < _MOST_CHUNKS and sum(chunks_ms) < 1000 * _ENOUGH_S:
         chunks_ms.append(step_ms(_CHUNK_TOKENS))
-    return KernelPace(
-        min(chunks_ms) / _CHUNK_TOKENS, min(step_ms(1) for _ in range(_ANSWER_TOKENS))
-    )
+    return KernelPace(min(chunks_ms[-_LAST_CHUNKS:]) / _CHUNK_TOKENS, answer_token_ms)
 
 
 if __name__ == "__main__":
