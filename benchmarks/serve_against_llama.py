@@ -1,6 +1,6 @@
 """ttft serve beside llama-server, on the same GGUF, threads and requests.
 
-    python -m benchmarks.serve_against_llama [--seeds 3] [--only WORKLOAD...]
+    python -m benchmarks.serve_against_llama [--seeds 3] [--kernels NAME] [--only WORKLOAD...]
     python -m benchmarks.serve_against_llama --search    # one seed of each candidate set of flags
 
 Servers take turns at each workload, so that the machine's drift falls on all of them.
@@ -45,12 +45,12 @@ def figures_of(start_server, seed, workloads):
     return figures
 
 
-def one_seed(gguf, seed, names):
+def one_seed(gguf, seed, names, kernels):
     """Each server's figures. All stay up and take turns, as idle ones use no CPU."""
     figures = [{}, {}, {}]
     with tempfile.TemporaryDirectory() as folder:
         starters = (
-            partial(servers.ttft_serve, gguf, f"--cache-dir {folder}"),
+            partial(servers.ttft_serve, gguf, f"--cache-dir {folder} --kernels {kernels}"),
             partial(servers.llama_server, gguf),
             partial(servers.llama_server, gguf, TUNED),
         )
@@ -72,6 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=[*WORKLOADS, "restart"])
+    parser.add_argument("--kernels", default="auto")
     parser.add_argument("--search", action="store_true")
     arguments, gguf = parser.parse_args(), servers.demo_gguf()
     if arguments.search:
@@ -79,7 +80,7 @@ def main():
             start = partial(servers.llama_server, gguf, flags)
             show(flags, figures_of(start, 0, (decoding, mixed, burst)))
         return
-    runs = [one_seed(gguf, seed, arguments.only) for seed in range(arguments.seeds)]
+    runs = [one_seed(gguf, n, arguments.only, arguments.kernels) for n in range(arguments.seeds)]
     ours, defaults, tuned = map(medians, zip(*runs, strict=True))
     print(f"| Figure | ttft serve | Defaults | `{TUNED}` | The better of those, over ours |")
     for name, value in ours.items():
