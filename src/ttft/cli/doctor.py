@@ -62,13 +62,8 @@ def doctor(
         str | None,
         typer.Option(metavar="MODEL", help="For that, a hub id, config.json or GGUF of the model."),
     ] = None,
-    max_in_flight: Annotated[
-        int | None, count_option("Cap on requests at once. Default: 4, or 16 on loopback.", 1, 1024)
-    ] = None,
-    max_total_tokens: Annotated[
-        int | None,
-        count_option("Cap on tokens in all. Default: 100000, or none on loopback.", 100, 10**9),
-    ] = None,
+    max_in_flight: options.InFlightCap = None,
+    max_total_tokens: options.TotalTokensCap = None,
     out: Annotated[
         Path | None,
         typer.Option(

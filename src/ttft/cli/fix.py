@@ -56,13 +56,8 @@ def fix(
     output_tokens: Annotated[
         int | None, count_option("Without --like: answer length. Default: 200.")
     ] = None,
-    max_in_flight: Annotated[
-        int | None, count_option("Cap on requests at once. Default: 4, or 16 on loopback.", 1, 1024)
-    ] = None,
-    max_total_tokens: Annotated[
-        int | None,
-        count_option("Cap on tokens in all. Default: 100000, or none on loopback.", 100, 10**9),
-    ] = None,
+    max_in_flight: options.InFlightCap = None,
+    max_total_tokens: options.TotalTokensCap = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="For the page and records. Default: under ttft-runs/."),

@@ -118,6 +118,13 @@ ProfileFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="A doctor's profile of the server, or its folder."),
 ]
+InFlightCap = Annotated[
+    int | None, count_option("Cap on requests at once. Default: 4, or 16 on loopback.", 1, 1024)
+]
+TotalTokensCap = Annotated[
+    int | None,
+    count_option("Cap on tokens in all. Default: 100000, or none on loopback.", 100, 10**9),
+]
 TokenizerName = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Count by this tokenizer.json or Hugging Face model."),

@@ -1,10 +1,10 @@
 """Where what is made from a model is kept, and the keys that tie it to that model."""
 
-import glob
 import hashlib
 import os
-import re
 from pathlib import Path
+
+from ttft.predict.gguf_header import shards_of
 
 _SAMPLES = 256
 _SAMPLE_BYTES = 1 << 16
@@ -12,12 +12,6 @@ _SAMPLE_BYTES = 1 << 16
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ttft"
-
-
-def shards_of(model: Path) -> list[Path]:
-    """All its files, in their order. Most models have one."""
-    pattern = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(model.name))
-    return sorted(model.parent.glob(pattern)) or [model]
 
 
 def layout_key(model: Path, *settings: object) -> str:

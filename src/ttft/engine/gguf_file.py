@@ -9,9 +9,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ttft.engine.cache_keys import shards_of
 from ttft.errors import InputError
-from ttft.predict.gguf_header import GgufHeader, read_header
+from ttft.predict.gguf_header import GgufHeader, read_header, shards_of
 
 Kind = gguf.GGMLQuantizationType
 

@@ -1,11 +1,14 @@
 """The head of a GGUF file. The `gguf` package takes seconds over a vocabulary."""
 
+import glob
+import re
 import struct
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ttft.errors import InputError
 
+SHARD_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_ITEMS = 1 << 24
@@ -21,6 +24,12 @@ class TensorPlace(NamedTuple):
 class GgufHeader(NamedTuple):
     settings: dict[str, Any]
     tensors: dict[str, TensorPlace]
+
+
+def shards_of(model: Path) -> list[Path]:
+    """All its files, in their order. Most models have one."""
+    pattern = SHARD_NUMBER.sub("-?????", glob.escape(model.name))
+    return sorted(model.parent.glob(pattern)) or [model]
 
 
 def read_header(path: Path) -> GgufHeader:

@@ -11,7 +11,7 @@ from typing import Any
 from ttft.errors import InputError
 from ttft.inputs.text import read_text
 from ttft.predict.catalogue import plain, table, unknown
-from ttft.predict.gguf_header import read_header
+from ttft.predict.gguf_header import read_header, shards_of
 from ttft.predict.shape import Shape
 
 _HUB_TIMEOUT_S = 15
@@ -142,12 +142,11 @@ def _from_gguf(path: Path) -> Shape:
         config["vocab_size"] = len(config["vocab_size"])
     for theirs, ours in _GGUF_NAMES.items():
         config[ours] = values.get(f"{family}.{theirs}", config.get(ours))
-    shards = path.parent.glob(re.sub(r"-\d{5}-of-", "-*-of-", path.name))
     is_split = bool(values.get("split.count"))
     return replace(
         _from_config(config, path.stem, str(path)),
         precision=_FILE_TYPES.get(values.get("general.file_type", 0), "gguf"),
-        file_bytes=sum(each.stat().st_size for each in (shards if is_split else [path])),
+        file_bytes=sum(each.stat().st_size for each in (shards_of(path) if is_split else [path])),
     )
 
 

@@ -12,12 +12,12 @@ from rich.progress import Progress
 from ttft.engine.cache_keys import cache_home
 from ttft.errors import InputError
 from ttft.extras import require_llama
+from ttft.predict.gguf_header import SHARD_NUMBER
 
 DEFAULT_QUANTIZATION = "q8_0"
 QUANTIZATIONS = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
 _MOST_LISTED_FILES = 12
 _CONVERTED_FILE = re.compile(r"[^/]*\.(json|jinja)|model[^/]*\.safetensors")
-_SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
@@ -80,7 +80,9 @@ def _from_hub(repository: str, quantization: str | None) -> Path:
             wanted = [each for each in names if _CONVERTED_FILE.fullmatch(each)]
         else:
             name = _choose_gguf(names, quantization, repository)
-            wanted = [each for each in names if _SHARD.sub("", each) == _SHARD.sub("", name)]
+            wanted = [
+                each for each in names if SHARD_NUMBER.sub("", each) == SHARD_NUMBER.sub("", name)
+            ]
         # File by file, as a snapshot lists the files by commit, which not every mirror can do.
         paths = {each: Path(hub.hf_hub_download(repository, each)) for each in wanted}
     except InputError:
