@@ -29,7 +29,8 @@ _CONFIRMING_WAVES = 12
 _CONFIRMING_SHARE = 0.15  # Of the budget, if the least confirmation takes less.
 _EXACT_ENOUGH_SHARE = 0.07  # Of the gain: half its interval.
 _SLOWER_FACTOR = 1.15
-_IDLE = (TrialOutcome.NO_GAIN, TrialOutcome.UNSETTLED)
+# While the cache is off, a mend's notes only lengthen the prompt, and so it is slower.
+_IDLE = (TrialOutcome.NO_GAIN, TrialOutcome.UNSETTLED, TrialOutcome.SLOWER)
 _CUT_PROMPTS = "The server then reads only part of each prompt."
 
 
