@@ -37,6 +37,9 @@ def read(pieces, harmony=False, **options):
     ("text", "options", "thought", "content", "calls"),
     [
         ("a <think> b < c", {}, None, "a <think> b < c", 0),
+        ("\n<think>hm</think>\nYes", {"may_think": True}, "hm", "Yes", 0),
+        ("\n <b>Yes", {"may_think": True}, None, "\n <b>Yes", 0),
+        (f"\n{CALL}", {"may_think": True, **TOOLS}, None, None, 1),
         ("<think>\nhm </t</think>\n\nYes <", {}, "hm </t", "Yes <", 0),
         ("hm</think>Yes", {"in_thought": True}, "hm", "Yes", 0),
         ("<think>cut short</thi", {}, "cut short</thi", "", 0),

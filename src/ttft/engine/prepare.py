@@ -10,7 +10,7 @@ import msgspec
 
 from ttft.apis.serving import TOO_LONG, ApiError
 from ttft.engine.backends.seam import Model
-from ttft.engine.chat.answer import MARKERS, AnswerParser, Parser, ends_in_thought
+from ttft.engine.chat.answer import MARKERS, AnswerParser, Parser, ends_in_thought, knows_thoughts
 from ttft.engine.chat.format_check import format_warning
 from ttft.engine.chat.harmony import FINAL_HEADER, HARMONY_MARKERS, HarmonyParser, is_harmony
 from ttft.engine.chat.requests import ChatRequest, Common, CompletionRequest, Json, parse
@@ -42,6 +42,7 @@ class Preparer:
         self._template = ChatTemplate(model)
         self._constraints = Constraints(model)
         self._is_harmony = is_harmony(model.chat_template)
+        self._may_think = knows_thoughts(model.chat_template or "")
         markers = {each.encode() for each in (HARMONY_MARKERS if self._is_harmony else MARKERS)}
         spelled = ((token, model.piece(token, True)) for token in model.control_tokens)
         self._markers = {token: text for token, text in spelled if text in markers}
@@ -130,6 +131,7 @@ class Preparer:
             must_call=body.must_call,
             is_json=body.answer_schema is not None,
             is_single=is_single,
+            may_think=self._may_think,
         )
 
     def _constraint(self, body: Common, in_thought: bool) -> Constraint | None:

@@ -42,6 +42,10 @@ def call_opening(name: str) -> str:
     return f'{{"name": {json.dumps(name)}, "arguments": '
 
 
+def knows_thoughts(template: str) -> bool:
+    return any(mark in template for mark in THOUGHT_MARKS)
+
+
 def ends_in_thought(prompt: str) -> bool:
     return prompt[-64:].rstrip().endswith(tuple(THOUGHT_MARKS))
 
@@ -93,8 +97,10 @@ class AnswerParser(Parser):
         must_call: bool = False,
         is_json: bool = False,
         is_single: bool = False,
+        may_think: bool = False,
     ) -> None:
         super().__init__(functions, is_single)
+        self._may_think = may_think
         # JSON may quote any marker, so there a call counts only at the very start.
         self._markers = tuple(CALL_MARKS) if functions and not is_json else ()
         self._call_openings: tuple[str, ...] = ()
@@ -145,13 +151,16 @@ class AnswerParser(Parser):
 
     def _opening(self, is_last: bool) -> Iterator[AnswerPiece]:
         text = self._held.lstrip()
-        if space := self._held[: len(self._held) - len(text)]:
+        space = self._held.removesuffix(text)
+        # Before a thought, it would be a blank message of its own. GLM writes a line break there.
+        if space and not self._may_think:
             self._held = text
             yield AnswerPiece(PieceKind.TEXT, space)
         if mark := next(filter(text.startswith, THOUGHT_MARKS), None):
+            self._held = text
             self._drop(mark, _Part.THOUGHT)
         elif text.startswith(self._call_openings):
-            self._part = _Part.CALLS
+            self._held, self._part = text, _Part.CALLS
         elif is_last or not any(m.startswith(text) for m in (*THOUGHT_MARKS, *self._call_openings)):
             self._part = _Part.TEXT
 
