@@ -179,6 +179,12 @@ def test_what_only_llama_cpp_can_do_stays_there(tiny_gguf, fields, reason):
         chosen(path, Kernels.OPENVINO, **fields)
 
 
+def test_a_trial_of_kernels_stops_when_its_server_has_gone(demo_gguf):
+    command = [sys.executable, "-m", "ttft.engine.kernel_trial", "openvino", demo_gguf, "1"]
+    done = subprocess.run(command, input=b"", capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (1, b"", b"")
+
+
 def test_damaged_repacked_weights_are_written_again(tiny_gguf, own_cache):
     before = logits_of(path := tiny_gguf(), Kernels.OPENVINO)
     (packed,) = own_cache.glob("*/*.gguf")

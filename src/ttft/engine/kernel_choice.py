@@ -1,6 +1,7 @@
 """Which kernels run a model on this machine, and why."""
 
 import contextlib
+import os
 import platform
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from ttft.engine.kernel_trial import KernelPace
 from ttft.engine.settings import EngineSettings, Kernels, KvType, default_threads
 from ttft.errors import InputError
 from ttft.extras import has_llama, has_openvino, require_llama, require_openvino
+from ttft.predict.gguf_header import shards_of
 
 _CHOICE_VERSION = 1
 # The kernels are judged on a turn like this, in which the prompt is most of the wait.
@@ -50,20 +52,20 @@ def choose_kernels(
 ) -> KernelChoice:
     if wanted is Kernels.LLAMA:
         require_llama("--kernels llama needs llama.cpp.")
-    elif wanted is not Kernels.AUTO:
+        return KernelChoice(wanted, "--kernels says")
+    if wanted is not Kernels.AUTO:
         require_openvino()
         if reason := _why_not_openvino(gguf, settings, gpu_layers):
             raise InputError(f"--kernels {wanted} can't be used, as {reason}.")
-    elif reason := _why_not_openvino(gguf, settings, gpu_layers):
+        return KernelChoice(wanted, "--kernels says")
+    if reason := _why_not_openvino(gguf, settings, gpu_layers):
         require_llama(f"This needs llama.cpp, as {reason}.")
         return KernelChoice(Kernels.LLAMA, reason)
-    elif has_llama() and gpu_layers is None and backend_of(Kernels.LLAMA).has_gpu():
+    if has_llama() and gpu_layers is None and backend_of(Kernels.LLAMA).has_gpu():
         return KernelChoice(Kernels.LLAMA, "it can use the GPU")
-    elif has_llama() and not _has_room_for_openvino(gguf):
+    if has_llama() and not _has_room_for_openvino(gguf):
         return KernelChoice(Kernels.LLAMA, "the free memory is too little for OpenVINO")
-    else:
-        return _quickest(_paces(gguf, settings.threads or default_threads(), say))
-    return KernelChoice(wanted, "--kernels says")
+    return _quickest(_paces(gguf, settings.threads or default_threads(), say))
 
 
 def _why_not_openvino(gguf: Path, settings: EngineSettings, gpu_layers: int | None) -> str | None:
@@ -82,7 +84,7 @@ def _why_not_openvino(gguf: Path, settings: EngineSettings, gpu_layers: int | No
 
 
 def _has_room_for_openvino(gguf: Path) -> bool:
-    file_bytes = sum(each.rows.nbytes for each in GgufFile(gguf).tensors.values())
+    file_bytes = sum(shard.stat().st_size for shard in shards_of(gguf))
     return _MEMORY_PER_FILE_BYTE * file_bytes < psutil.virtual_memory().available
 
 
@@ -139,7 +141,9 @@ def _recalled(path: Path) -> dict[Kernels, KernelPace] | None:
 def _timed(kernels: Kernels, gguf: Path, threads: int) -> KernelPace | str:
     """In a process of its own, whose memory, threads and crashes are not ours. Text is a fault."""
     command = [sys.executable, "-P", "-m", KernelPace.__module__, kernels, str(gguf), str(threads)]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    their_end, our_end = os.pipe()  # Ours closes however we end, and the trial then stops.
+    with os.fdopen(their_end) as lifeline, os.fdopen(our_end, "w"):
+        done = subprocess.run(command, capture_output=True, text=True, stdin=lifeline)
     if done.returncode:
         return done.stderr.strip().rpartition("\n")[2].rstrip(".") or f"status {done.returncode}"
     return msgspec.json.decode(done.stdout.splitlines()[-1], type=KernelPace)

@@ -1,7 +1,9 @@
 """A short timing of some kernels: `python -m ttft.engine.kernel_trial KERNELS GGUF THREADS`."""
 
+import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Annotated
@@ -48,8 +50,14 @@ def measure(kernels: Kernels, gguf: Path, threads: int) -> KernelPace:
     return KernelPace(min(chunks_ms[-_LAST_CHUNKS:]) / _CHUNK_TOKENS, answer_token_ms)
 
 
+def _stop_when_input_closes() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    signal.raise_signal(signal.SIGTERM)
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that a draft is removed.
+    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
         pace = measure(Kernels(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
     except TtftError as error:
