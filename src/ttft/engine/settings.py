@@ -8,8 +8,6 @@ from pathlib import Path
 from ttft.schedule.policy import Policy
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_CONTEXT_TOKENS = 16_384
-AGENT_CONTEXT_TOKENS = 32_768  # A coding agent's first prompt alone may have 17,000.
 
 
 class KvType(StrEnum):

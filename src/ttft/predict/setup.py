@@ -27,6 +27,7 @@ def default_setup(machine: Machine) -> Setup:
     setup = engine.defaults(device)
     if profile:
         setup = replace(setup, slots=profile.slots or setup.slots)
+        setup = replace(setup, kv_tokens=max(setup.kv_tokens, profile.context_tokens or 0))
         setup = replace(setup, has_prefix_cache=profile.prefix_cache is not False)
     elif rig and token_bytes:
         if rig.kv_room_bytes <= 0:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from ttft.schedule.limits import AGENT_CONTEXT_TOKENS, DEFAULT_CONTEXT_TOKENS
 from ttft.schedule.policy import Policy
 from ttft.servers.remedy import Advice, Flags, Lever
 from ttft.servers.runtime import Device, Runtime, Setup
@@ -37,7 +38,7 @@ def _defaults(device: Device) -> Setup:
         policy=Policy.FIRST_TOKEN,
         slots=16,
         batch_tokens=None,
-        kv_tokens=16_384,
+        kv_tokens=AGENT_CONTEXT_TOKENS if device.memory_gb else DEFAULT_CONTEXT_TOKENS,
         max_queue=128,
         shelf_tokens=int(_SHELF_BYTES / device.kv_bytes_per_token),
     )
@@ -84,7 +85,7 @@ TTFT_SERVE = Server(
     levers=_levers,
     runtime=Runtime(
         name="ttft",
-        kernels="llama.cpp",
+        kernels="llama.cpp",  # On a GPU. A CPU is predicted from its profile.
         defaults=_defaults,
         variations=_variations,
         flags=_flags,
