@@ -5,7 +5,7 @@ import shlex
 import httpx
 
 from tests.support.chats import prose
-from tests.support.fixes import conversation, fixed, running, saved
+from tests.support.fixes import conversation, fixed, running, saved, trial
 from tests.support.processes import proxied, ttft_json
 
 
@@ -18,6 +18,14 @@ def test_at_a_url_a_field_and_a_mend_that_hide_each_other_are_tried_together(pro
     ]
     assert result["after_ms"] < result["before_ms"] / 2 and not result["untried"]
     assert shlex.split(result["proxy_command"])[:3] == ["ttft", "proxy", f"http://{url}"]
+
+
+def test_a_mend_that_is_slower_while_the_cache_is_off_is_tried_with_it_on(program):
+    like = saved(conversation(has_clock=True, cache_prompt=False))
+    with running(program, "--quirks", "notes-cost") as url:
+        result = fixed(url, "--like", like)
+    assert trial(result, "mend changing-text")["outcome"] == "slower"
+    assert result["confirmed"] and result["mends"] == ["changing-text"]
 
 
 def test_a_change_that_another_fault_hid_is_tried_again(program):

@@ -76,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
         shared = [shared_chars(old, text) for old in held[-flags.np :]]
         tokens, cached = len(text) // 4, max(shared, default=0) // 4 if is_cached else 0
         prefill_s = (tokens - cached) * TOKEN_S * (4 if flags.fa == "off" else 1)
+        if does("notes-cost") and not is_cached and "is given later" in text:
+            prefill_s *= 2
         time.sleep(FLOOR_S + prefill_s)
         held.append(text)
         self.begin(200, "text/event-stream")

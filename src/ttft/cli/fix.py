@@ -9,6 +9,7 @@ from ttft.cli import options
 from ttft.cli.options import count_option
 from ttft.cli.output import default_path, emit, refuse_to_overwrite, say
 from ttft.errors import InputError
+from ttft.workload.script_limits import LEAST_INPUT_TOKENS, MOST_AT_ONCE, MOST_INPUT_TOKENS
 
 if TYPE_CHECKING:
     from ttft.record.run import Reference
@@ -33,7 +34,8 @@ def fix(
         typer.Option(metavar="FILE", help="Replay your own requests: bodies, records or text."),
     ] = None,
     concurrency: Annotated[
-        int | None, count_option("Requests that arrive together. Default: as in the file.", 1, 256)
+        int | None,
+        count_option("Requests that arrive together. Default: as in the file.", 1, MOST_AT_ONCE),
     ] = None,
     target: Annotated[
         float | None, options.milliseconds_option("Stop once the wait is this short.")
@@ -48,7 +50,10 @@ def fix(
         ),
     ] = None,
     input_tokens: Annotated[
-        int | None, count_option("Without --like: prompt length. Default: 1000.", 8, 200_000)
+        int | None,
+        count_option(
+            "Without --like: prompt length. Default: 1000.", LEAST_INPUT_TOKENS, MOST_INPUT_TOKENS
+        ),
     ] = None,
     shared_tokens: Annotated[
         int | None, count_option("Without --like: shared prefix. Default: three quarters.", 0)

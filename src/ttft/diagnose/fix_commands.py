@@ -15,6 +15,7 @@ from ttft.servers.known import UNKNOWN
 from ttft.servers.launches import LAUNCHES
 from ttft.servers.remedy import RequestField, ThroughProxy
 from ttft.servers.server import Server
+from ttft.workload.script_limits import LEAST_INPUT_TOKENS, MOST_AT_ONCE, MOST_INPUT_TOKENS
 
 # A placeholder is one plain word, so that a shell makes nothing of one that is left in.
 _URL, _ARGUMENTS, MODEL = "YOUR_URL", "YOUR_ARGUMENTS", "MODEL"
@@ -23,9 +24,6 @@ _MEANINGS = {
     _ARGUMENTS: "the arguments that you start the server with",
     MODEL: "your model's name or path",
 }
-# What the flags of `ttft fix` take.
-_MOST_AT_ONCE = 256
-_LEAST_INPUT_TOKENS, _MOST_INPUT_TOKENS = 8, 200_000
 _NEEDS_PROMPTS = (
     "ttft fix can try a mend only on your own prompts, and it has none here. Record them with "
     "--keep-prompts (on ttft run or ttft proxy), and give that file to --like."
@@ -156,14 +154,14 @@ def _with_command(
 def _workload_flags(workload: FixWorkload) -> list[str]:
     flags: dict[str, object] = {"--like": workload.like}
     if (lengths := workload.lengths) and not workload.like:
-        lengths = lengths.within(_MOST_INPUT_TOKENS)
+        lengths = lengths.within(MOST_INPUT_TOKENS)
         flags |= {
-            "--input-tokens": max(lengths.input_tokens, _LEAST_INPUT_TOKENS),
+            "--input-tokens": max(lengths.input_tokens, LEAST_INPUT_TOKENS),
             "--shared-tokens": lengths.shared_tokens,
             "--output-tokens": lengths.output_tokens,
         }
     if workload.concurrency > 1:
-        flags["--concurrency"] = min(workload.concurrency, _MOST_AT_ONCE)
+        flags["--concurrency"] = min(workload.concurrency, MOST_AT_ONCE)
     return _flags(flags)
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
-
+from ttft.mend.caller import caller_of
 from ttft.mend.mender import Mended, Mender
 from ttft.mend.names import Mend
 from ttft.mend.probation import IS_REFUSED, SPARES_NOTHING, rest_notice
@@ -13,7 +12,6 @@ from ttft.proxy.asked import Asked, with_body
 from ttft.proxy.dispatch import Dispatch
 from ttft.proxy.messages import Incoming
 from ttft.record.record import Record
-from ttft.record.scrubbing import may_tell_caller
 from ttft.servers.known import UNKNOWN, server_at
 from ttft.servers.server import Server
 
@@ -49,7 +47,11 @@ class Mends:
         if is_sealed or not (request.api and asked.body and asked.is_exact):
             return None
         mended = self._mender.mend(
-            request.api, asked.body, asked.model or "", caller_of(request), self._server()
+            request.api,
+            asked.body,
+            asked.model or "",
+            caller_of(request.target, request.headers),
+            self._server(),
         )
         if mended is None:
             return None
@@ -79,13 +81,3 @@ class Mends:
     def _tell(self, stopped: list[Mend], why: str) -> None:
         for mend in stopped:
             self._say(rest_notice(mend, why))
-
-
-def caller_of(request: Incoming) -> bytes:
-    """All that may say whose request it is. It holds credentials, so only a digest is kept."""
-    named = sorted(
-        (name.lower(), value)
-        for name, value in request.headers
-        if may_tell_caller(name.decode("latin-1"))
-    )
-    return msgspec.msgpack.encode([request.target, named])

@@ -9,13 +9,13 @@ from itertools import takewhile
 from ttft.apis.segments import SYSTEM, TOOLS
 from ttft.apis.tokens import estimate_tokens
 from ttft.apis.traits import has_stored_history
+from ttft.mend.caller import caller_of
 from ttft.mend.names import Mend
 from ttft.mend.recent import recalled
 from ttft.mend.side_requests import Habits, Outward
 from ttft.mend.warming import AnsweredTurn, Learnt
 from ttft.proxy.asked import Asked
 from ttft.proxy.dispatch import Dispatch
-from ttft.proxy.mending import caller_of
 from ttft.proxy.messages import PRIORITY_HEADER, Incoming
 from ttft.proxy.recording import Passage, Recorder
 from ttft.proxy.relay import Relay
@@ -68,7 +68,7 @@ class Precedence:
                 self._cancel_warming(but_for=None)
             return
         request, asked = passage.request, passage.asked
-        caller = caller_of(request) + request.named.get(b"user-agent", b"")
+        caller = caller_of(request.target, request.headers) + request.named.get(b"user-agent", b"")
         call = _Call(relay, asked, caller, Outward.of(asked.segments, asked.is_stream))
         habits = recalled(self._habits, caller, Habits)
         lacks_its_tools = _lacks_its_tools(request, asked, call.outward)

@@ -24,10 +24,10 @@ from ttft.apis.openai_completions import CompletionsServing
 from ttft.apis.serving import ApiError, Serving
 from ttft.engine.api.answering import AnswerResponse, json_response
 from ttft.engine.api.card import card_of
-from ttft.engine.api.mending import caller_of
 from ttft.engine.api.service import Arrival, Service
 from ttft.engine.api.websocket import converse
 from ttft.engine.chat.requests import MAX_BODY_BYTES, Json
+from ttft.mend.caller import caller_of
 
 _MAX_ID_CHARS = 128
 _OVER_WEBSOCKETS = (ChatServing, CompletionsServing)
@@ -114,7 +114,8 @@ def create_app(service: Service, api_key: str | None, origins: Sequence[str]) ->
     async def generate(route: type[Serving], request: Request) -> Response:
         request_id = request.headers.get("x-request-id", "")[:_MAX_ID_CHARS]
         raw = await _read_body(request)
-        return AnswerResponse(service, Arrival(route, raw, request_id, caller_of(request)))
+        caller = caller_of(request.scope["query_string"], request.headers.raw)
+        return AnswerResponse(service, Arrival(route, raw, request_id, caller))
 
     async def generate_over_socket(route: type[Serving], socket: WebSocket) -> None:
         # Browsers let any page open a WebSocket and read from it, unlike a fetch.

@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-import msgspec
-from starlette.requests import HTTPConnection
-
 from ttft.apis.segments import segments_of
 from ttft.apis.serving import ApiError, PieceKind, Serving
+from ttft.engine.api.submitting import submitted
 from ttft.engine.chat.requests import Json
-from ttft.engine.generation import Answerer, Event, Finished, Generation
+from ttft.engine.generation import Answerer, Finished, Generation
 from ttft.engine.prepare import Prepared, Preparer
 from ttft.mend.mender import Mended, Mender
 from ttft.mend.names import Mend
@@ -22,16 +20,10 @@ from ttft.mend.recent import recalled
 from ttft.mend.side_requests import Habits, Outward
 from ttft.mend.warming import LEAST_ANSWER_TOKENS, NEXT_QUESTION, SETTLING_S
 from ttft.record.record import Mending, Record
-from ttft.record.scrubbing import may_tell_caller
 from ttft.schedule.prefix_index import common_length
 from ttft.servers.ttft_serve import TTFT_SERVE
 
 _SIDE_PRIORITY, _WARMING_PRIORITY = 1, 1 << 30
-
-
-def caller_of(connection: HTTPConnection) -> bytes:
-    named = sorted(each for each in connection.headers.items() if may_tell_caller(each[0]))
-    return msgspec.msgpack.encode([connection.scope["query_string"], named])
 
 
 @dataclass(slots=True)
@@ -137,18 +129,9 @@ class EngineMends:
             generation = (await asyncio.to_thread(self._preparer.prepare, prompt, True)).generation
         except ApiError:  # The context is full.
             return
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-
-        def emit(event: Event) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
-
-        generation.emit = emit
         self._preparer.keep_state_before_question(generation.request)
-        self._engine.submit(generation)
-        try:
+        with submitted(generation, self._engine) as events:
             end = await events.get()
-        finally:
-            self._engine.cancel(generation)
         self._next_prompt = None
         self._warmed = (generation, end) if isinstance(end, Finished) else None
 

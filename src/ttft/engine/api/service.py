@@ -16,8 +16,9 @@ from ttft.apis.serving import TOO_LONG, AnswerPiece, ApiError, PieceKind, Servin
 from ttft.engine.api.mending import EngineMends, MendedTurn
 from ttft.engine.api.metrics import EngineMetrics
 from ttft.engine.api.progress import PrefillProgress
+from ttft.engine.api.submitting import submitted
 from ttft.engine.chat.requests import Json, decoded
-from ttft.engine.generation import Answerer, Event, Failed, Finished
+from ttft.engine.generation import Answerer, Failed, Finished
 from ttft.engine.prepare import Prepared, Preparer
 from ttft.mend.names import Mend
 from ttft.record.record import Failure, FailureKind, Record
@@ -166,27 +167,21 @@ class Service:
     async def _events(
         self, job: Accepted, prepared: Prepared
     ) -> AsyncGenerator[AnswerPiece | Finished]:
-        loop = asyncio.get_running_loop()
-        events = asyncio.Queue[Event]()
         generation, parser = prepared.generation, prepared.parser
-
-        def emit(event: Event) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
 
         def pieces_of(text: str, is_last: bool = False) -> list[AnswerPiece]:
             if parser:
                 return parser.feed(text, is_last)
             return [AnswerPiece(PieceKind.TEXT, text)] if text else []
 
-        generation.emit = emit
-        self.engine.submit(generation)
         try:
-            with self.progress.watching(generation.request):
-                event = await events.get()
-            while isinstance(event, str):
-                for piece in pieces_of(event):
-                    yield _timed(job, piece)
-                event = await events.get()
+            with submitted(generation, self.engine) as events:
+                with self.progress.watching(generation.request):
+                    event = await events.get()
+                while isinstance(event, str):
+                    for piece in pieces_of(event):
+                        yield _timed(job, piece)
+                    event = await events.get()
             if isinstance(event, Failed):
                 raise ApiError(event.message, status=event.status)
             for piece in pieces_of(event.last_text, is_last=True):
@@ -196,7 +191,6 @@ class Service:
             self._note_end(job, event)
             yield event
         finally:
-            self.engine.cancel(generation)
             gaps_s = (later - at for at, later in pairwise(job.token_times_s))
             job.record.token_gaps_ms = [round(gap_s * 1000, 3) for gap_s in gaps_s]
 

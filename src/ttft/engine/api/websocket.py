@@ -10,9 +10,9 @@ import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ttft.apis.serving import ApiError, Serving
-from ttft.engine.api.mending import caller_of
 from ttft.engine.api.service import Arrival, Service
 from ttft.engine.chat.requests import MAX_BODY_BYTES, Json
+from ttft.mend.caller import caller_of
 
 _MAX_WAITING_MESSAGES = 8
 _POLICY_VIOLATION = 1008
@@ -41,6 +41,7 @@ async def _answer_each(
     async def send(chunk: Json) -> None:
         await socket.send_text(msgspec.json.encode(chunk).decode())
 
+    caller = caller_of(socket.scope["query_string"], socket.headers.raw)
     while True:
         body = await bodies.get()
         try:
@@ -48,7 +49,7 @@ async def _answer_each(
                 limit = f"the limit of {MAX_BODY_BYTES >> 20} MiB"
                 raise ApiError(f"The message is larger than {limit}.", status=413)
             async with (
-                service.accept(Arrival(route, body, caller=caller_of(socket))) as job,
+                service.accept(Arrival(route, body, caller=caller)) as job,
                 contextlib.aclosing(service.chunks(job)) as chunks,
             ):
                 async for chunk in chunks:

@@ -62,10 +62,6 @@ _OPTIONS = (
 )
 
 
-def _flags(*words: object, note: str = "") -> Flags:
-    return Flags(LLAMA_SERVER.name, add=tuple(map(str, words)), note=note)
-
-
 def _knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
     yield from _cache_knobs(command, demand)
     yield from _speed_knobs(command, demand)
@@ -73,13 +69,15 @@ def _knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
 
 
 def _cache_knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
-    yield Knob(_flags("--cache-prompt"), "the prefix cache is off", is_about_cache=True)
+    yield Knob(
+        LLAMA_SERVER.adding("--cache-prompt"), "the prefix cache is off", is_about_cache=True
+    )
     if 0 < (idle_s := command.number("--sleep-idle-seconds") or 0) < demand.longest_pause_s:
-        stay = _flags("--sleep-idle-seconds", -1)
+        stay = LLAMA_SERVER.adding("--sleep-idle-seconds", -1)
         yield Knob(stay, "it unloads the model in a pause", needs_pause_s=idle_s)
     cache_ram_mb = command.number("--cache-ram")
     if demand.conversations > 1 and cache_ram_mb is not None and 0 <= cache_ram_mb < _CACHE_RAM_MB:
-        more = _flags("--cache-ram", _CACHE_RAM_MB, note=_MORE_MEMORY)
+        more = LLAMA_SERVER.adding("--cache-ram", _CACHE_RAM_MB, note=_MORE_MEMORY)
         yield Knob(more, "prompts that leave a slot are not kept", is_about_cache=True)
     if command.value("-sps") is not None:
         usual = Flags(LLAMA_SERVER.name, drop=("-sps",))
@@ -87,10 +85,10 @@ def _cache_knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
     slots = max(command.number("-np") or 0, 0) or _SLOTS
     if slots < (wanted := demand.prompts_to_hold):
         why = f"{wanted} prompts share {slots} slot{'s' if slots > 1 else ''}"
-        flags = _flags("-np", wanted, "-kvu", *_context_flags(command, demand))
+        flags = LLAMA_SERVER.adding("-np", wanted, "-kvu", *_context_flags(command, demand))
         yield Knob(flags, why, is_hunch=slots >= demand.concurrency and cache_ram_mb != 0)
     elif context := _context_flags(command, demand):
-        flags = _flags(*context, "-kvu", note=_MORE_MEMORY)
+        flags = LLAMA_SERVER.adding(*context, "-kvu", note=_MORE_MEMORY)
         yield Knob(flags, "the prompts do not all fit the context", is_about_cache=True)
 
 
@@ -104,28 +102,28 @@ def _context_flags(command: ServerCommand, demand: Demand) -> list[object]:
 def _speed_knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
     if demand.has_gpu:
         if command.number("-ngl") is not None and 0 <= (command.number("-ngl") or 0) < 99:
-            yield Knob(_flags("-ngl", 999), "some layers may be on the CPU")
-        yield Knob(_flags("-kvo", "--op-offload"), "attention runs on the CPU")
+            yield Knob(LLAMA_SERVER.adding("-ngl", 999), "some layers may be on the CPU")
+        yield Knob(LLAMA_SERVER.adding("-kvo", "--op-offload"), "attention runs on the CPU")
     counts = {name: command.number(name) or 0 for name in ("-t", "-tb")}
     if wrong := [k for k, n in counts.items() if n > 0 and n not in (demand.cores, demand.cpus)]:
         words = [word for name in wrong for word in (name, demand.cores)]
-        yield Knob(_flags(*words), f"the machine has {demand.cores} cores")
+        yield Knob(LLAMA_SERVER.adding(*words), f"the machine has {demand.cores} cores")
     if command.value("-fa") in _OFF:
-        yield Knob(_flags("-fa", "on"), "flash attention is off")
+        yield Knob(LLAMA_SERVER.adding("-fa", "on"), "flash attention is off")
     sizes = {"-b": _BATCH_TOKENS, "-ub": _MICRO_BATCH_TOKENS}
     if small := [name for name in sizes if 0 < (command.number(name) or 0) < _MICRO_BATCH_TOKENS]:
         words = [word for name in small for word in (name, sizes[name])]
-        yield Knob(_flags(*words), "its batches are small")
-    plain = _flags("-ctk", "f16", "-ctv", "f16", note=_MORE_MEMORY)
+        yield Knob(LLAMA_SERVER.adding(*words), "its batches are small")
+    plain = LLAMA_SERVER.adding("-ctk", "f16", "-ctv", "f16", note=_MORE_MEMORY)
     yield Knob(plain, "a quantised KV cache can slow attention")
-    yield Knob(_flags("--repack"), "the weights are not laid out for this CPU")
+    yield Knob(LLAMA_SERVER.adding("--repack"), "the weights are not laid out for this CPU")
     if demand.concurrency > 1:
-        yield Knob(_flags("-cb"), "new requests wait for the running ones")
+        yield Knob(LLAMA_SERVER.adding("-cb"), "new requests wait for the running ones")
 
 
 def _hunches(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
     def hunch(why: str, *words: object) -> Knob:
-        return Knob(_flags(*words), why, is_hunch=True)
+        return Knob(LLAMA_SERVER.adding(*words), why, is_hunch=True)
 
     threads = command.number("-tb") or command.number("-t")
     for count in dict.fromkeys((demand.cpus, demand.cores)):

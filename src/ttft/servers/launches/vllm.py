@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ttft.servers.command import Option, ServerCommand
 from ttft.servers.launch import Demand, Knob, ServerLaunch
-from ttft.servers.remedy import Flags, Variable
+from ttft.servers.remedy import Variable
 from ttft.servers.vllm import VLLM
 
 _LEAST_DEFAULT_STEP_TOKENS = 2048
@@ -25,32 +25,32 @@ _OPTIONS = (
 )
 
 
-def _add(*words: object, note: str = "") -> Flags:
-    return Flags(VLLM.name, add=tuple(map(str, words)), note=note)
-
-
-def _drop(flag: str) -> Flags:
-    return Flags(VLLM.name, drop=(flag,))
-
-
 def _knobs(command: ServerCommand, demand: Demand) -> Iterator[Knob]:
-    yield Knob(_add("--enable-prefix-caching"), "the prefix cache is off", is_about_cache=True)
+    yield Knob(
+        VLLM.adding("--enable-prefix-caching"), "the prefix cache is off", is_about_cache=True
+    )
     if (command.number("--max-num-seqs") or demand.concurrency) < demand.concurrency:
-        yield Knob(_drop("--max-num-seqs"), f"{demand.concurrency} requests come at once")
+        yield Knob(VLLM.dropping("--max-num-seqs"), f"{demand.concurrency} requests come at once")
     if 0 < (command.number("--max-num-batched-tokens") or 0) < _LEAST_DEFAULT_STEP_TOKENS:
-        yield Knob(_drop("--max-num-batched-tokens"), "its steps are small")
+        yield Knob(VLLM.dropping("--max-num-batched-tokens"), "its steps are small")
     if not demand.has_mixed_lengths:
-        yield Knob(_drop("--long-prefill-token-threshold"), "each prompt is read in small chunks")
+        yield Knob(
+            VLLM.dropping("--long-prefill-token-threshold"), "each prompt is read in small chunks"
+        )
     elif not command.number("--long-prefill-token-threshold"):
-        chunks = _add("--enable-chunked-prefill", "--long-prefill-token-threshold", _CHUNK_TOKENS)
+        chunks = VLLM.adding(
+            "--enable-chunked-prefill", "--long-prefill-token-threshold", _CHUNK_TOKENS
+        )
         yield Knob(chunks, "short prompts wait behind long ones")
-    yield Knob(_drop("--num-gpu-blocks-override"), "the cache may be small", is_about_cache=True)
+    yield Knob(
+        VLLM.dropping("--num-gpu-blocks-override"), "the cache may be small", is_about_cache=True
+    )
     if demand.has_gpu:
-        yield Knob(_drop("--cpu-offload-gb"), "some weights are in the CPU's memory")
-        graphs = _add("--no-enforce-eager", note="It then takes longer to start.")
+        yield Knob(VLLM.dropping("--cpu-offload-gb"), "some weights are in the CPU's memory")
+        graphs = VLLM.adding("--no-enforce-eager", note="It then takes longer to start.")
         yield Knob(graphs, "CUDA graphs are off")
         if demand.longest_tokens * demand.concurrency > _LEAST_DEFAULT_STEP_TOKENS:
-            larger = _add("--max-num-batched-tokens", _LARGE_STEP_TOKENS)
+            larger = VLLM.adding("--max-num-batched-tokens", _LARGE_STEP_TOKENS)
             yield Knob(larger, "a GPU is often quicker with larger steps", is_hunch=True)
     elif (threads := command.variables.get("OMP_NUM_THREADS")) not in (None, str(demand.cpus)):
         more = Variable(VLLM.name, "OMP_NUM_THREADS", str(demand.cpus))
