@@ -99,13 +99,17 @@ def _scripted_call(prompt):
         return None
     if number == 2 and results == 1 and "task" in prompt.tool_names:
         return "task", {"description": "Count", "prompt": _DELEGATED, "subagent_type": "explore"}
-    command = f"cat {module_name((number or 0) * _CALLS_PER_QUESTION + results)}"
-    shells = {
-        "bash": {"command": command, "description": "Read a module"},
-        "run_shell_command": {"command": command, "is_background": False},
-        "exec_command": {"cmd": command},
+    calls = shell_calls(f"cat {module_name((number or 0) * _CALLS_PER_QUESTION + results)}")
+    return next((call for call in calls.values() if call[0] in prompt.tool_names), None)
+
+
+def shell_calls(command):
+    """For each agent that has a shell, its tool's name and arguments."""
+    return {
+        "opencode": ("bash", {"command": command, "description": "Read a module"}),
+        "qwen_code": ("run_shell_command", {"command": command, "is_background": False}),
+        "codex": ("exec_command", {"cmd": command}),
     }
-    return next((call for call in shells.items() if call[0] in prompt.tool_names), None)
 
 
 def _scripted_text(prompt):

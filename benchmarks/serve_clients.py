@@ -15,10 +15,11 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import agents_sessions, servers
-from benchmarks.agents import SESSIONS, agents_parser, clean_home, parsed_offline
+from benchmarks.agents import agents_parser, clean_home, parsed_offline
+from benchmarks.agents_server import module_name, shell_calls
 from benchmarks.serve_workloads import after_restart
 from tests.support.processes import exported, served
-from tests.support.tiny_models import write_safetensors_model
+from tests.support.tiny_models import TEMPLATE, write_safetensors_model
 from ttft.apis.anthropic import MessagesServing
 from ttft.engine.backends import backend_of
 from ttft.engine.chat.requests import decoded
@@ -27,39 +28,56 @@ from ttft.engine.settings import Kernels
 from ttft.workload.text import WORDS
 
 _ANSWER = ["Nothing", "ToChange"]
+_AGENT_TIMEOUT_S = 120
 _CONTEXT_TOKENS = 131_072  # The tiny model has about a token for each byte.
 
 
+def _write_model(folder, agent):
+    """It thinks and calls the agent's shell. It answers only once it is shown the output."""
+    if not (call := shell_calls(f"cat {module_name(1)}").get(agent)):
+        write_safetensors_model(folder, "qwen2", _ANSWER)
+        return
+    written = json.dumps({"name": call[0], "arguments": call[1]})
+    script = ["<think>", "Hm.", "</think>", "<tool_call>", written, "</tool_call>", "<|im_end|>"]
+    cue = "{% if 'Part 1.' in messages | map(attribute='content') | join %}<|seen|>{% endif %}"
+    write_safetensors_model(folder, "qwen2", [*script, "<|seen|>", *_ANSWER], TEMPLATE + cue)
+
+
+def _ask_once(agent, make_sessions, program, folder, flags):
+    _write_model(folder, agent)
+    out = folder / "out" / "records.jsonl"
+    own_flags = ("--quantize", "f16", "--context", _CONTEXT_TOKENS, "--out", out, *flags)
+    with served(folder, *own_flags) as server, clean_home(program) as (home, environment):
+        session = make_sessions(program, server.root, home)[0]
+        done = subprocess.run(
+            [word.partition(" && ")[0] for word in session.command],
+            env=environment | session.environment,
+            cwd=home / "project",
+            input=session.typed,
+            capture_output=True,
+            text=True,
+            timeout=_AGENT_TIMEOUT_S,
+        )
+    is_shown = "".join(_ANSWER) in done.stdout
+    print(f"{agent}: status {done.returncode}, {'shows' if is_shown else 'lacks'} the answer")
+    for row in exported(out):
+        print("  ", *(f"{key} {row[key]}" for key in ("ok", "input_tokens", "cached_tokens")))
+    print(server.said[-1], "" if is_shown else done.stdout + done.stderr, flush=True)
+
+
 def agents():
-    """Each is asked one question. The model has two layers, and always says the same."""
+    """Each is asked one question. The model has two layers, and recites."""
     arguments, flags = parsed_offline(agents_parser(__doc__))
-    with tempfile.TemporaryDirectory() as folder:
-        write_safetensors_model(Path(folder), "qwen2", _ANSWER)
-        for name, (agent, make_sessions) in SESSIONS.items():
-            if not (program := getattr(arguments, agent)) or name == "aider-edits":
-                continue
-            if name == "aider":
-                make_sessions = partial(agents_sessions.aider, questions=1)
-            out = Path(folder, "out", f"{name}.jsonl")
-            own_flags = ("--quantize", "f16", "--context", _CONTEXT_TOKENS, "--out", out, *flags)
-            with served(folder, *own_flags) as server, clean_home(program) as (home, environment):
-                session = make_sessions(program, server.root, home)[0]
-                done = subprocess.run(
-                    [word.partition(" && ")[0] for word in session.command],
-                    env=environment | session.environment,
-                    cwd=home / "project",
-                    input=session.typed,
-                    capture_output=True,
-                    text=True,
-                    timeout=600,
-                )
-            is_shown = "".join(_ANSWER) in done.stdout
-            print(
-                f"{name}: status {done.returncode}, {'shows' if is_shown else 'lacks'} the answer"
-            )
-            for row in exported(out):
-                print("  ", *(f"{key} {row[key]}" for key in ("ok", "input_tokens", "ttft_ms")))
-            print(server.said[-1], "" if is_shown else done.stdout + done.stderr, flush=True)
+    sessions = {
+        "aider": partial(agents_sessions.aider, questions=1),
+        "opencode": agents_sessions.opencode,
+        "codex": agents_sessions.codex,
+        "qwen_code": agents_sessions.qwen_code,
+    }
+    for agent, make_sessions in sessions.items():
+        if program := getattr(arguments, agent):
+            with tempfile.TemporaryDirectory() as folder:
+                _ask_once(agent, make_sessions, program, Path(folder), flags)
 
 
 def restart():

@@ -256,10 +256,6 @@ def test_bad_usage(cli, flags, words):
     assert outcome.status == 2 and words in outcome.words
 
 
-def test_ttft_serve_is_simulated_with_room_for_an_agent(tmp_path):
-    result = ttft_json(
-        "simulate",
-        *("--model", "Llama-3.1-8B", "--hardware", "L40S", "--engine", "ttft"),
-        *("--input-tokens", 20_000, "--requests", 3, "--out", tmp_path / "run"),
-    )
+def test_ttft_serve_is_simulated_with_room_for_an_agent(simulated):
+    result = simulated(f"{' '.join(GPU)} --engine ttft --input-tokens 20000 --requests 3")
     assert (result["requests"], result["failed"]) == (3, 0)
