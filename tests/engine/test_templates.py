@@ -80,3 +80,13 @@ def test_a_strict_template_gets_turns_short_ids_and_whole_tools(tiny_gguf):
     template = ChatTemplate(model_with(tiny_gguf, source))
     opening, call_id, result, _ = template.render(messages, [{"function": {}}], {}).split("|")
     assert (opening, result, len(call_id)) == (".a\n\nb", f"c\n\nd{call_id}", 9)
+
+
+@pytest.mark.parametrize(("source", "is_asked"), [(TEMPLATE, True), (TOOLS + TEMPLATE, False)])
+def test_only_a_model_that_knows_no_tools_is_asked_to_answer_after_a_result(
+    tiny_gguf, source, is_asked
+):
+    messages = [{"role": "user", "content": "Rain?"}, {"role": "tool", "content": "Dry."}]
+    text = ChatTemplate(model_with(tiny_gguf, source)).render(messages, [], {"tools": []})
+    assert "<tool_response>\nDry.\n</tool_response>" in text
+    assert ("tell me the answer" in text) == is_asked

@@ -21,6 +21,9 @@ _BREAK = "\ufdd0"
 _REMEMBERED_MESSAGES = 4096
 _REMEMBERED_CHARS = 1 << 23
 
+# Without this, a small model that was not taught the format just makes the same call again.
+_AFTER_RESULT = "\nIf that is enough, tell me the answer in your own words."
+
 
 class TemplateError(ValueError):
     """The messages don't suit this model."""
@@ -50,12 +53,14 @@ class ChatTemplate:
         """What the template refuses is said more plainly, a step at a time, until it is taken."""
         if self._template is None:
             raise TemplateError(self._problem)
-        if tools and re.search(r"\btools\b", self.source):
+        knows_tools = re.search(r"\btools\b", self.source)
+        if tools and knows_tools:
             variables = {**variables, "tools": tools}
         elif tools:
             messages = _with_tool_instructions(messages, tools)
         if "tool_calls" not in self.source:
-            messages = [_with_calls_as_text(message) for message in messages]
+            after_result = "" if knows_tools else _AFTER_RESULT
+            messages = [_with_calls_as_text(message, after_result) for message in messages]
         if ".thinking" in self.source:  # gpt-oss's name for it, which it refuses beside content.
             messages = [_with_thinking(message) for message in messages]
         complaints = []
@@ -114,11 +119,11 @@ def _with_thinking(message: Json) -> Json:
     return message | {"thinking": thought} if thought and not message["content"] else message
 
 
-def _with_calls_as_text(message: Json) -> Json:
+def _with_calls_as_text(message: Json, after_result: str) -> Json:
     if message["role"] == "tool":
         return {
             "role": "user",
-            "content": f"<tool_response>\n{message['content']}\n</tool_response>",
+            "content": f"<tool_response>\n{message['content']}\n</tool_response>{after_result}",
         }
     calls = [
         f"{CALL_OPEN}\n{to_json(call['function'])}\n{CALL_CLOSE}"
