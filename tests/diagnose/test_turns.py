@@ -26,6 +26,7 @@ CHAT = next(api for api in APIS if api.name == "openai-chat")
 DRAW = random.Random(2)
 SYSTEM, STOCK = prose(DRAW, 4000), "Done. Is there anything else that I can do for you today?"
 TOOLS = {"read": prose(DRAW, 800)}
+REORDERED = "the tools came in another order"
 
 
 class Session:
@@ -299,3 +300,25 @@ def test_requests_that_all_failed_or_have_no_fingerprints_are_listed_too(cli, tm
         (9000, "unexplained"),
     ]
     assert {each[key] for each in turns for key in ("conversation", "new_tokens")} == {None}
+
+
+@pytest.mark.parametrize("has_clock", [False, True])
+def test_a_clock_behind_shuffled_tools_is_named_and_mended_with_them(has_clock, cli, tmp_path):
+    session, said = Session(), ["Fix the parser."]
+    tools = [(f"tool{number}", prose(DRAW, 800)) for number in range(5)]
+    for step in range(8):
+        session.send(
+            said,
+            system=f"It is 12:{step}. {SYSTEM}" if has_clock else SYSTEM,
+            tools=dict(tools[step % 5 :] + tools[: step % 5]),
+            input_tokens=2100 + 20 * step,
+            cached_tokens=0,
+            ttft_ms=800,
+            server=ServerTimings(prefill_ms=790),
+        )
+        said += [STOCK, "continue"]
+    result = cli("diagnose", session.written(tmp_path / "run.jsonl"), "--turns", "--json").json
+    whys = {turn["why"] for turn in result["turns"][1:]}
+    assert whys == {f"{'the system prompt changed, and ' if has_clock else ''}{REORDERED}"}
+    (offer,) = (each for each in result["findings"][0]["remedies"] if each["kind"] == "mend")
+    assert offer.get("other_mends") == (["changing-text"] if has_clock else None)

@@ -3,6 +3,7 @@ import random
 import shlex
 
 import httpx
+import pytest
 
 from tests.support.chats import prose
 from tests.support.fixes import conversation, fixed, running, saved, trial
@@ -28,7 +29,8 @@ def test_a_mend_that_is_slower_while_the_cache_is_off_is_tried_with_it_on(progra
     assert result["confirmed"] and result["mends"] == ["changing-text"]
 
 
-def test_a_change_that_another_fault_hid_is_tried_again(program):
+@pytest.mark.parametrize(("quirks", "trials"), [("", 2), ("tools-first", 3)])
+def test_a_change_that_another_fault_hid_is_tried_again(program, quirks, trials):
     rng = random.Random(1)
     tools = [
         {"type": "function", "function": {"name": f"tool{n}", "description": prose(rng, lines=12)}}
@@ -36,10 +38,10 @@ def test_a_change_that_another_fault_hid_is_tried_again(program):
     ]
     bodies = conversation(has_clock=True)
     like = saved(body | {"tools": tools[n % 5 :] + tools[: n % 5]} for n, body in enumerate(bodies))
-    with running(program) as url:
+    with running(program, "--quirks", quirks) as url:
         result = fixed(url, "--like", like)
     assert result["mends"] == ["order", "changing-text"]
-    assert len(result["trials"]) == 3
+    assert len(result["trials"]) == trials
 
 
 def test_the_command_that_the_doctor_prints_runs_as_it_is(program):

@@ -66,7 +66,8 @@ class Handler(BaseHTTPRequestHandler):
             print("ggml_abort: fatal error in flash attention", flush=True)
             os._exit(134)
         first, *rest = (f"<{each['role']}>{each['content']}" for each in body["messages"])
-        text = "".join([first, *map(json.dumps, body.get("tools", ())), *rest])
+        tools = "".join(map(json.dumps, body.get("tools", ())))
+        text = "".join([tools + first if does("tools-first") else first + tools, *rest])
         text = text[:200] if does("truncates") else text
         with slots, suppress(OSError):
             self.answer(body, text)

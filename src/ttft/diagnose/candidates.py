@@ -89,7 +89,9 @@ class Candidates:
         variables = [e for e in finding.remedies if isinstance(e, Variable) and self._is_ours(e)]
         for remedy in finding.remedies:
             if isinstance(remedy, ThroughProxy):
-                if Mend(remedy.mend) in _MEND_REASONS and self._grounds.script.is_own_text:
+                is_triable = Mend(remedy.mend) in _MEND_REASONS and self._grounds.script.is_own_text
+                # Mends that need each other are among the foreseen ones, in the likelier order.
+                if is_triable and not remedy.other_mends:
                     yield replace(self._mend(Mend(remedy.mend)), predicted_ms=remedy.gain_ms)
             elif isinstance(remedy, Flags | Variable | RequestField) and self._is_ours(remedy):
                 # A finding's variables go together, where its flags and fields are alternatives.

@@ -46,6 +46,7 @@ class Reuse(NamedTuple):
     broke_role: str | None = None
     broke_how: Edit | None = None
     broke_tools: str | None = None  # Which of them changed, and how.
+    changed_system_too: float = 0  # 1 if it broke at the tools, and the system prompt changed too.
     found_row: float = math.nan  # Among the records of its own file.
     # Distances in rows, which stay true when files are joined.
     previous_offset: float = math.nan  # To the turn that it goes on from.
@@ -160,6 +161,7 @@ class ReuseFinder:
                 broke_role=ours[0].role or None,
                 broke_how=edit_of(ours, theirs, is_conversation=bool(previous)),
                 broke_tools=_tools_changed(sent, earlier),
+                changed_system_too=ours[0].where == "tools" and _has_other_system(sent, earlier),
                 earlier_offset=sent.row - earlier.row,
             )
         if previous and (moved_bytes := _moved_bytes(sent, previous, common)):
@@ -245,6 +247,14 @@ def _tools_changed(sent: SentPrompt, earlier: SentPrompt) -> str | None:
     if sent.tools is None or earlier.tools is None or sent.tools == earlier.tools:
         return None
     return edits_label(tool_edits(earlier.tools, sent.tools))
+
+
+def _has_other_system(sent: SentPrompt, earlier: SentPrompt) -> bool:
+    def digests(prompt: SentPrompt) -> list[str]:
+        opening = prompt.parts[: prompt.opening_parts]
+        return [part.digests for part in opening if part.role == "system"]
+
+    return digests(sent) != digests(earlier)
 
 
 def _common_parts(sent: SentPrompt, earlier: SentPrompt) -> int:

@@ -90,7 +90,7 @@ class Lineage:
     def previous_turn(self, sent: SentPrompt, holder: SentPrompt | None) -> SentPrompt | None:
         """`holder` is the last prompt to have had the longest prefix of this one."""
         if holder and len(holder.parts) <= sent.known_parts < len(sent.parts):
-            found: SentPrompt | None = holder
+            found: SentPrompt | None = _latest_continued(sent, holder)
         else:
             found = self._by_ending(sent) or self._by_prefix(sent, holder)
             found = found or _by_answers(sent, holder)
@@ -148,6 +148,19 @@ def count_opening_parts(parts: list[Fingerprint]) -> int:
 def is_alike_in_size(size_bytes: float, other_bytes: float) -> bool:
     """Two system prompts this near in size are taken for one, edited."""
     return abs(size_bytes - other_bytes) <= _ALIKE_SIZE_SHARE * size_bytes
+
+
+def _latest_continued(sent: SentPrompt, turn: SentPrompt) -> SentPrompt:
+    """An opening may change back to that of an old turn, as when a few tools are shuffled."""
+    while turn.sequel and _extends_dialogue(sent, turn.sequel):
+        turn = turn.sequel
+    return turn
+
+
+def _extends_dialogue(sent: SentPrompt, earlier: SentPrompt) -> bool:
+    ours, theirs = sent.parts[sent.opening_parts :], earlier.parts[earlier.opening_parts :]
+    pairs = zip(ours, theirs, strict=False)
+    return len(theirs) < len(ours) and all(own.digests == other.digests for own, other in pairs)
 
 
 def _by_answers(sent: SentPrompt, holder: SentPrompt | None) -> SentPrompt | None:

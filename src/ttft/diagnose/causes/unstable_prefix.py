@@ -154,6 +154,8 @@ def _claim(traffic: Traffic, met: Affected, edit: str) -> Claim:
         f"{what} in {met.who.lower()}, so the server reads about {tokens:,.0f} tokens again "
         f"that it had already seen. That typically takes {bound}{met.usual}."
     )
+    if mend_offers.has_changing_system_too(met):
+        text += " The system prompt changes too, so the gain needs both to stay the same."
     switches = traffic.client.prefix_remedies(place) if traffic.client else []
     if why is Why.VALUE:
         what = f"{_as_subject(name_place(place, role), place)} keeps changing"

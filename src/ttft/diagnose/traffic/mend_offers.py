@@ -33,10 +33,18 @@ _CHAT_APIS = [None, *(api.name for api in APIS if api.is_chat)]  # Older records
 MOVES_TEXT = "The model then reads the changing text late in the prompt."
 
 
+def has_changing_system_too(met: Affected) -> bool:
+    return _is_usual(met.table.flag("changed_system_too"))
+
+
 def for_change(traffic: Traffic, met: Affected) -> list[Remedy]:
     """Where a prompt differs from the one before it."""
     table = met.table
     if _is_usual(is_shuffled := _is_only_shuffled(table)):
+        if has_changing_system_too(met):
+            return _offer(
+                traffic, met, is_shuffled, Mend.ORDER, MOVES_TEXT, ally=Mend.CHANGING_TEXT
+            )
         return _offer(traffic, met, is_shuffled, Mend.ORDER)
     note = f"{MOVES_TEXT} A change that is too large to move passes as it is."
     return _offer(traffic, met, _can_be_moved(table), Mend.CHANGING_TEXT, note)
@@ -146,8 +154,12 @@ def _offer(
     mend: Mend,
     note: str = "",
     saved_ms: Column | None = None,
+    ally: Mend | None = None,
 ) -> list[Remedy]:
-    """`is_cured` has a value for each request that was met, and `saved_ms` one for all."""
+    """`is_cured` has a value for each request that was met, and `saved_ms` one for all.
+
+    The gain needs the `ally` too.
+    """
     were_on = mends_that_were_on(traffic.table)
     if mend in were_on or not _is_usual(is_cured):
         return []
@@ -157,7 +169,7 @@ def _offer(
     offer = ThroughProxy(
         mend=mend.value,
         upstream=upstream_of(traffic.table),
-        other_mends=tuple(each.value for each in Mend if each in were_on),
+        other_mends=tuple(each.value for each in Mend if each in were_on or each is ally),
         gain_ms=round(gain_ms, 1),
         note=note,
     )

@@ -43,7 +43,10 @@ _UNCACHED = {
 
 
 def why_changed(request: ListedRequest) -> Reason:
-    return Reason(unstable_prefix.CAUSE.name, _change(request), where=request.broke_at)
+    why = _change(request)
+    if request.changed_system_too:
+        why = f"the system prompt changed, and {why}"
+    return Reason(unstable_prefix.CAUSE.name, why, where=request.broke_at)
 
 
 def _change(request: ListedRequest) -> str:

@@ -48,6 +48,7 @@ class ListedRequest:
     retries: float
     output_tokens: float
     brings_result: bool
+    changed_system_too: bool
     extends: bool
     has_tools: bool
     is_buffered: bool
@@ -112,6 +113,7 @@ def _columns(table: Table) -> dict[str, list[Any]]:
         "found_turn": table["turn"],
         "retries": table.known("retries"),
         "extends": table.flag("extends"),
+        "changed_system_too": table.flag("changed_system_too"),
         "brings_result": table.flag("brings_result"),
         "has_tools": table.has_feature("tools"),
         "is_buffered": table.flag("buffered"),
