@@ -63,6 +63,7 @@ def test_a_guessed_unit_is_in_the_verdict_and_passes_no_gate(cli, sheet, header,
     assert "30 ms at p50" in verdict and "read as milliseconds, which is a guess" in verdict
     gate = cli("report", path, *SLO)
     assert gate.status == 1 and "only guessed to be in milliseconds" in gate.words
+    assert "Goodput is -" not in gate.words
     assert cli("compare", path, path, "--fail-if-worse", "10%").status == 1
     as_ms, as_s = map(shlex.split, re.findall(r"--column (?:'.*?'|[\w=]+)", verdict))
     assert cli("report", path, *SLO, *as_ms).status == 0

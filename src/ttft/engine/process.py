@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ttft.engine.api.progress import PROGRESS_OPENING
 from ttft.errors import TtftError
 
 _STOP_S = 10
@@ -30,9 +31,8 @@ def engine_process(*arguments: str) -> Iterator[str]:
                 raise TtftError(
                     f"The engine did not start: {last_line.strip().removeprefix('Error: ')}"
                 )
-            relay = threading.Thread(
-                target=sys.stderr.writelines, args=(child.stderr,), daemon=True
-            )
+            news = (line for line in child.stderr if not line.startswith(PROGRESS_OPENING))
+            relay = threading.Thread(target=sys.stderr.writelines, args=(news,), daemon=True)
             relay.start()
             yield url[1]
         finally:

@@ -252,8 +252,9 @@ def _notes(summary: Summary) -> list[str]:
         )
     gate = summary.gate
     if gate and len(summary.steps) <= 1 and gate.good_share is not None:
-        found.append(
-            f"Goodput is {_rate(gate.goodput_per_s)} a second: "
-            f"{gate.good_share:.0%} of requests met every limit."
-        )
+        met = f"{gate.good_share:.0%} of requests met every limit."
+        if gate.goodput_per_s is None:  # The file has no times of arrival.
+            found.append(met)
+        else:
+            found.append(f"Goodput is {_rate(gate.goodput_per_s)} a second: {met}")
     return found

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ttft.schedule.plan import Request
 
 EVERY_S = 5.0
+PROGRESS_OPENING = "Reading a prompt:"
 
 
 class PrefillProgress:
@@ -36,7 +37,7 @@ class PrefillProgress:
         self._waiting[request] = read_tokens = request.reached_tokens
         if not read_tokens or time.monotonic() - request.arrival_s < EVERY_S / 2:
             return
-        text = f"Reading a prompt: {read_tokens:,} of {request.prompt_tokens:,} tokens"
+        text = f"{PROGRESS_OPENING} {read_tokens:,} of {request.prompt_tokens:,} tokens"
         if (gained_tokens := read_tokens - max(before_tokens, request.cached_tokens)) > 0:
             left_s = EVERY_S * (request.prompt_tokens - read_tokens) / gained_tokens
             text += f", at least {max(left_s, 1):.0f} s left"
