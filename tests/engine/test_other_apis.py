@@ -164,6 +164,74 @@ def test_a_schema_is_enforced_in_every_api(real):
     assert {json.loads(text)["city"] for text in texts} <= {"Paris", "Oslo"}
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "array", "items": {"enum": ["a"]}, "maxItems": 1, "uniqueItems": True},
+        {"type": "object", "propertyNames": {"enum": ["a"]}, "additionalProperties": False},
+        {"type": "string", "format": "path", "maxLength": 4},
+        {"oneOf": [{"type": "string", "maxLength": 2}, {"type": "string", "maxLength": 3}]},
+    ],
+)
+def test_what_no_grammar_can_enforce_is_refused_only_in_a_strict_schema(real, field):
+    schema = {"type": "object", "properties": {"field": field}, "required": ["field"]}
+    answer = real.ollama.chat("m", [USER], format=schema, options={"temperature": 0})
+    assert list(json.loads(answer.message.content)) == ["field"]
+    strict = {"type": "json_schema", "name": "any", "schema": schema, "strict": True}
+    with pytest.raises(openai.BadRequestError, match=r"can't be enforced: (?!at )"):
+        real.openai.responses.create(model="m", input=QUESTION, text={"format": strict})
+
+
+def test_a_tool_whose_schema_cannot_be_enforced_is_named(real):
+    schema = {"type": "object", "properties": {"key": {"type": "string", "pattern": "(?=a)a"}}}
+    tools = [ANTHROPIC_TOOL, {"name": "unlock", "input_schema": schema}]
+    with pytest.raises(anthropic.BadRequestError, match=r"look-ahead.*parameters of unlock"):
+        message_of(real, False, messages=[USER], tools=tools, tool_choice={"type": "any"})
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_call_that_is_cut_short_is_an_incomplete_item(real, is_stream):
+    fields = {"tools": [RESPONSES_TOOL], "tool_choice": "required", "max_output_tokens": 12}
+    answer = real.openai.responses.create(model="m", input=QUESTION, stream=is_stream, **fields)
+    if is_stream:
+        items = [each.item for each in answer if each.type == "response.output_item.done"]
+    else:
+        items = answer.output
+    assert [(each.type, each.status) for each in items] == [("function_call", "incomplete")]
+
+
+def test_responses_takes_allowed_tools_and_a_history_with_a_search(real):
+    searched = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [RESPONSES_TOOL]}
+    tools = [{"type": "function", "name": "other"}, RESPONSES_TOOL]
+    fields = {"model": "m", "input": [searched, USER], "tools": tools, "tool_choice": allowed}
+    answer = real.openai.responses.create(**fields)
+    assert answer.output[0].name == "weather"
+    counted = real.openai.responses.input_tokens.count(**fields)
+    assert counted.input_tokens == answer.usage.input_tokens
+
+
+def test_a_document_of_text_is_read_as_text(real):
+    def count(*blocks):
+        messages = [{"role": "user", "content": blocks}]
+        return real.anthropic.messages.count_tokens(model="m", messages=messages).input_tokens
+
+    text = {"type": "text", "text": QUESTION}
+    as_text = count({"type": "text", "text": "Atlas"}, text)
+    for source in ({"type": "text", "data": QUESTION}, {"type": "content", "content": [text]}):
+        assert count({"type": "document", "title": "Atlas", "source": source}) == as_text
+    assert count({"type": "search_result", "title": "Atlas", "content": [text]}) == as_text
+    with pytest.raises(anthropic.BadRequestError, match="document"):
+        count({"type": "document", "source": {"type": "base64", "data": "JVBERi0="}})
+
+
+def test_the_terminal_is_told_once_that_a_prompt_was_too_long(tiny_gguf):
+    with served(tiny_gguf(), "--context", 64) as server:
+        for _ in range(2):
+            httpx.post(f"{server.root}/api/generate", json={"prompt": "word " * 100})
+    assert "".join(server.said).count("raise --context") == 1
+
+
 def test_a_demanded_call_is_made(real):
     choice = {"type": "tool", "name": "weather"}
     fields = {"messages": [USER], "tools": [ANTHROPIC_TOOL], "max_tokens": 40}
@@ -228,6 +296,7 @@ def test_the_model_is_listed_and_described(real):
     assert (listed.details.parameter_size, listed.details.quantization_level) == ("135M", "Q8_0")
     assert shown.modelinfo["llama.context_length"] == 1024 and "tools" in shown.capabilities
     assert real.ollama.generate("m").done_reason == "load"
+    assert real.ollama.generate("m", keep_alive=0).done_reason == "unload"
     assert real.http.get("/api/version").json()["version"]
 
 

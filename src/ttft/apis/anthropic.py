@@ -122,12 +122,14 @@ _DELTAS = {
     PieceKind.TEXT: ("text_delta", "text"),
     PieceKind.CALL: ("input_json_delta", "partial_json"),
 }
+_TEXT_SOURCES = ("text", "content")  # Of a document. Others are PDFs, files and URLs.
 _SAME_FIELDS = ("max_tokens", "temperature", "top_p", "top_k", "cache_salt", "priority")
 
 
 class MessagesServing(Serving):
     api = ANTHROPIC
     path = "/v1/messages"
+    count_path = "/v1/messages/count_tokens"
     id_prefix = "msg_"
     own_names = {"stop": "stop_sequences", "response_format": "output_config"}
 
@@ -217,9 +219,21 @@ def _text_of(holder: Body, name: str) -> str:
 
 
 def _block_text(block: Body) -> str:
-    if block.get("type") != "text":
-        raise unsupported_content(block.get("type"), "messages")
-    return field_of(block, "text", str)
+    match block.get("type"):
+        case "text":
+            return field_of(block, "text", str)
+        case "tool_reference":
+            return f"The tool {field_of(block, 'tool_name', str)} is available."
+        case "search_result":
+            return _titled(block, _text_of(block, "content"))
+        case "document" if (source := field_of(block, "source", dict)).get("type") in _TEXT_SOURCES:
+            return _titled(block, field_of(source, "data", str) or _text_of(source, "content"))
+    raise unsupported_content(block.get("type"), "messages")
+
+
+def _titled(block: Body, text: str) -> str:
+    about = (field_of(block, name, str) for name in ("title", "context"))
+    return "\n".join(filter(None, (*about, text)))
 
 
 def _messages_of(turn: Body) -> Iterator[Body]:

@@ -102,10 +102,11 @@ class OllamaChatServing(Serving):
     _prompt_field = "messages"
 
     def ready_answer(self) -> Body | None:
-        """With no prompt, a client asks only that the model be loaded."""
+        """With no prompt, a client asks only that the model be loaded or unloaded. It stays."""
         if self.body.get(self._prompt_field):
             return None
-        return self._line(done=True) | {"done_reason": "load"}
+        is_unloading = self.body.get("keep_alive") in (0, "0", "0s", "0m")
+        return self._line(done=True) | {"done_reason": "unload" if is_unloading else "load"}
 
     def neutral(self) -> Body:
         body, options = self.body, field_of(self.body, "options", dict)

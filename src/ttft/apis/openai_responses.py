@@ -107,6 +107,7 @@ _SAME_FIELDS = (
     "priority",
 )
 _ECHOED_FIELDS = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "text")
+_HOSTED_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call")
 _INSTRUCTING_ROLES = ("system", "developer")
 # A custom tool takes bare text. Models know only functions, so it is shown as one.
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -116,8 +117,10 @@ _TEXT_EVENTS = {PieceKind.THOUGHT: "reasoning_text", PieceKind.TEXT: "output_tex
 class ResponsesServing(Serving):
     api = OPENAI_RESPONSES
     path = "/v1/responses"
+    count_path = "/v1/responses/input_tokens"
     id_prefix = "resp_"
     own_names = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
+    _is_cut = False
 
     def neutral(self) -> Body:
         body = self.body
@@ -127,7 +130,9 @@ class ResponsesServing(Serving):
         if answer_format := field_of(field_of(body, "text", dict), "format", dict):
             neutral["response_format"] = answer_format
         choice = body.get("tool_choice")
-        if isinstance(choice, dict):
+        if self._allowed_names is not None:
+            choice = field_of(body, "tool_choice", dict).get("mode")
+        elif isinstance(choice, dict):
             if choice.get("type") not in ("function", "custom"):
                 raise unsupported("tool_choice", "Name one function, or say auto or required.")
             choice = function_tool(_full_name(choice), None, None)
@@ -149,7 +154,16 @@ class ResponsesServing(Serving):
         for tool in objects_of(self.body, "tools"):
             members = objects_of(tool, "tools") if tool.get("type") == "namespace" else []
             tools += [each | {"namespace": tool.get("name")} for each in members] or [tool]
-        return {_full_name(t): t for t in tools if t.get("type") in ("function", "custom")}
+        own = {_full_name(t): t for t in tools if t.get("type") in ("function", "custom")}
+        allowed = own if self._allowed_names is None else self._allowed_names
+        return {name: tool for name, tool in own.items() if name in allowed}
+
+    @cached_property
+    def _allowed_names(self) -> set[str] | None:
+        choice = self.body.get("tool_choice")
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            return set(map(_full_name, objects_of(choice, "tools")))
+        return None
 
     @cached_property
     def _numbers(self) -> Iterator[int]:
@@ -159,8 +173,12 @@ class ResponsesServing(Serving):
         response = self._response("in_progress")
         return [self._event(name, response=response) for name in ("created", "in_progress")]
 
+    def closing(self, end: Ending) -> list[Body]:
+        self._is_cut = end.reason == "length"
+        return super().closing(end)
+
     def whole(self, end: Ending) -> Body:
-        is_cut = end.reason == "length"
+        self._is_cut = is_cut = end.reason == "length"
         return self._response("incomplete" if is_cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
@@ -179,6 +197,10 @@ class ResponsesServing(Serving):
     def _thought_tokens(self) -> int:
         """About one came in each piece."""
         return sum(len(each.texts) for each in self.blocks if each.kind is PieceKind.THOUGHT)
+
+    @staticmethod
+    def count_body(tokens: int) -> Body:
+        return {"object": "response.input_tokens", "input_tokens": tokens}
 
     def failure(self, error: ApiError) -> list[Body]:
         failed = {"error": {"code": "server_error", "message": str(error)}}
@@ -209,6 +231,8 @@ class ResponsesServing(Serving):
     def _item(self, index: int, is_done: bool = True) -> Body:
         block = self.blocks[index]
         item = {"id": f"{self.id}_{index}", "status": "completed" if is_done else "in_progress"}
+        if self._is_cut and block is self.blocks[-1]:
+            item["status"] = "incomplete"
         parts = [_part(block)] if is_done else []
         if block.kind is PieceKind.THOUGHT:
             return item | {"type": "reasoning", "summary": [], "content": parts}
@@ -331,6 +355,8 @@ def _messages_of(body: Body) -> list[Body]:
                 messages.append(
                     {"role": "tool", "tool_call_id": item.get("call_id"), "content": result}
                 )
+            case kind, _ if kind in _HOSTED_ITEMS:
+                pass  # What they found is in the message that follows.
             case "item_reference", _:
                 raise ApiError(f"An item_reference can't be looked up. {_NOTHING_IS_KEPT}", "input")
             case kind, _:

@@ -120,6 +120,7 @@ class Serving(ABC):
 
     api: ClassVar[Api]
     path: ClassVar[str]
+    count_path: ClassVar[str] = ""  # Where it counts a request's tokens, if it does.
     content_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     last_bytes: ClassVar[bytes] = b""
     id_prefix: ClassVar[str] = ""
@@ -170,6 +171,10 @@ class Serving(ABC):
         kind = "invalid_request_error" if error.status < 500 else "server_error"
         detail = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
         return {"error": detail}
+
+    @staticmethod
+    def count_body(tokens: int) -> Body:
+        return {"input_tokens": tokens}
 
     @staticmethod
     def listing_fields(model: str) -> Body:

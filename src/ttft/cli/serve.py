@@ -28,7 +28,7 @@ class EngineFlags:
     context: Annotated[
         int | None,
         count_option(
-            "Tokens of KV cache, shared by all requests. Default: 32768 if it fits, or 16384.", 64
+            "Tokens of KV cache, shared by all requests. Default: 16384, or 32768 if it fits.", 64
         ),
     ] = None
     slots: Annotated[int, count_option("Requests that run at once.", 1, 128)] = _DEFAULT.slots

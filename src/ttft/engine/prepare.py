@@ -141,8 +141,10 @@ class Preparer:
             return None
         functions = body.callable_functions if isinstance(body, ChatRequest) else []
         param = "tools" if must_call else "response_format"
+        is_strict = body.response_format is not None and body.response_format.is_strict
         try:
-            return self._constraints.build(None if must_call else schema, functions, in_thought)
+            answer = None if must_call else schema
+            return self._constraints.build(answer, functions, in_thought, is_strict)
         except ConstraintError as error:
             raise ApiError(f"The schema in {param} can't be enforced: {error}", param) from None
 

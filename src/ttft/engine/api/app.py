@@ -73,7 +73,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 def create_app(service: Service, api_key: str | None, origins: Sequence[str]) -> Starlette:
-    """BlockTables of those origins may use it from a browser."""
+    """Pages of those origins may use it from a browser."""
     name, context_tokens = service.model_name, service.engine.context_tokens
     entry = {
         "id": name,
@@ -106,10 +106,10 @@ def create_app(service: Service, api_key: str | None, origins: Sequence[str]) ->
     async def metrics(_: Request) -> Response:
         return Response(service.metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
-    async def count_tokens(request: Request) -> Response:
+    async def count_tokens(route: type[Serving], request: Request) -> Response:
         raw = await _read_body(request)
-        tokens = await asyncio.to_thread(service.count_tokens, MessagesServing, raw)
-        return json_response({"input_tokens": tokens})
+        tokens = await asyncio.to_thread(service.count_tokens, route, raw)
+        return json_response(route.count_body(tokens))
 
     async def generate(route: type[Serving], request: Request) -> Response:
         request_id = request.headers.get("x-request-id", "")[:_MAX_ID_CHARS]
@@ -140,7 +140,7 @@ def create_app(service: Service, api_key: str | None, origins: Sequence[str]) ->
         guarded("/metrics", metrics, "GET"),
         guarded("/v1/models", models, "GET"),
         guarded("/v1/models/{name:path}", models, "GET"),
-        guarded(f"{MessagesServing.path}/count_tokens", count_tokens, "POST"),
+        *(guarded(r.count_path, partial(count_tokens, r), "POST") for r in SERVED if r.count_path),
         *(guarded(f"/api/{page}", ollama_page, "GET") for page in ("version", "tags", "ps")),
         guarded("/api/show", ollama_page, "POST"),
         *(guarded(route.path, partial(generate, route), "POST") for route in SERVED),

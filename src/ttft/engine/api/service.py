@@ -75,6 +75,7 @@ class Service:
         self._most_in_flight = engine.slots + max_queue
         self._on_record = on_record
         self._usual_queue_s = 0.0
+        self._say, self._has_told_of_long_prompt = say, False
 
     @asynccontextmanager
     async def accept(self, arrival: Arrival) -> AsyncIterator[Accepted]:
@@ -97,6 +98,8 @@ class Service:
             yield (job := read() if is_quick else await asyncio.to_thread(read))
         except ApiError as error:
             _note_failure(record, error)
+            if error.code == TOO_LONG:
+                self._tell_of_long_prompt(error)
             raise arrival.route.in_own_terms(error) from None
         finally:
             self.in_flight -= 1
@@ -125,6 +128,12 @@ class Service:
             prepared = self.preparer.prepare(serving.neutral(), serving.is_chat)
         prepared.generation.tokenize_ms = (prepared.generation.request.arrival_s - began_s) * 1000
         return Accepted(serving, prepared, mended, record, arrival_s)
+
+    def _tell_of_long_prompt(self, error: ApiError) -> None:
+        """Once. Agents put it in words of their own, which don't name the cure."""
+        if not self._has_told_of_long_prompt:
+            self._has_told_of_long_prompt = True
+            self._say(f"A request was refused. {error} For longer prompts, raise --context.")
 
     def _check_room(self) -> None:
         wait_s = min(max(math.ceil(self._usual_queue_s / 2), 1), _MAX_RETRY_AFTER_S)

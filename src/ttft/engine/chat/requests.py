@@ -46,12 +46,18 @@ class StreamOptions(Struct):
 
 class NamedSchema(Struct):
     schema: Json = {}
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema: Json | None = None  # Where llama-server's clients put it.
+    strict: bool | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.strict or (self.json_schema and self.json_schema.strict))
 
 
 class Common(Struct, kw_only=True):
