@@ -85,7 +85,9 @@ def main() -> int:
         return 0
     command, page = [sys.executable, "-m", "ttft"], records.with_suffix(".html")
     diagnosed = subprocess.call([*command, "diagnose", records, "--html", page])
-    return diagnosed or subprocess.call([*command, "lint", records])
+    linted = diagnosed or subprocess.call([*command, "lint", records])
+    print("\nThe engine has stopped. For the commands above, start `ttft serve` and give its URL.")
+    return linted
 
 
 if __name__ == "__main__":

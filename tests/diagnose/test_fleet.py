@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from ttft.diagnose.verdicts.fleet import diagnose_fleet
@@ -58,3 +59,8 @@ def test_what_is_left_has_suspects_and_a_command():
     (finding,) = diagnosis.findings
     assert "front end" in finding.evidence and "`ttft doctor http://a:1`" in finding.fix
     assert [phase.name for phase in diagnosis.waterfall] == ["queue", "unexplained"]
+
+
+def test_a_small_queue_comes_after_a_slow_prefill():
+    queued = msgspec.structs.replace(replica(420, 356, tokens=200), mean_queue_ms=55)
+    assert causes(queued) == ["slow-prefill", "queueing"]

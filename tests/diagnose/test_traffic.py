@@ -207,3 +207,20 @@ def test_server_metrics_name_what_owns_the_wait(cli, first, second, found, blame
     assert causes(outcome.json) == found
     assert outcome.json["slow_replica"] == (f"{two}/metrics" if blames_second else None)
     assert {request.path for request in seen} == {"/metrics"}, json.dumps(outcome.json)
+
+
+def test_no_slots_are_advised_for_a_server_that_answers_all_at_once(cli, tmp_path):
+    """Four arrive together, take turns at the prefill, and are then answered side by side."""
+    arrived = traffic.START_AT + 30.0 * (np.arange(200) // 4)
+    started = arrived + 0.5 * (np.arange(200) % 4)
+    columns = {
+        "request_received_at": arrived,
+        "inference_queued_at": arrived,
+        "inference_started_at": started,
+        "first_token_sent_at": started + 0.5,
+        "first_token_received_at": started + 0.5,
+        "response_completed_at": started + 10,
+    }
+    finding = diagnose(cli, tmp_path, columns)["findings"][0]
+    assert finding["cause"] == "queueing" and "Up to 4" in finding["evidence"]
+    assert "slots" not in finding["fix"]

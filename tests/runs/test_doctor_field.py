@@ -74,6 +74,15 @@ CASES = {
     "slow handshake": Case(Faults(fresh_s=0.35), "connection", "Reuse one client", 350),
     "nagle": Case(Faults(reused_s=0.2), "connection", "TCP_NODELAY", 200, f"--target 100 {TINY}"),
     "crawling engine": Case(Faults(owner="llamacpp", floor_s=0.7, token_s=0.015), "long-prompt"),
+    "clock": Case(
+        Faults(token_s=0.001),
+        "long-prompt",
+        "ttft lint",
+        like=[
+            {"messages": [{"role": "system", "content": f"It is 10:0{n}. {INSTRUCTIONS}"}, asked]}
+            for n, (_, asked) in enumerate(each["messages"] for each in bodies())
+        ],
+    ),
     "first compile": Case(Faults(first_s=1.5), "cold-start", "first request", 1500),
 }
 
@@ -120,7 +129,7 @@ def test_no_cause_is_named_without_its_evidence(examined):
     for name, result in examined.items():
         causes = {finding["cause"] for finding in result["findings"]}
         assert causes.isdisjoint({"network", "contention"})
-        assert ("slow-prefill" in causes) == (name == "crawling engine")
+        assert ("slow-prefill" in causes) == (name in ("crawling engine", "clock"))
         assert "nginx" not in json.dumps(result["findings"])
         assert "/health" not in [request.path for request in result["seen"]]
 

@@ -33,6 +33,10 @@ _GIVE_IT_LESS = Advice(
     "An agent writes these prompts, so give it less to read: fewer tools and MCP servers, fewer "
     "files at a time, and a limit on the output of its tools."
 )
+_LINT_FIRST = Advice(
+    "Your requests differ early on. First run `ttft lint` on their file: it finds text that "
+    "repeats behind something that changes, such as a clock, and that need not be cut."
+)
 _A_QUARTER = "The gain assumes that a quarter is kept."
 _FAULTS = {
     Why.REPEATS: Fault("A passage is repeated within a prompt", "Send each passage once.", 0.15),
@@ -77,7 +81,10 @@ def _in_probes(price: Price) -> Iterator[Claim]:
     if not price.is_measured and is_beyond(fit, reference.input_tokens):
         text += f" That is extrapolated from prompts of up to {fit.longest_prompt_tokens:,}."
     gain = price.prefill_saving(reference.input_tokens, shared_tokens + own_tokens // 2)
-    claim = gain.claim(text, _cut(own_tokens, own_tokens // 2))
+    remedies = _cut(own_tokens, own_tokens // 2)
+    if price.own and own_tokens > shared_tokens:
+        remedies.insert(0, _LINT_FIRST)
+    claim = gain.claim(text, remedies)
     claim.unless = [cpu_offload.CAUSE.name]  # No prompt is quick until that is mended.
     yield claim
 

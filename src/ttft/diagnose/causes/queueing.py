@@ -162,7 +162,7 @@ def _in_traffic(traffic: Traffic) -> Iterator[Claim]:
         if 2 * answering <= at_once and answer_ms > np.median(traffic.busiest.time.prefill_ms):
             text += f", with only {answering} being answered"
             remedies = [*slots, Advice(condition), *remedies]
-        else:
+        elif answering < at_once:  # Otherwise it is seen to have the slots.
             remedies += [Advice(condition), *slots]
     busy_ms = traffic.table.known("e2e_ms") - queued_ms
     side_share = busy_ms[traffic.is_side_request].sum() / max(busy_ms.sum(), 1)

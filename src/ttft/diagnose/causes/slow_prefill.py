@@ -91,9 +91,11 @@ def _in_metrics(fleet: Fleet) -> Iterator[Claim]:
         usual = fleet.usual
         text = (
             f"Prefill takes {duration(usual.prefill_ms or 0.0)} for {usual.uncached_tokens:,} "
-            "uncached tokens, by the server's own figures, with little else running."
+            "uncached tokens, by the server's own figures, with little else running. The gain is "
+            "that of a prefill in half the target."
         )
-        yield Claim(text, _remedies(fleet.server))
+        gain_ms = fleet.usual_share * ((usual.prefill_ms or 0.0) - fleet.target_ms / 2)
+        yield Claim(text, _remedies(fleet.server), gain_ms=gain_ms)
 
 
 CAUSE = Cause(

@@ -250,11 +250,6 @@ class Search:
                 break
         full_lap = ring.lap_of(replace(bout, counted_waves=_CONFIRMING_WAVES))
         counted, most = (sum(w.is_counted for w in lap) for lap in (ring.lap_of(bout), full_lap))
-        if counted < most:
-            verdict.warnings.append(
-                f"The budget let only {counted} of a lap's {most} turns be confirmed, so the gain "
-                "on the whole traffic may differ."
-            )
         self.observer.on_trial("confirming the winner", laps * self._least_s(bout))
         lap_began_s = time.monotonic()
 
@@ -274,6 +269,11 @@ class Search:
         await ring.venues.keep_only(verdict.winner)
         if not failure and duel.shows_gain(CONFIRMING_CONFIDENCE):
             verdict.confirmation = duel
+            if counted < most:
+                verdict.warnings.append(
+                    f"The budget let only {counted} of a lap's {most} turns be confirmed, so the "
+                    "gain on the whole traffic may differ."
+                )
         elif failure or len(duel.pairs) >= LEAST_PAIRS:
             verdict.confirmation = duel if duel.pairs else None
             verdict.winner = verdict.start
