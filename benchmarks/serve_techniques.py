@@ -55,7 +55,8 @@ def kv():
         record = await visitor.ask(visitor.fresh(1500, 32))
         return {"1,500 tokens ms": record.ttft_ms, "then ms a token": record.itl_ms}
 
-    run_each([f"--kv-precision {name}" for name in ("f16", "q8_0", "q4_0")], [deep])
+    # Only llama.cpp has a quantised KV cache.
+    run_each([f"--kernels llama --kv-precision {name}" for name in ("f16", "q8_0", "q4_0")], [deep])
 
 
 def schema():
