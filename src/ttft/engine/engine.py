@@ -19,7 +19,8 @@ from ttft.engine.generation import STOPPING, Failed, Gauges, Generation
 from ttft.engine.pace import timed_compute, warm_up
 from ttft.engine.settings import EngineSettings, default_threads
 from ttft.errors import InputError
-from ttft.schedule.limits import AGENT_CONTEXT_TOKENS, DEFAULT_CONTEXT_TOKENS, engine_limits
+from ttft.schedule.context import AGENT_CONTEXT_TOKENS, DEFAULT_CONTEXT_TOKENS
+from ttft.schedule.limits import engine_limits
 from ttft.schedule.memory import KvMemory
 from ttft.schedule.plan import Chunk, Request
 from ttft.schedule.scheduler import Scheduler

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from ttft.schedule.cost import CostModel
 
-DEFAULT_CONTEXT_TOKENS = 16_384
-AGENT_CONTEXT_TOKENS = 32_768  # A coding agent's first prompt alone may have 17,000.
 MAX_STEP_TOKENS = 2048
 # llama.cpp's CPU attention works on tiles of 64 tokens, which its threads split unevenly. Deep in
 # a prompt, steps of 64 prefill a third slower than large ones, and steps of 96 a tenth.

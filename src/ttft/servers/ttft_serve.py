@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from ttft.schedule.limits import AGENT_CONTEXT_TOKENS, DEFAULT_CONTEXT_TOKENS
+from ttft.schedule.context import AGENT_CONTEXT_TOKENS, DEFAULT_CONTEXT_TOKENS
 from ttft.schedule.policy import Policy
 from ttft.servers.remedy import Advice, Flags, Lever
 from ttft.servers.runtime import Device, Runtime, Setup
