@@ -6,6 +6,7 @@ python -m benchmarks.serve_techniques [scheduling cache weights kv schema]
 import statistics
 import sys
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 
 from benchmarks import servers
@@ -17,16 +18,17 @@ from benchmarks.serve_workloads import (
     decoding,
     idle,
     measure,
+    medians,
     mixed,
 )
 from ttft.apis.request import TextPrompt
 from ttft.engine.weights.pull import QUANTIZATIONS
 
 
-def run_each(all_flags, workloads, quantization="q8_0"):
+def run_each(all_flags, workloads):
     for flags in all_flags:
-        start = partial(servers.ttft_serve, servers.demo_gguf(quantization), flags)
-        show(f"{quantization} {flags}", figures_of(start, 0, workloads))
+        start = partial(servers.ttft_serve, servers.demo_gguf(), flags)
+        show(flags or "the defaults", figures_of(start, 0, workloads))
 
 
 def scheduling():
@@ -46,8 +48,21 @@ def cache():
 
 
 def weights():
-    for quantization in QUANTIZATIONS:
-        run_each([""], [partial(idle, tokens=512, count=3), decoding], quantization)
+    """All stay up and take turns, as the machine's drift is as large as the differences."""
+    workloads = (partial(idle, tokens=512, count=1), decoding)
+    with ExitStack() as stack:
+        urls = {
+            name: stack.enter_context(
+                servers.ttft_serve(servers.demo_gguf(name), "--kernels llama")
+            )
+            for name in QUANTIZATIONS
+        }
+        for workload in workloads:
+            runs = [
+                {n: measure(workload, url, seed) for n, url in urls.items()} for seed in range(3)
+            ]
+            for name in urls:
+                show(name, medians([run[name] for run in runs]))
 
 
 def kv():
