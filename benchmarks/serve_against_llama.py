@@ -80,7 +80,11 @@ def main():
             start = partial(servers.llama_server, gguf, flags)
             show(flags, figures_of(start, 0, (decoding, mixed, burst)))
         return
-    runs = [one_seed(gguf, n, arguments.only, arguments.kernels) for n in range(arguments.seeds)]
+    runs = []
+    for seed in range(arguments.seeds):  # Each takes minutes, so an interrupted run shows its part.
+        runs.append(one_seed(gguf, seed, arguments.only, arguments.kernels))
+        for name, figures in zip(("ttft serve", "llama-server", TUNED), runs[-1], strict=True):
+            show(f"seed {seed}, {name}", figures)
     ours, defaults, tuned = map(medians, zip(*runs, strict=True))
     print(f"| Figure | ttft serve | Defaults | `{TUNED}` | The better of those, over ours |")
     for name, value in ours.items():
