@@ -82,7 +82,10 @@ def tune():
     with tempfile.TemporaryDirectory() as folder:
         with servers.ttft_serve(gguf) as url:
             ttft_json("doctor", url, "--out", folder)
-        advice = ttft_json("tune", "--profile", folder, *flags, "--max-workers", 1)
+        # It exits with 1 on a machine that is too slow for the limits, and still gives its best.
+        done = ttft("tune", "--profile", folder, *flags, "--max-workers", 1, "--json")
+        advice = json.loads(done.stdout)
+        print(advice["verdict"], flush=True)
         for trial in (advice["start"], advice["best"]):
             predicted = f"{trial['ttft_ms']:.0f} and {trial['itl_ms']:.0f} ms"
             print(f"{trial['flags']}: predicted {predicted}; real {real(trial['flags'])}")
