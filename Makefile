@@ -17,10 +17,12 @@ example: install
 	@$(INSTALL) --editable '.[example]'
 	$(BIN)/python -m examples.rag_chat
 
-# Most tests wait on sockets, and so run side by side. Those with a model need every core.
+# Most tests wait on sockets, and so run side by side. These need every core: they run a model, or
+# many doctors at once, which would rightly report a starved server's delays.
+ALONE := tests/engine tests/cluster tests/runs/test_doctor_field.py
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore tests/engine --ignore tests/cluster
-	$(BIN)/pytest tests/engine tests/cluster
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(addprefix --ignore ,$(ALONE))
+	$(BIN)/pytest $(ALONE)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -106,7 +106,7 @@ def examined(tmp_path_factory):
             result = ttft_json("doctor", url, "--out", folder / "run", *flags, env=environment)
         return result | {"seen": seen, "seen_behind": seen_behind, "folder": folder / "run"}
 
-    with ThreadPoolExecutor(len(CASES)) as pool:
+    with ThreadPoolExecutor(8) as pool:  # With more, their starts delay the others' requests.
         return dict(zip(CASES, pool.map(examine, CASES), strict=True))
 
 
