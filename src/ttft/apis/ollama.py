@@ -93,6 +93,10 @@ _SAME_OPTIONS = (
 _NEVER = "2262-01-01T00:00:00Z"
 
 
+def asks_to_unload(body: Body) -> bool:
+    return body.get("keep_alive") in (0, "0", "0s", "0m")
+
+
 class OllamaChatServing(Serving):
     api = OLLAMA
     path = "/api/chat"
@@ -105,8 +109,8 @@ class OllamaChatServing(Serving):
         """With no prompt, a client asks only that the model be loaded or unloaded. It stays."""
         if self.body.get(self._prompt_field):
             return None
-        is_unloading = self.body.get("keep_alive") in (0, "0", "0s", "0m")
-        return self._line(done=True) | {"done_reason": "unload" if is_unloading else "load"}
+        reason = "unload" if asks_to_unload(self.body) else "load"
+        return self._line(done=True) | {"done_reason": reason}
 
     def neutral(self) -> Body:
         body, options = self.body, field_of(self.body, "options", dict)

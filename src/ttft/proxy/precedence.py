@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from ttft.apis.ollama import asks_to_unload
 from ttft.apis.segments import SYSTEM, TOOLS
 from ttft.apis.tokens import estimate_tokens
 from ttft.apis.traits import has_stored_history
@@ -192,7 +193,7 @@ class Precedence:
         request, sent, chosen = passage.request, passage.asked, passage.chosen
         if not (request.api and sent and chosen and chosen.tap and passage.rewrite):
             return None
-        is_unloaded = sent.body.get("keep_alive") in (0, "0", "0s", "0m")  # As Ollama is asked to.
+        is_unloaded = asks_to_unload(sent.body)
         is_too_large = request.size_bytes > _MOST_WARMED_BYTES
         if not record.ok or record.ttft_ms is None or is_unloaded or is_too_large:
             return None
